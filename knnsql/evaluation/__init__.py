@@ -1,0 +1,1 @@
+"""Splits, scores, the choice of k and learnt significance: arrays in, figures out."""

@@ -1,0 +1,1 @@
+"""The SQL surface: UDFs, macros, registration and each connection's state."""

@@ -1,0 +1,146 @@
+"""A model's options: each one's default, meaning and check. SQL, Python and the CLI all read them from here."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from knnsql.errors import Error, unknown
+
+MAX_K = 10_000
+MAX_FEATURES = 4_096
+MAX_MAGNITUDE = 1e100
+
+METRICS = ("euclidean", "manhattan", "chebyshev", "minkowski", "cosine", "hamming")
+WEIGHTS = ("uniform", "distance", "inverse_square")
+OBJECTIVES = {"classify": ("error", "balanced_error", "brier", "auc"), "regress": ("mse", "mae")}
+
+Check = Callable[[str, Any], Any]
+
+
+def number(name: str, value: Any) -> float:
+    """A finite number, which the command line gives as text."""
+    try:
+        if not isinstance(value, bool) and isinstance(value, Real | Decimal | str) and math.isfinite(float(value)):
+            return float(value)
+    except ValueError:
+        pass
+    raise Error(f"{name} is {value!r}, but it must be a finite number.")
+
+
+def whole_k(name: str, value: Any) -> int:
+    """A number of neighbours within the stated limit."""
+    k = number(name, value)
+    if k != int(k) or not 1 <= k <= MAX_K:
+        raise Error(f"{name} is {k:,.12g}, but it must be a whole number from 1 to {MAX_K:,}. Choose one in that range.")
+    return int(k)
+
+
+def one_of(*choices: str) -> Check:
+    """The check for an option with a few named values."""
+
+    def check(name: str, value: Any) -> str:
+        if str(value).lower() not in choices:
+            raise unknown(f"{name} value", value, choices)
+        return str(value).lower()
+
+    return check
+
+
+def _name(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise Error(f"{name} is {value!r}, but it must be a name. Write it as text, in quotes.")
+    return value
+
+
+def _names(name: str, value: Any) -> tuple[str, ...]:
+    many = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    return tuple(_name(name, item) for item in (value if many else [value]))
+
+
+def _k(name: str, value: Any) -> int | str:
+    return "auto" if str(value).lower() == "auto" else whole_k(name, value)
+
+
+def _power(name: str, value: Any) -> float:
+    if number(name, value) < 1:
+        raise Error(f"p is {value}, but a Minkowski distance needs p of 1 or more. Use 1 for Manhattan, 2 for Euclidean.")
+    return float(value)
+
+
+def _factors(word: str, example: str, zero_allowed: bool) -> Check:
+    """The check for an option that is either one word or a number for each name."""
+
+    def check(name: str, value: Any) -> str | dict[str, float]:
+        if isinstance(value, str) and value.lower() == word:
+            return word
+        if not isinstance(value, Mapping):
+            raise Error(f"{name} is {value!r}, but it must be {word!r} or names with numbers, such as {example}.")
+        factors = {str(key): number(f"{name} of {key!r}", factor) for key, factor in value.items()}
+        for key, factor in factors.items():
+            if not (1 / MAX_MAGNITUDE <= factor <= MAX_MAGNITUDE or (zero_allowed and factor == 0)):
+                least = "0 or more" if zero_allowed else "above 0"
+                raise Error(f"{name} of {key!r} is {factor:g}, but it must be {least}, from 1e-100 to 1e100.")
+        return factors
+
+    return check
+
+
+def _option(default: Any, check: Check, form: str, meaning: str) -> Any:
+    """`form` is how a value is written: as "one" value, a list of "names", or "factors" by name."""
+    return field(default=default, metadata={"check": check, "form": form, "help": meaning})
+
+
+def _choice(meaning: str, *choices: str) -> Any:
+    return _option(choices[0], one_of(*choices), "one", f"{meaning}: {', '.join(choices)}.")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a user may say about a model. Build one with `checked`."""
+
+    label: str = _option("", _name, "one", "The column to predict.")
+    features: tuple[str, ...] | None = _option(
+        None, _names, "names", "The columns to compare. By default all but the label, identifiers and empty columns."
+    )
+    exclude: tuple[str, ...] = _option((), _names, "names", "Columns that are not features.")
+    id: str | None = _option(None, _name, "one", "The column that names an example in neighbour lists.")
+    k: Any = _option(5, _k, "one", "The number of neighbours where a call gives none, or auto.")
+    metric: str = _option("euclidean", _name, "one", f"The distance: {', '.join(METRICS)} or a registered name.")
+    p: float = _option(2.0, _power, "one", "The power of the minkowski metric, 1 or more.")
+    scale: str = _choice("How numbers are put on one scale", "auto", "zscore", "minmax", "none")
+    significance: Any = _option(
+        None, _factors("auto", "{'age': 2}", True), "factors", "How much each feature counts (1 unless said), or auto."
+    )
+    categorical: tuple[str, ...] = _option((), _names, "names", "Further columns to compare as equal or different.")
+    weights: str = _choice("A neighbour's vote", *WEIGHTS)
+    class_weights: Any = _option(
+        None, _factors("balanced", "{'Yes': 5}", False), "factors", "A factor on each class's votes, or balanced."
+    )
+    average: str = _choice("How regression combines values", "mean", "median")
+    ties: str = _choice("Who votes when examples tie for the last place", "share", "all", "first")
+    missing: str = _choice("What a missing number does", "null", "impute")
+    task: str = _choice("What the model does", "auto", "classify", "regress")
+    objective: str | None = _option(
+        None,
+        one_of(*OBJECTIVES["classify"], *OBJECTIVES["regress"]),
+        "one",
+        "What tuning improves: error, balanced_error, brier or auc for classes; mse or mae for regression.",
+    )
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> "Options":
+        """Options from a user's values. None stands for an option that was not given."""
+        checks = {option.name: option.metadata["check"] for option in fields(cls)}
+        for name in given.keys() - checks:
+            raise unknown("option", name, checks)
+        values = {name: checks[name](name, value) for name, value in given.items() if value is not None}
+        if "label" not in values:
+            raise Error("A model needs a label: name the column to predict, as in label := 'overdue' or --label overdue.")
+        if values.get("metric", "").lower() in METRICS:
+            values["metric"] = values["metric"].lower()
+        if values.get("p", 2) != 2 and values.setdefault("metric", "minkowski") != "minkowski":
+            raise Error(f"p is {values['p']:g}, but metric {values['metric']!r} has no p. Use the metric 'minkowski'.")
+        return cls(**values)

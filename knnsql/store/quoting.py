@@ -1,0 +1,28 @@
+"""The one place where users' text is put into SQL."""
+
+from collections.abc import Mapping
+
+from knnsql.errors import Error
+
+
+def identifier(*parts: str | None) -> str:
+    """A quoted, dotted name. Parts that are None are left out."""
+    return ".".join('"' + part.replace('"', '""') + '"' for part in parts if part is not None)
+
+
+def literal(value: object) -> str:
+    """A Python value as a SQL constant: None, a boolean, a number, text, or a list or mapping of those."""
+    if value is None:
+        return "NULL"
+    if isinstance(value, bool | int):
+        return str(value)
+    if isinstance(value, float):
+        return f"'{value}'::DOUBLE"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(literal, value)) + "]"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + "}"
+    text = str(value)
+    if "\0" in text:
+        raise Error(f"{text!r} holds a NUL character, which SQL cannot carry. Remove it.")
+    return "'" + text.replace("'", "''") + "'"
