@@ -1,0 +1,164 @@
+"""What every command is built from.
+
+    @command("knnsql evaluate --db bank.duckdb", flags.PREDICTING, flags.RESULT, uses=["k"])
+    def evaluate(job: Job, method: Annotated[str, typer.Option(help="...")] = "loo") -> None:
+        con = job.connect()
+        job.show(con.sql(...))
+
+A command reports a failure by raising `knnsql.Error`, and wrong usage by raising `typer.BadParameter`. Ctrl-C
+interrupts its connection and reaches it as KeyboardInterrupt or as a DuckDB error. Its module imports anything heavy
+inside the function, because `knnsql --help` imports every command.
+"""
+
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from knnsql.cli import flags, printing, stopping
+from knnsql.errors import Error
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection, DuckDBPyRelation
+
+TRAINED = "model"
+"""The name of the model that --train fits."""
+
+log = logging.getLogger("knnsql")
+
+
+class Job:
+    """One run of a command: its shared flags, its connection and its output."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.db: str | None = given.get("db") or None
+        self.wait: float = given.get("wait", 0)
+        self.quiet: bool = given.get("quiet", False)
+        self.metrics: str | None = given.get("metrics")
+        self.train: str | None = given.get("train")
+        self.format: str = given.get("format", "table")
+        self.output: str | None = given.get("output")
+        self.options = flags.model_options(given)
+        self.reading = flags.read_options(given)
+        # None stands for the default model.
+        self.model: str | None = given.get("model") or (TRAINED if self.train else None)
+        self._con: DuckDBPyConnection | None = None
+
+    def connect(self, write: bool = False, create: bool = False, memory: bool = False) -> "DuckDBPyConnection":
+        """Open the database, with --metrics registered and any --train model fitted as the default.
+
+        The file is opened read-only unless `write`, and made only if `create`. With `memory`, naming no database
+        is no error. With --train the connection is in memory, and sees the tables of any --db without changing them.
+        """
+        from knnsql.cli import database
+        from knnsql.functions import api
+
+        if self.train and self.db == os.environ.get("KNNSQL_DB") and not os.path.exists(self.db or ""):
+            self.db = None
+        if self.train and self.db and write:
+            raise Error(
+                f"A model from --train lasts for one run, so this cannot also write to {self.db}. "
+                "Store the model with knnsql fit, and leave out --train."
+            )
+        if not (self.db or self.train or memory):
+            raise typer.BadParameter("name the database file, or set KNNSQL_DB.", param_hint="--db")
+
+        stored = self.db if not self.train else None
+        con = self._con = database.opened(stored, self.wait, write, create) if stored else api.connect()
+        stopping.interrupters.append(self.interrupt)
+        api.session_of(con).reading = self.reading
+        if self.metrics:
+            database.register_metrics(con, self.metrics)
+        if self.train:
+            if self.db:
+                database.attach(con, self.db, self.wait)
+            api.fit(con, self.model or TRAINED, self.train, reading=self.reading, **self.options)
+        return con
+
+    def interrupt(self) -> None:
+        """Stop the statement that is running, from another thread."""
+        from knnsql.functions import api
+
+        if con := self._con:
+            api.interrupt(con)
+
+    def close(self) -> None:
+        """Let go of the database. This happens anyway when the command ends."""
+        con, self._con = self._con, None
+        if con:
+            con.close()
+
+    def show(self, result: "DuckDBPyRelation | Any") -> None:
+        """Print a relation or an Arrow table as --format says, or write it to -o."""
+        from knnsql.store import outputs
+
+        assert self._con is not None
+        relation = result if hasattr(result, "sql_query") else self._con.from_arrow(result)
+        if self.output:
+            rows = outputs.write(self._con, relation, self.output)
+            log.info("Wrote %s to %s.", printing.counted(rows, "row"), self.output)
+        else:
+            printing.show(self._con, relation, self.format)
+
+    @contextmanager
+    def progress(self, description: str, total: float | None = None) -> Iterator[Callable[..., None]]:
+        """A progress bar on a terminal. Yields `update(completed=..., advance=..., total=..., description=...)`."""
+        if self.quiet or not sys.stderr.isatty():
+            yield lambda **changes: None
+            return
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+        title = TextColumn("{task.description}", markup=False)
+        columns = title, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            bar.console.show_cursor()  # A job that is killed could not bring it back.
+            task = bar.add_task(description, total=total)
+            yield lambda **changes: bar.update(task, **changes)
+
+
+def command(example: str, *groups: flags.Group, uses: Sequence[str] = ()) -> Callable[[Callable[..., None]], Any]:
+    """Make a command of a function that takes a `Job` and then its own Typer parameters.
+
+    It gains the flags of `flags.DATABASE` and of `groups`, except where it has a parameter of the same name. Model
+    options are wrong usage without --train, other than those that the command `uses` itself, from `job.options`.
+    """
+
+    def decorate(function: Callable[..., None]) -> Any:
+        own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
+        taken = {parameter.name for parameter in own}
+        shared = {flag.name: flag for group in (*groups, flags.DATABASE) for flag in group if flag.name not in taken}
+
+        def run(**given: Any) -> None:
+            job = Job({name: given.pop(name) for name in shared})
+            if "train" in shared:
+                _check_training(job, uses)
+            printing.print_notes(job.quiet)
+            try:
+                function(job, **given)
+            finally:
+                job.close()
+
+        parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
+        run.__doc__ = function.__doc__
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        vars(run).update(__signature__=inspect.Signature(parameters), example=example)
+        return run
+
+    return decorate
+
+
+def _check_training(job: Job, uses: Sequence[str]) -> None:
+    if job.train and "label" not in job.options:
+        raise typer.BadParameter("add --label COLUMN, the column to predict.", param_hint="--train")
+    unused = [name for name in job.options if name not in uses]
+    if unused and not job.train:
+        raise typer.BadParameter(
+            "it goes with --train FILE. To change a stored model, run knnsql fit --replace.",
+            param_hint=flags.spelled(unused[0]),
+        )

@@ -1,0 +1,79 @@
+"""Opening a database for a command: waiting for its lock, and registering a file's metrics."""
+
+import inspect
+import logging
+import os
+import runpy
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import duckdb
+from duckdb import DuckDBPyConnection
+
+from knnsql.errors import Error
+from knnsql.functions import api
+from knnsql.store.quoting import identifier, literal
+
+Result = TypeVar("Result")
+
+
+def opened(path: str, wait: float, write: bool, create: bool) -> DuckDBPyConnection:
+    """A connection to a database file, once no other process holds it."""
+    if path == ":memory:":
+        return api.connect()
+    if not create:
+        _must_exist(path)
+    return _when_unlocked(path, wait, lambda: api.connect(path, read_only=not write))
+
+
+def attach(con: DuckDBPyConnection, path: str, wait: float) -> None:
+    """Let an in-memory connection read the tables of a file by their plain names."""
+    _must_exist(path)
+    _when_unlocked(path, wait, lambda: con.execute(f"ATTACH {literal(path)} AS {identifier('db')} (READ_ONLY)"))
+    con.execute("SET search_path = 'memory.main,db.main'")
+
+
+def _must_exist(path: str) -> None:
+    if not os.path.exists(os.path.expanduser(path)):
+        raise Error(
+            f"There is no database {path}. Check --db and KNNSQL_DB, or make it with knnsql load or knnsql fit."
+        )
+
+
+def _when_unlocked(path: str, wait: float, attempt: Callable[[], Result]) -> Result:
+    deadline = time.monotonic() + wait
+    told = False
+    while True:
+        try:
+            return attempt()
+        except (duckdb.Error, Error) as error:
+            if "Could not set lock" not in f"{error} {error.__cause__}":
+                raise
+            if time.monotonic() >= deadline:
+                raise Error(
+                    f"{path} is still locked by another process after {wait:g} seconds. Close that process, raise "
+                    f"--wait, or share the file through knnsql serve --write. DuckDB says: {error.__cause__ or error}"
+                ) from error
+        if not told:
+            logging.getLogger("knnsql").info("%s is locked by another process. Waiting up to %g seconds.", path, wait)
+            told = True
+        time.sleep(0.05)
+
+
+def register_metrics(con: DuckDBPyConnection, path: str) -> None:
+    """Run a Python file, and register under its own name each public function that it defines or lists in __all__."""
+    try:
+        names = runpy.run_path(path, run_name="knnsql_metrics")
+    except Exception as error:
+        raise Error(f"--metrics {path} could not be run. {type(error).__name__}: {error}") from error
+    defined = [
+        name
+        for name, value in names.items()
+        if callable(value) and not inspect.isclass(value) and getattr(value, "__module__", None) == "knnsql_metrics"
+    ]
+    metrics = names.get("__all__", [name for name in defined if not name.startswith("_")])
+    if not metrics:
+        raise Error(f"--metrics {path} defines no function. Write each metric as def NAME(queries, examples).")
+    for name in metrics:
+        api.register_metric(con, name, names[name])

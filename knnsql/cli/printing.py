@@ -1,0 +1,115 @@
+"""What a command prints: results on standard output, notes and errors on standard error."""
+
+import logging
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Mapping
+from itertools import chain, islice
+from typing import TYPE_CHECKING
+
+from knnsql.errors import words_of
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection, DuckDBPyRelation
+
+ROWS_ON_A_TERMINAL = 40
+ROWS_THAT_SET_WIDTHS = 10_000
+
+_CONTROLS = {code: repr(chr(code))[1:-1] for code in chain(range(32), range(127, 160))}
+_NUMBERS = re.compile(r"U?(TINYINT|SMALLINT|INTEGER|BIGINT|HUGEINT)|FLOAT|DOUBLE|DECIMAL\(.*\)")
+
+
+def counted(count: int, thing: str) -> str:
+    """A count with its noun: 1 row, 2,000 rows."""
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
+
+
+def plain(value: object) -> str:
+    """A value as one line that cannot steer a terminal."""
+    return str(value).translate(_CONTROLS)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, since a progress bar stands in for sys.stderr while it is shown.
+        sys.stderr.write("".join(plain(line) + "\n" for line in self.format(record).split("\n")))
+
+
+def print_notes(quiet: bool) -> None:
+    """Send knnsql's notes to standard error."""
+    log = logging.getLogger("knnsql")
+    log.handlers, log.propagate = [_Notes()], False
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
+
+
+def complain(error: BaseException) -> None:
+    """Print an error as one paragraph."""
+    words = words_of(error) or type(error).__name__
+    if not re.match(r"[A-Za-z ]*Error: ", words):
+        words = f"Error: {words}"
+    print("\n".join(plain(line) for line in words.expandtabs(1).splitlines() if line.strip()), file=sys.stderr)
+
+
+def show(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", form: str) -> None:
+    """Print a result. Only a table on a terminal is ever cut short."""
+    if form != "table":
+        _show_as_file(con, relation, form)
+    elif relation.columns == ["explain_key", "explain_value"]:
+        print("\n".join(plan for _, plan in relation.fetchall()))
+    elif sys.stdout.isatty():
+        relation.show(max_rows=ROWS_ON_A_TERMINAL, max_width=shutil.get_terminal_size().columns)
+    else:
+        _show_whole_table(relation)
+    sys.stdout.flush()
+
+
+def show_facts(facts: Mapping[str, object]) -> None:
+    """Print names and values, one pair to a line, leaving out what is empty."""
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        if isinstance(value, Mapping):
+            value = [f"{key}={item}" for key, item in value.items()]
+        text = ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
+        if text not in (None, ""):
+            print(f"{name.replace('_', ' '):{width}}  {plain(f'{text:,}' if type(text) is int else text)}")
+
+
+def _show_as_file(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", extension: str) -> None:
+    """The very bytes that -o would write, and none of them if the query fails halfway."""
+    import tempfile
+
+    from knnsql.store import outputs
+
+    with tempfile.TemporaryDirectory(prefix="knnsql-") as folder:
+        path = f"{folder}/result.{extension}"
+        outputs.write(con, relation, path)
+        with open(path, "rb") as result:
+            shutil.copyfileobj(result, sys.stdout.buffer)
+
+
+def _show_whole_table(relation: "DuckDBPyRelation") -> None:
+    """DuckDB's own table stops at 10,000 rows, so a pipe or a file gets this one."""
+    names = [plain(name) for name in relation.columns]
+    right = [bool(_NUMBERS.fullmatch(str(kind))) for kind in relation.types]
+    texts = relation.project(", ".join(f"coalesce(#{place + 1}::VARCHAR, 'NULL')" for place in range(len(names))))
+    rows = ([plain(cell) for cell in row] for row in texts.iter_rows())
+    first = list(islice(rows, ROWS_THAT_SET_WIDTHS))
+    widths = [max(map(_width, column)) for column in zip(names, *first, strict=True)]
+
+    def line(cells: Iterable[str]) -> str:
+        padded = (
+            " " * (width - _width(cell)) + cell if is_number else cell + " " * (width - _width(cell))
+            for cell, width, is_number in zip(cells, widths, right, strict=True)
+        )
+        return "  ".join(padded).rstrip(" ") + "\n"
+
+    sys.stdout.writelines(map(line, chain([names, ["-" * width for width in widths]], first, rows)))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)

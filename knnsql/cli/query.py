@@ -1,0 +1,89 @@
+"""knnsql query: run SQL."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from knnsql.cli import flags, printing
+from knnsql.cli.app import EXAMPLE
+from knnsql.cli.common import Job, command
+from knnsql.errors import Error
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+Tables = Annotated[
+    list[str] | None,
+    typer.Option("--table", metavar="NAME=FILE", help="Give a file a table's name for this run. May be repeated."),
+]
+
+
+@command(EXAMPLE, flags.RESULT, flags.PREDICTING)
+def query(
+    job: Job,
+    sql: Annotated[str | None, typer.Argument(metavar="SQL", help="One or more statements.")] = None,
+    file: Annotated[
+        str | None, typer.Option("-f", "--file", metavar="FILE.sql", help="Read the SQL from a file, or - for input.")
+    ] = None,
+    table: Tables = None,
+) -> None:
+    """Run SQL and print its results.
+
+    Statements run in order and stop at the first error. With -o, the last result goes to the file.
+    """
+    import duckdb
+
+    from knnsql.store import statements
+
+    script = duckdb.extract_statements(_text(sql, file))
+    if not script:
+        raise Error("The SQL holds no statement.")
+    last = max((place for place, statement in enumerate(script) if statements.gives_rows(statement)), default=None)
+    if job.output and last is None:
+        raise Error(f"No statement gives rows to write to {job.output}. End with a SELECT, or leave out -o.")
+    writes = not all(map(statements.only_reads, script))
+    con = job.connect(write=writes, create=writes, memory=True)
+    name_tables(job, con, table)
+    shown = False
+    for place, statement in enumerate(script):
+        relation = con.sql(statement.query)
+        if place == last and job.output:
+            job.show(relation)
+        elif statements.gives_rows(statement):
+            if shown and job.format in ("table", "csv"):
+                print(flush=True)
+            printing.show(con, relation, job.format)
+            shown = True
+
+
+def name_tables(job: Job, con: "DuckDBPyConnection", tables: list[str] | None) -> None:
+    """Make a temporary view of each --table. A file given without a name goes by its own."""
+    from knnsql.store import files
+    from knnsql.store.quoting import identifier
+
+    for table in tables or []:
+        name, equals, path = table.partition("=")
+        if not equals or os.path.exists(table):
+            name, path = flags.name_from(table), table
+        if not (name and path):
+            raise typer.BadParameter(f"{table!r} must be NAME=FILE, as in loans=loans.csv.", param_hint="--table")
+        con.execute(f"CREATE TEMP VIEW {identifier(name)} AS {files.select(con, path, job.reading)}")
+
+
+def _text(sql: str | None, file: str | None) -> str:
+    if sql is not None and file is not None:
+        raise typer.BadParameter("give either the SQL or -f FILE.sql, not both.", param_hint="SQL")
+    if sql is not None:
+        if sql.lower().endswith(".sql") and os.path.isfile(sql):
+            raise typer.BadParameter(f"{sql} is a file. Run it with -f {sql}.", param_hint="SQL")
+        return sql
+    if file is None and sys.stdin.isatty():
+        raise typer.BadParameter('give a statement in quotes, as in "SELECT 42", or -f FILE.sql.', param_hint="SQL")
+    content = sys.stdin.buffer.read() if file in (None, "-") else Path(file or "").read_bytes()
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Error(f"{file or 'The input'} is not UTF-8 text ({error}). Save the SQL as UTF-8.") from error

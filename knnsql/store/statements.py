@@ -1,0 +1,76 @@
+"""What a SQL statement would do, told from its kind and its words without running it."""
+
+import re
+from collections.abc import Iterator
+
+import duckdb
+from duckdb import Statement, StatementType
+
+_MANAGING = {"knn_fit", "knn_use", "knn_drop"}
+_WRITING_FUNCTIONS = _MANAGING | {"checkpoint", "force_checkpoint", "nextval", "setval"}
+_LEAVING_THE_DATABASE_ALONE = {"SELECT", "CALL", "PRAGMA", "SET", "VARIABLE_SET", "TRANSACTION", "LOAD", "EXPORT"}
+_LEAVING_THE_DATABASE_ALONE |= {"ATTACH", "DETACH", "EXECUTE"}
+_GIVING_ROWS = {"SELECT", "CALL", "PRAGMA", "EXPLAIN", "EXECUTE"}
+_CHANGING_WORDS = {"insert", "update", "delete", "merge"}
+_TOKEN = re.compile(rb'"(?:[^"]|"")*"|[\w$\x80-\xff]+|.', re.DOTALL)
+
+
+def tokens(sql: str) -> Iterator[tuple[int, str]]:
+    """Keywords, names and signs in lower case, each with its offset in UTF-8. A text constant is a lone quote."""
+    encoded = sql.encode()
+    for start, kind in duckdb.tokenize(sql):
+        if kind == duckdb.token_type.string_const:
+            yield start, "'"
+        elif kind != duckdb.token_type.comment and (token := _TOKEN.match(encoded, start)):
+            yield start, token[0].decode().lower()
+
+
+def words(sql: str) -> list[str]:
+    """The tokens alone. A quoted name keeps its quotes, so that it never passes for a keyword."""
+    return [word for _, word in tokens(sql)]
+
+
+def called(sql: str) -> set[str]:
+    """The names that are followed by a parenthesis."""
+    found = words(sql)
+    return {name.strip('"') for name, following in zip(found, found[1:], strict=False) if following == "("}
+
+
+def is_pivot(statement: Statement) -> bool:
+    """Whether this is a query with a PIVOT in it, which DuckDB splits into several statements."""
+    starts = {"pivot", "pivot_wider", "select", "from", "with", "("}
+    found = words(statement.query)
+    return statement.type == StatementType.MULTI and found[0] in starts and not _CHANGING_WORDS & set(found)
+
+
+def only_reads(statement: Statement) -> bool:
+    """Whether a read-only database will do. Temporary objects and COPY to a file leave the database alone."""
+    found, kind = words(statement.query), statement.type.name
+    if called(statement.query) & _WRITING_FUNCTIONS or found[0] in ("checkpoint", "force", "import"):
+        return False
+    if found[0] == "create":
+        return found[3 if found[1] == "or" else 1] in ("temp", "temporary")
+    if kind == "COPY":
+        return _outside_parentheses(found, {"to", "from"}) == "to"
+    if kind in ("EXPLAIN", "PREPARE"):
+        return not (_CHANGING_WORDS | {"create", "drop", "alter", "copy"}) & set(found)
+    if kind == "SELECT" and "with" in found:
+        return not _CHANGING_WORDS & set(found)
+    return kind in _LEAVING_THE_DATABASE_ALONE or is_pivot(statement)
+
+
+def gives_rows(statement: Statement) -> bool:
+    """Whether the result is one that a user asked to see, and not a mere count of changed rows."""
+    found = words(statement.query)
+    if statement.type.name in _GIVING_ROWS:
+        return found[0] not in ("checkpoint", "force", "import")
+    return is_pivot(statement) or _outside_parentheses(found, {"returning"}) is not None
+
+
+def _outside_parentheses(found: list[str], wanted: set[str]) -> str | None:
+    depth = 0
+    for word in found:
+        depth += (word == "(") - (word == ")")
+        if depth == 0 and word in wanted:
+            return word
+    return None
