@@ -1,14 +1,71 @@
 """Writing results to files, whole or not at all."""
 
+import datetime
+import math
 import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
 
-from knnsql.store.quoting import literal
+from knnsql.errors import Error, require, unknown
+from knnsql.store.quoting import identifier, literal
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection, DuckDBPyRelation
+
+_COPY = {
+    ".parquet": "FORMAT parquet",
+    ".csv": "FORMAT csv",
+    ".tsv": "FORMAT csv, DELIMITER '\t'",
+    ".json": "FORMAT json, ARRAY",
+    ".jsonl": "FORMAT json",
+}
+EXTENSIONS = (*_COPY, ".xlsx")
+PARTIAL = re.compile(r"\.(.*)\.[0-9a-f]{16}\.partial")
+
+_SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 1_048_576, 16_384, 32_767
+
+
+def extension_of(path: str | os.PathLike[str]) -> str:
+    """The extension that names an output's format."""
+    extension = os.path.splitext(path)[1].lower()
+    if extension not in EXTENSIONS:
+        raise unknown("output format", extension, EXTENSIONS, os.fspath(path))
+    return extension
+
+
+@contextmanager
+def whole(path: str | os.PathLike[str]) -> Iterator[str]:
+    """A hidden file to write to, which takes the place of `path` once the block has ended and it is on the disk."""
+    import duckdb
+
+    target = os.path.realpath(path)
+    folder, name = os.path.split(target)
+    partial = os.path.join(folder, f".{name[:50]}.{os.urandom(8).hex()}.partial")
+    try:
+        if os.path.exists(target) and not os.path.isfile(target):
+            raise Error(f"Cannot write {path}: it is a folder or a device. Name a file.")
+        if os.path.exists(target) and not os.access(target, os.W_OK):
+            raise Error(f"Cannot write {path}: it is read-only. Name another file.")
+        os.makedirs(folder, exist_ok=True)
+        with open(partial, "xb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, partial)
+            yield partial
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {os.strerror(error.errno) if error.errno else error}.") from error
+    except duckdb.Error as error:
+        if partial not in str(error):
+            raise
+        raise Error(f"Cannot write {path}: {str(error).rpartition(': ')[2]}.") from error
+    finally:
+        with suppress(OSError):
+            os.remove(partial)
 
 
 def write(
@@ -17,9 +74,83 @@ def write(
     path: str | os.PathLike[str],
     metadata: Mapping[str, str] | None = None,
 ) -> int:
-    """Write a relation in the format that the path's extension names, and return the number of rows."""
-    kind = {".parquet": "parquet", ".json": "json, ARRAY", ".jsonl": "json"}.get(Path(path).suffix.lower(), "csv")
-    partial = f"{path}.partial"
-    [(rows,)] = con.execute(f"COPY ({relation.sql_query()}) TO {literal(partial)} (FORMAT {kind})").fetchall()
-    os.replace(partial, path)
-    return int(rows)
+    """Write a relation in the format that the path's extension names, and return the number of rows.
+
+    Only Parquet has a place for `metadata`.
+    """
+    with whole(path) as partial:
+        return write_into(relation, partial, extension_of(path), metadata)
+
+
+def write_into(relation: "DuckDBPyRelation", partial: str, extension: str, metadata: Mapping[str, str] | None) -> int:
+    """Like `write`, into a file that `whole` gave."""
+    if extension == ".xlsx":
+        return _write_sheet(relation, partial)
+    options = _COPY[extension] + (f", KV_METADATA {literal(metadata)}" if metadata and extension == ".parquet" else "")
+    copy = f"COPY knnsql_output TO {literal(partial)} ({options}, USE_TMP_FILE false)"
+    counted = relation.query("knnsql_output", copy)
+    assert counted is not None
+    return int(counted.fetchall()[0][0])
+
+
+def _write_sheet(relation: "DuckDBPyRelation", path: str) -> int:
+    xlsxwriter = require("xlsxwriter", "excel")
+    names = relation.columns
+    if len(names) > _SHEET_COLUMNS:
+        raise Error(f"A sheet holds {_SHEET_COLUMNS:,} columns, but the result has {len(names):,}. Write .parquet.")
+    cells = ", ".join(
+        f"{_for_sheet(f'#{i}', type_)} AS {identifier(f'c{i}')}" for i, type_ in enumerate(relation.types, 1)
+    )
+    result = relation.project(cells)
+
+    book = xlsxwriter.Workbook(path, {"constant_memory": True, "use_zip64": True})
+    sheet = book.add_worksheet()
+    sheet.freeze_panes(1, 0)
+    styles = {
+        datetime.date: book.add_format({"num_format": "yyyy-mm-dd"}),
+        datetime.datetime: book.add_format({"num_format": "yyyy-mm-dd hh:mm:ss"}),
+    }
+    for column, name in enumerate(names):
+        sheet.set_column(column, column, max(len(name) + 2, 19 if "timestamp" in relation.types[column].id else 11))
+        _put(sheet, 0, column, name, styles)
+    rows = 0
+    for chunk in result.to_arrow_reader(2048):
+        if rows + len(chunk) >= _SHEET_ROWS:
+            raise Error(f"A sheet holds {_SHEET_ROWS - 1:,} rows, but the result has more. Write .parquet or .csv.")
+        for row in chunk.to_pylist():
+            rows += 1
+            for column, value in enumerate(row.values()):
+                if value is not None:
+                    _put(sheet, rows, column, value, styles)
+    try:
+        book.close()
+    except xlsxwriter.exceptions.FileCreateError as error:
+        raise error.args[0] from None
+    return rows
+
+
+def _for_sheet(column: str, type_: Any) -> str:
+    """A sheet has numbers, booleans, dates and text. Lists and structs become JSON."""
+    if type_.id in ("list", "array", "struct", "map"):
+        return f"to_json({column})::VARCHAR"
+    is_native = re.fullmatch(r"u?\w*int(eger)?|double|decimal|boolean|date|timestamp(_m?s)?", type_.id)
+    return column if is_native else f"{column}::VARCHAR" + "::DOUBLE" * (type_.id == "float")
+
+
+def _put(sheet: Any, row: int, column: int, value: Any, styles: Mapping[Any, Any]) -> None:
+    """Text is written as text, never as a formula or a link, and so is a value that a sheet would change."""
+    if isinstance(value, bool):
+        sheet.write_boolean(row, column, value)
+    elif isinstance(value, datetime.date) and value.year > 1900:
+        sheet.write_datetime(row, column, value, styles[type(value)])
+    elif (isinstance(value, float) and math.isfinite(value)) or (
+        isinstance(value, int | Decimal) and len(Decimal(value).normalize().as_tuple().digits) <= 15
+    ):
+        sheet.write_number(row, column, float(value))
+    elif len(text := str(value)) > _CELL_CHARACTERS:
+        raise Error(f"A cell holds {_CELL_CHARACTERS:,} characters, but row {row:,} has {len(text):,}. Write .parquet.")
+    elif text.startswith("<r>") and text.endswith("</r>"):
+        # XlsxWriter would take such text for its own markup.
+        sheet.write_rich_string(row, column, text[:1], text[1:2], text[2:])
+    else:
+        sheet.write_string(row, column, text)

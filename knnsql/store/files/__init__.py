@@ -1,36 +1,31 @@
-"""The one reader behind every path that knnsql is handed."""
+"""The one reader behind every path that knnsql is handed.
 
-import os
-from collections.abc import Sequence
+Each cell of a text file or a sheet is looked at before its column gets a type, so that no value is bent to a guess.
+"""
+
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from knnsql.store.files.options import ReadOptions
-from knnsql.store.quoting import literal
+from knnsql.store.files.paths import Paths, expand, is_path
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 __all__ = ["ReadOptions", "is_path", "select"]
 
-
-def is_path(text: str) -> bool:
-    """Whether a source is written like a file, glob or folder, and not like a table's name."""
-    ends = (".parquet", ".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".gz")
-    return text.lower().endswith(ends) or "/" in text or "*" in text
+_DEFAULTS = ReadOptions()
 
 
 def select(
-    con: "DuckDBPyConnection",
-    paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
-    options: ReadOptions = ReadOptions(),  # noqa: B008
+    con: "DuckDBPyConnection", paths: Paths, options: ReadOptions = _DEFAULTS, wanted: Mapping[str, str] | None = None
 ) -> str:
-    """A SELECT statement that reads files, globs or folders."""
-    names = [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
-    if names[0].lower().endswith(".parquet"):
-        return f"SELECT * FROM read_parquet({literal(names)}, union_by_name = true)"
-    if names[0].lower().endswith((".json", ".jsonl")):
-        return f"SELECT * FROM read_json({literal(names)}, union_by_name = true, sample_size = -1)"
-    return (
-        f"SELECT * FROM read_csv({literal(names)}, union_by_name = true, sample_size = -1, "
-        "auto_type_candidates = ['BIGINT', 'DOUBLE', 'DATE', 'TIMESTAMP', 'VARCHAR'])"
-    )
+    """A SELECT statement that reads files, globs or folders, and that any connection of the database can run.
+
+    `wanted` names the columns that a model uses, each as "number", "date", "boolean" or "text". It settles what a file
+    alone cannot, such as a column that holds only NA. Other columns then stay text wherever they are in doubt.
+    """
+    from knnsql.store.files.reading import read
+    from knnsql.store.files.uniting import unite
+
+    return unite([read(con, file, options, wanted) for file in expand(con, paths)], wanted)

@@ -1,13 +1,14 @@
 """What a user may say about how files are read."""
 
+import io
 from dataclasses import dataclass, field
 from typing import Any
 
-from knnsql.errors import Error
+from knnsql.errors import Error, unknown
 
 
-def _option(meaning: str) -> Any:
-    return field(default=None, metadata={"help": meaning})
+def _option(meaning: str, *choices: str) -> Any:
+    return field(default=None, metadata={"help": meaning, "choices": choices})
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,28 @@ class ReadOptions:
     encoding: str | None = _option("The encoding of text files, such as cp1252 or utf-16. UTF-8 unless given.")
     sheet: str | None = _option("The sheet of a workbook, by name or by its number from 1.")
     delimiter: str | None = _option("The character between the columns of a text file, or tab.")
-    decimal: str | None = _option("The decimal mark of numbers written as text: . or ,")
-    date_format: str | None = _option("How dates are written: dmy, mdy, or a pattern such as %d/%m/%Y.")
-    header_line: str | None = _option("The line or row, from 1, that holds the column names.")
-    totals: str | None = _option("What to do with a last row that looks like totals: drop or keep.")
-    ragged: str | None = _option("What to do with rows that have too few cells: pad them with missing values.")
+    decimal: str | None = _option("The decimal mark in numbers such as 34.500: '.' or ','.", ".", ",")
+    date_format: str | None = _option("How dates are written: dmy, mdy, or a pattern such as %d%m%Y.")
+    header_line: str | None = _option("The line or row, from 1, that holds the column names. 0 if there is none.")
+    totals: str | None = _option("What to do with a last row of totals: drop or keep.", "drop", "keep")
+    ragged: str | None = _option("What to do with rows of another width: pad or skip.", "pad", "skip")
 
     def __post_init__(self) -> None:
-        if self.decimal not in (None, ".", ","):
-            raise Error(f"--decimal is {self.decimal!r}, but it must be '.' or ','.")
+        for name, option in self.__dataclass_fields__.items():
+            value, choices = getattr(self, name), option.metadata["choices"]
+            if choices and value is not None and value not in choices:
+                raise unknown(f"--{name} value", value, choices)
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
+            raise Error(f"--delimiter is {self.delimiter!r}, but it must be one character, such as ';', or tab.")
+        if self.header_line is not None and not str(self.header_line).isdecimal():
+            raise Error(f"--header-line is {self.header_line!r}, but it must be a line's number, or 0 for no header.")
+        if self.date_format not in (None, "dmy", "mdy") and "%" not in str(self.date_format):
+            raise Error(f"--date-format is {self.date_format!r}, but it must be dmy, mdy or a pattern such as %d%m%Y.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise Error(f"--encoding is {self.encoding!r}, but it must be a name such as cp1252 or utf-16.") from None
+
+    @property
+    def separator(self) -> str | None:
+        return "\t" if self.delimiter in ("tab", "\\t") else self.delimiter

@@ -1,0 +1,143 @@
+"""The type of a text column: the one that every cell has as it is written, or else text."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from knnsql.errors import Error
+from knnsql.store.files.cells import THREE_PLACES, Cells
+from knnsql.store.files.dates import read_dates
+from knnsql.store.files.options import ReadOptions
+from knnsql.store.files.shapes import GAPS, Shapes, trimmed
+from knnsql.store.quoting import literal
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+_ABSENT = {"blank", "missing"}
+_BOOLEANS = {"boolean", "cased_boolean"}
+_PLAIN = {"whole", "point", "point_or_group", "float"}
+_WHOLE = {"whole", "signed", "comma_groups", "point_groups", "long"}
+_NUMBERS = _PLAIN | _WHOLE | {"grouped_point", "comma", "comma_or_group"}
+_DATES = {"date", "timestamp", "zoned", "spelled_date"}
+_EVIDENCE = {"point": ".", "grouped_point": ".", "comma_groups": ".", "comma": ",", "point_groups": ","}
+
+
+class Column(NamedTuple):
+    """`sql` gives the values, and `text` the cells as text. A column with no value at all has no type."""
+
+    type: str | None
+    sql: str
+    text: str
+
+
+class Typing:
+    """Types the text columns of one file."""
+
+    def __init__(self, con: "DuckDBPyConnection", cells: Cells, shapes: dict[int, Shapes], options: ReadOptions):
+        self.con, self.cells, self.shapes, self.options = con, cells, shapes, options
+        numeric = [seen for seen in shapes.values() if seen.keys() <= _NUMBERS | _ABSENT]
+        self.marks = _marks(shape for seen in numeric for shape in seen)
+
+    def column(self, i: int, wanted: str | None) -> Column:
+        """`wanted` is what the caller knows: "number", "date", "boolean", "text", "unused", or None for nothing."""
+        seen, raw = self.shapes[i], f"c{i}"
+        cell = trimmed(raw) if any(each.padded for each in seen.values()) else raw
+        text = raw if wanted == "unused" else cell
+        if self.cells.is_grid and "blank" in seen:
+            text = f"nullif({text}, '')"
+        if self.cells.file.format == "workbook" and "point" in seen:
+            text = f"regexp_replace({text}, '^({THREE_PLACES})e0$', '\\1')"
+        found = seen.keys() - _ABSENT
+        if not seen.keys() <= _PLAIN | {"blank"}:
+            # DuckDB moves the try_cast of a bare column into its CSV reader, where a failure is an error.
+            cell = f"nullif({cell}, '')"
+        if not found:
+            is_text = "missing" in seen and wanted not in ("number", "date", "boolean")
+            return Column("VARCHAR", text, text) if is_text or wanted == "text" else Column(None, "NULL", text)
+
+        typed = None
+        if wanted == "unused":
+            # A column that is only carried along is never a reason to stop.
+            with suppress(Error):
+                typed = self._typed(i, cell, found, None) if self.cells.is_grid else None
+        elif wanted != "text":
+            typed = self._typed(i, cell, found, wanted)
+        if typed is None and wanted in ("number", "date"):
+            strays = found - (_NUMBERS | {"code"} if wanted == "number" else _DATES)
+            value = seen[min(strays or found, key=lambda shape: seen[shape].cells)].example
+            way_out = "Write it as a plain number" if wanted == "number" else "Give its pattern with --date-format"
+            raise Error(f"{self.cells.place(i, value)} has {value!r}, but the model needs a {wanted}. {way_out}.")
+        return Column(*(typed or ("VARCHAR", text)), text)
+
+    def _typed(self, i: int, cell: str, found: set[str], wanted: str | None) -> tuple[str, str] | None:
+        values = sum(self.shapes[i][shape].cells for shape in found)
+        has_pattern = "%" in (self.options.date_format or "")
+        if wanted != "number" and (found <= _DATES or has_pattern):
+            dates = read_dates(self.con, self.cells, i, cell, found, values, self.options)
+            if dates:
+                return dates
+        if wanted != "date" and found <= _NUMBERS | ({"code"} if wanted == "number" else set()):
+            return self._number(i, cell, found, wanted)
+        if found <= {None: {"boolean"}, "boolean": _BOOLEANS}.get(wanted, set()):
+            return "BOOLEAN", f"try_cast({cell} AS BOOLEAN)"
+        return None
+
+    def _number(self, i: int, cell: str, found: set[str], wanted: str | None) -> tuple[str, str] | None:
+        if self.cells.delimiter != ";" and self.options.decimal != "," and wanted != "number":
+            if "comma" in found and "." in self.marks - _marks(found) and self.cells.file.format != "workbook":
+                return None  # "1,2" beside a column of 2.5 is a list.
+            if found == {"point_groups"} and not any("comma" in seen for seen in self.shapes.values()):
+                return None  # 192.168.100.200 is an address.
+
+        unsure = found & {"point_or_group", "comma_or_group"}
+        mark = self._mark(i, found, min(unsure)) if unsure else "."
+        is_whole = found <= _WHOLE | {"point_or_group" if mark == "," else "comma_or_group"}
+        cell = f"replace({cell}, '−', '-')" if found & {"point_or_group", "float"} else cell
+        if not (found <= _PLAIN and mark == "."):
+            cell = _plain(cell, mark)
+        if is_whole and "long" in found:
+            too_long = f"SELECT count_if(try_cast({cell} AS BIGINT) IS NULL AND length({cell}) > 18)"
+            if self.con.sql(f"{too_long} FROM {self.cells.source}").fetchall()[0][0]:
+                if wanted != "number":
+                    return None
+                is_whole = False
+        type_ = "BIGINT" if is_whole else "DOUBLE"
+        return type_, f"try_cast({cell} AS {type_})"
+
+    def _mark(self, i: int, found: set[str], unsure: str) -> str:
+        """The decimal mark for cells such as 34.500: as given, or as other cells show, or as the format has it."""
+        if self.options.decimal:
+            return self.options.decimal
+        # A sheet's number cells say nothing of how its text was typed.
+        for marks in (_marks(found), self.marks - {"."} if self.cells.file.format == "workbook" else self.marks):
+            if len(marks) == 1:
+                return min(marks)
+        own = {",": ".", ";": ","}.get(self.cells.delimiter or "") if self.cells.is_grid else "."
+        if own and found & {"point_or_group", "comma_or_group"} == {f"{'point' if own == '.' else 'comma'}_or_group"}:
+            return own
+        value = self.shapes[i][unsure].example
+        written, other = (".", ",") if "." in value else (",", ".")
+        raise Error(
+            f"{self.cells.place(i, value)} has {value!r}, which could be {float(_digits(value, '.')):g} or "
+            f"{_digits(value, '')}. Give --decimal '{written}' for the first, or --decimal '{other}' for the second."
+        )
+
+
+def _marks(shapes: Iterable[str]) -> set[str]:
+    return {_EVIDENCE[shape] for shape in shapes if shape in _EVIDENCE}
+
+
+def _digits(value: str, mark: str) -> str:
+    return value.replace("−", "-").replace(",", ".").replace(".", mark)
+
+
+def _plain(cell: str, mark: str) -> str:
+    """SQL for a number with a decimal point and no thousands marks. `mark` decides only where a cell does not."""
+    bare = f"regexp_replace(replace({cell}, '−', '-'), {literal(GAPS)}, '', 'g')"
+    three = "|[^0-9]?[1-9][0-9]{0,2}" + ("\\." if mark == "," else ",") + "[0-9]{3}"
+    only_groups = literal("[^,]*\\.[^,]*\\.[^,]*|[^.]*,[^.]*,[^.]*" + three)
+    return (
+        f"CASE WHEN regexp_full_match({cell}, {only_groups}) THEN translate({bare}, '.,', '') "
+        f"WHEN regexp_matches({cell}, ',[^.]*$') THEN translate({bare}, ',.', '.') ELSE replace({bare}, ',', '') END"
+    )

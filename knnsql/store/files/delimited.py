@@ -1,0 +1,135 @@
+"""CSV and TSV files.
+
+DuckDB reads a plain file, strictly and with nothing guessed. Python's csv module reads one that DuckDB would refuse,
+such as one with a title or mixed line ends, and names the line that is at fault.
+"""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from knnsql.errors import Error
+from knnsql.store.files.cells import Cells, Row, Scan, held, is_utf8, note, text_of
+from knnsql.store.files.header import HEAD, filled, find_header
+from knnsql.store.files.options import ReadOptions
+from knnsql.store.files.paths import File
+from knnsql.store.quoting import literal
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
+
+
+def open_delimited(con: "DuckDBPyConnection", file: File, options: ReadOptions) -> Cells:
+    with text_of(file, options) as text:
+        lines = list(islice(text, HEAD + int(options.header_line or 0)))
+    if lines and "\0" in lines[0]:
+        raise Error(f"{file.name} is not UTF-8 text. If it is text, name its encoding, as in --encoding utf-16.")
+    declared = re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', lines[0], re.IGNORECASE) if lines else None
+    if declared:
+        lines[0] = "\n"
+    delimiter = options.separator or (declared[1] if declared else _delimiter(lines[_above(options) :]))
+    header_line, names = find_header(_head(lines, delimiter), file.name, "line", options)
+
+    def records() -> Iterator[Row]:
+        with text_of(file, options) as text:
+            skipped = sum(1 for _ in islice(text, max(header_line - 1, bool(declared))))
+            yield from islice(_records(text, delimiter, file.name, skipped), bool(header_line), None)
+
+    if options.ragged == "pad":
+        names += [""] * (max((len(row) for _, row in records()), default=0) - len(names))
+    width = len(names)
+    arguments = (
+        f", auto_detect = false, header = true, strict_mode = true, delim = {literal(delimiter)}, quote = '\"', "
+        f"escape = '\"', compression = {literal(file.compression or 'none')}, "
+        f"columns = {literal({f'c{i}': 'VARCHAR' for i in range(width)})}"
+    )
+    cells = Cells(
+        file,
+        names,
+        [None] * width,
+        Scan("read_csv", (file.path,), arguments),
+        rows=lambda: _of_width(records(), width, file.name, options),
+        delimiter=delimiter,
+    )
+    is_plain = header_line == 1 and is_utf8(options) and not options.ragged
+    return cells if is_plain else through_python(con, cells)
+
+
+def through_python(con: "DuckDBPyConnection", cells: Cells) -> Cells:
+    return replace(cells, scan=held(con, cells.rows(), len(cells.names)))
+
+
+def _above(options: ReadOptions) -> int:
+    return max(int(options.header_line or 0) - 1, 0)
+
+
+def _records(lines: Iterable[str], delimiter: str, name: str, skipped: int = 0, strict: bool = True) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = skipped + 1
+    try:
+        for row in reader:
+            yield line, row
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise Error(
+            f"{name}, line {line} has a quote that is not closed where its cell ends ({error}). "
+            'The file may be cut short. Inside a quoted cell, a quote is written twice: "5"" disk".'
+        ) from None
+
+
+def _head(lines: list[str], delimiter: str) -> list[Row]:
+    """The first rows. The last may stop inside a quoted cell, so they are not read strictly."""
+    head: list[Row] = []
+    with suppress(Error):
+        head.extend(_records(lines, delimiter, "", strict=False))
+    return head
+
+
+def _delimiter(lines: list[str]) -> str:
+    """The character that gives the most rows one width. Commas also stand in numbers and prose, so they lose a draw."""
+
+    def agreement(delimiter: str) -> int:
+        widths = Counter(len(row) for _, row in _head(lines, delimiter) if len(row) > 1)
+        return max(widths.values(), default=0)
+
+    best = max("\t;,|", key=agreement)
+    return best if agreement(best) else ","
+
+
+def _of_width(records: Iterator[Row], width: int, name: str, options: ReadOptions) -> Iterator[Row]:
+    """Rows with one cell for each column. With one column, an empty line between values is a missing value."""
+    gap: list[Row] = []
+    skipped = []
+    for line, row in records:
+        if len(row) < 2 and not filled(row):
+            if width == 1:
+                gap.append((line, [""]))
+            continue
+        if len(row) != width:
+            if (len(row) < width and filled(row) and options.ragged != "pad") or filled(row[width:]):
+                if options.ragged != "skip":
+                    raise _other_width(name, line, row, width)
+                skipped.append(line)
+                continue
+            row = (row + [""] * width)[:width]
+        if gap:
+            yield from gap
+            gap = []
+        yield line, row
+    if skipped:
+        note("%s: left out %d rows of another width, the first in line %d.", name, len(skipped), skipped[0])
+
+
+def _other_width(name: str, line: int, row: list[str], width: int) -> Error:
+    return Error(
+        f"{name}, line {line} has {len(row)} cell{'s' * (len(row) > 1)}, but the header has {width}: "
+        f"{repr(row)[1:-1][:80]}. Mend the line, or give --ragged pad to keep such rows or --ragged skip to leave them "
+        "out. If the header or the separator was mistaken, give --header-line or --delimiter."
+    )

@@ -1,0 +1,154 @@
+"""From a file, glob or folder to the list of files that it stands for."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from knnsql.errors import Error, listed
+from knnsql.store.quoting import literal
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_FORMATS = {
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **dict.fromkeys([".xlsx", ".xlsm", ".xls"], "workbook"),
+}
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
+
+
+@dataclass(frozen=True)
+class File:
+    """One input: its `name` as the user would write it, its absolute `path`, and its path below the folder or glob."""
+
+    name: str
+    path: str
+    relative: str
+
+    @property
+    def format(self) -> str:
+        return _FORMATS.get(split_extension(self.name)[1], "csv")
+
+    @property
+    def compression(self) -> str | None:
+        return _COMPRESSIONS.get(os.path.splitext(self.name)[1].lower())
+
+
+def split_extension(name: str) -> tuple[str, str]:
+    """A name's stem and its extension in lower case, looking past .gz and .zst."""
+    stem, extension = os.path.splitext(name)
+    if extension.lower() in _COMPRESSIONS:
+        stem, extension = os.path.splitext(stem)
+    return stem, extension.lower()
+
+
+def partitions(name: str) -> dict[str, str | None]:
+    """The Hive partitions on the way to a file: day=1/a.parquet has the day '1'."""
+    pairs = (part.split("=") for part in os.path.dirname(name).split(os.sep) if re.fullmatch("[^=]+=[^=]*", part))
+    nulls = ("", "NULL", "__HIVE_DEFAULT_PARTITION__")
+    return {unquote(key): None if value in nulls else unquote(value) for key, value in pairs}
+
+
+def is_path(text: str) -> bool:
+    """Whether a source is written like a file, glob or folder, and not like a table's name."""
+    if '"' in text:
+        return False
+    return split_extension(text)[1] in (*_FORMATS, ".txt") or any(mark in text for mark in ("/", os.sep, "*"))
+
+
+def names_of(paths: Paths) -> list[str]:
+    return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
+
+
+def exact(paths: Sequence[str]) -> str:
+    """Paths as a SQL list in which DuckDB finds no wildcard."""
+    return literal([glob.escape(path) for path in paths])
+
+
+def is_confined(con: "DuckDBPyConnection") -> bool:
+    return not con.sql("SELECT current_setting('enable_external_access')").fetchall()[0][0]
+
+
+def expand(con: "DuckDBPyConnection", paths: Paths) -> list[File]:
+    """The files that the paths stand for, each once: in the order of the paths, and by name within each."""
+    confined = is_confined(con)
+    files: dict[str, File] = {}
+    for given in names_of(paths):
+        if re.match(r"\w\w+://", given):
+            raise Error(f"{given} is a URL, but knnsql reads local files. Make a view over it in SQL, and name that.")
+        name = os.path.expanduser(given)
+        if confined:
+            _ask_permission(con, given, [os.path.join(name, "_")])
+        found = list(_matches(name))
+        if not found:
+            raise Error(f"There is no Parquet, CSV, JSON or xlsx file at {given}. Check the path.")
+        if confined:
+            _ask_permission(con, given, [file.path for file in found])
+        for file in found:
+            files.setdefault(file.path, file)
+    if not files:
+        raise Error("No input was given. Name a file, a glob or a folder.")
+    return list(files.values())
+
+
+def _ask_permission(con: "DuckDBPyConnection", given: str, paths: list[str]) -> None:
+    """Python opens these files too, so DuckDB is asked first whether it would."""
+    import duckdb
+
+    try:
+        con.sql(f"SELECT count(size) FROM read_blob({exact(paths)})").fetchall()
+    except duckdb.PermissionException:
+        raise Error(f"Permission denied: {given} reaches outside the allowed folders. See --allow-dir.") from None
+
+
+def _matches(name: str) -> Iterator[File]:
+    if os.path.isfile(name):
+        yield File(name, os.path.abspath(name), os.path.basename(name))
+        return
+    if os.path.isdir(name):
+        root, matches = name, [name]
+    elif os.path.exists(name):
+        raise Error(f"{name} is a pipe or a device, but knnsql reads an input more than once. Save it to a file.")
+    else:
+        # The folders at the start of a glob that exist as written are no pattern, even if they hold brackets.
+        root = os.path.dirname(name)
+        while root and not os.path.isdir(root):
+            root = os.path.dirname(root)
+        matches = glob.glob(glob.escape(root) + name[len(root) :], recursive=True)
+
+    takes_all = root != name and not name.endswith("*")
+    chosen, others = [], []
+    for match in matches:
+        is_folder = os.path.isdir(match)
+        for path in _walk(match) if is_folder else [match]:
+            if (takes_all and not is_folder) or split_extension(path)[1] in _FORMATS:
+                chosen.append(path)
+            elif not _is_hidden(os.path.basename(path)):
+                others.append(path)
+    if others:
+        logging.getLogger("knnsql").info("Not read, for want of a data file's extension: %s.", listed(others, 3))
+    for path in sorted(chosen):
+        yield File(path, os.path.abspath(path), os.path.relpath(path, root or "."))
+
+
+def _is_hidden(name: str) -> bool:
+    """Markers such as _SUCCESS, files that are still being written, and Excel's lock files."""
+    return name.startswith((".", "_", "~$")) and "=" not in name
+
+
+def _walk(folder: str) -> Iterator[str]:
+    def refuse(error: OSError) -> None:
+        raise Error(f"Cannot list {error.filename}: {error.strerror}.")
+
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = [name for name in folders if not _is_hidden(name)]
+        yield from (os.path.join(parent, name) for name in names if not _is_hidden(name))

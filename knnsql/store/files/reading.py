@@ -1,0 +1,134 @@
+"""One file, from its path to named and typed columns."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+import duckdb
+
+from knnsql.errors import Error
+from knnsql.model.names import folded
+from knnsql.store.files.cells import Cells, Scan, note
+from knnsql.store.files.columns import Column, Typing
+from knnsql.store.files.delimited import open_delimited, through_python
+from knnsql.store.files.header import filled
+from knnsql.store.files.options import ReadOptions
+from knnsql.store.files.paths import File
+from knnsql.store.files.records import open_json, open_parquet
+from knnsql.store.files.shapes import Shapes, count_shapes, trimmed
+from knnsql.store.files.totals import find_totals
+from knnsql.store.files.workbook import open_workbook
+
+_OPENERS = {"parquet": open_parquet, "json": open_json, "csv": open_delimited, "workbook": open_workbook}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read one file: its `columns` by name, from the rows of `scan` that meet `condition`."""
+
+    file: File
+    columns: dict[str, Column]
+    scan: Scan
+    width: int
+    condition: str = ""
+
+
+@contextmanager
+def blaming(file: File) -> Iterator[None]:
+    """Turn a library's failure to read a file into an error that names it."""
+    try:
+        yield
+    except duckdb.InterruptException:
+        raise
+    except (duckdb.Error, OSError) as error:
+        cause = getattr(error, "strerror", None) or re.sub(r"^[\w ]+ Error: ", "", str(error).strip().split("\n")[0])
+        advice = "It may be cut short or damaged."
+        if "utf-8" in cause.lower() and file.format != "parquet":
+            advice = "Name its encoding with --encoding."
+        elif getattr(error, "errno", None):
+            advice = ""
+        raise Error(
+            f"Cannot read {file.name}: {cause.replace(file.path, file.name).rstrip('. ')}. {advice}".strip()
+        ) from error
+
+
+def read(
+    con: duckdb.DuckDBPyConnection, file: File, options: ReadOptions, wanted: Mapping[str, str] | None = None
+) -> Reading:
+    """Look at every cell of a file and settle its columns. `wanted` is as for `select`."""
+    with blaming(file):
+        cells, shapes = _counted(con, _OPENERS[file.format](con, file, options))
+        condition = ""
+        if cells.is_grid:
+            cells, shapes = _without_totals(con, cells, shapes, options)
+            condition = _without_empty_rows(con, cells, shapes)
+
+        kinds = {folded(name): kind for name, kind in (wanted or {}).items()}
+        typing = Typing(con, cells, shapes, options)
+        columns = {}
+        for i, name in _named(cells, shapes).items():
+            if cells.types[i] is None:
+                columns[name] = typing.column(i, kinds.get(folded(name), "unused") if wanted else None)
+            else:
+                columns[name] = Column(cells.types[i], f"c{i}", f"c{i}::VARCHAR")
+        return Reading(file, columns, cells.scan, len(cells.names), condition)
+
+
+def _counted(con: duckdb.DuckDBPyConnection, cells: Cells) -> tuple[Cells, dict[int, Shapes]]:
+    if cells.scan.call != "read_csv":
+        return cells, count_shapes(con, cells)
+    try:
+        # A query that fails would abort the caller's transaction, so the strict reading is tried on a cursor.
+        with con.cursor() as cursor:
+            shapes = count_shapes(cursor, cells)
+        if len(cells.names) > 1 or "blank" not in shapes[0]:
+            return cells, shapes
+    except duckdb.InvalidInputException:
+        pass
+    cells = through_python(con, cells)
+    return cells, count_shapes(con, cells)
+
+
+def _without_totals(
+    con: duckdb.DuckDBPyConnection, cells: Cells, shapes: dict[int, Shapes], options: ReadOptions
+) -> tuple[Cells, dict[int, Shapes]]:
+    totals = None if options.totals == "keep" else find_totals(cells, shapes)
+    if totals is None:
+        return cells, shapes
+    line, row = totals
+    if options.totals != "drop":
+        raise Error(
+            f"{cells.file.name}, {cells.unit} {line} looks like a row of totals: {', '.join(filled(row)[:6])}. "
+            "Give --totals drop to leave it out, or --totals keep if it is a row like the others."
+        )
+    note("%s: left out the totals in %s %d.", cells.file.name, cells.unit, line)
+    above = through_python(con, replace(cells, rows=lambda: takewhile(lambda row: row[0] < line, cells.rows())))
+    return above, count_shapes(con, above)
+
+
+def _without_empty_rows(con: duckdb.DuckDBPyConnection, cells: Cells, shapes: dict[int, Shapes]) -> str:
+    """The WHERE clause that leaves out rows with no value at all, if there are any."""
+    columns = range(len(cells.names))
+    if len(columns) == 1 or not all("blank" in shapes[i] for i in columns):
+        return ""
+    joined = trimmed(f"concat({', '.join(f'c{i}' for i in columns)})")
+    [(empty,)] = con.sql(f"SELECT count(*) FROM {cells.source} WHERE {joined} = ''").fetchall()
+    if not empty:
+        return ""
+    note("%s: left out %d empty row%s.", cells.file.name, empty, "s" * (empty > 1))
+    return f" WHERE {joined} <> ''"
+
+
+def _named(cells: Cells, shapes: dict[int, Shapes]) -> dict[int, str]:
+    """The columns that have a name or a value. One with no name is called by its position, as DuckDB calls it."""
+    names: dict[int, str] = {}
+    taken: dict[str, int] = {}
+    for i, name in enumerate(cells.names):
+        if name or shapes[i].keys() - {"blank"}:
+            names[i] = (name.strip() if cells.is_grid else name) or f"column{i}"
+            if taken.setdefault(folded(names[i]), i) != i:
+                first = taken[folded(names[i])]
+                raise Error(f"{cells.file.name} calls columns {first + 1} and {i + 1} both {name!r}. Rename one.")
+    return names

@@ -1,0 +1,100 @@
+"""What the cells of each text column look like, counted in one pass over the whole file."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, NamedTuple
+
+from knnsql.store.files.cells import Cells
+from knnsql.store.quoting import literal
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+_SIGN = "[-+−]?"
+_WHOLE = "(0|[1-9][0-9]*)"
+_LEAD = "[1-9][0-9]{0,2}"
+_EXPONENT = "([eE][-+]?[0-9]{1,3})"
+GAPS = "[\u00a0\u202f\u2009'’ ]"
+_TIME = "[T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\\.[0-9]{1,6}0*)?)?"
+ISO_DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
+TOTAL = "(?i)((grand |sub-?)?totals?|sum|summe|gesamt(summe|ergebnis)?|totale|totaal|total général|итого|合计|合計) ?:?"
+
+# A cell has the first shape that it matches.
+_PATTERNS = {
+    "whole": "-?(0|[1-9][0-9]{0,17})",
+    "point_or_group": f"{_SIGN}{_LEAD}\\.[0-9]{{3}}",
+    "point": f"[-+]?{_WHOLE}?\\.[0-9]+{_EXPONENT}?",
+    "blank": "",
+    "missing": "(?i)na|n/a|n\\.a\\.|nan|<na>|null|none|\\\\N|[-–—?.]|#(n/a|nv|div/0!|value!|ref!|name\\?|num!|null!)",
+    "boolean": "true|false",
+    "cased_boolean": "(?i)true|false",
+    "total": TOTAL,
+    "text": "(?i)[^0-9i]*",
+    "comma_or_group": f"{_SIGN}{_LEAD},[0-9]{{3}}",
+    "comma": f"{_SIGN}({_WHOLE}?,[0-9]+{_EXPONENT}?|{_LEAD}((\\.|{GAPS})[0-9]{{3}})+,[0-9]+)",
+    "grouped_point": f"(−{_WHOLE}?|{_SIGN}{_LEAD}((,|{GAPS})[0-9]{{3}})+)\\.[0-9]+{_EXPONENT}?",
+    "comma_groups": f"{_SIGN}{_LEAD}(,[0-9]{{3}})+|{_SIGN}[1-9][0-9]?(,[0-9]{{2}})+,[0-9]{{3}}",
+    "point_groups": f"{_SIGN}{_LEAD}(\\.[0-9]{{3}})+",
+    "signed": f"\\+(0|[1-9][0-9]{{0,6}})|−[0-9]{{1,18}}|{_SIGN}{_LEAD}([\u00a0\u202f\u2009'’][0-9]{{3}}){{1,5}}",
+    "long": "-?[1-9][0-9]{18,}",
+    "code": f"{_SIGN}([0-9]+(\\.[0-9]+)?|{_LEAD}( [0-9]{{3}})+)",
+    "float": f"(?i){_SIGN}({_WHOLE}(\\.|\\.?{_EXPONENT})|inf|infinity)",
+    "date": ISO_DATE,
+    "timestamp": ISO_DATE + _TIME,
+    "zoned": f"{ISO_DATE}{_TIME}(Z| UTC|[-+][0-9]{{2}}(:?[0-9]{{2}})?)",
+    "spelled_date": (
+        "([0-9]{1,2}/[0-9]{1,2}/[0-9]{2}|[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}|[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}"
+        "|[0-9]{1,2}[- ][A-Za-z]{3,9}[- ]([0-9]{2}){1,2}|[A-Za-z]{3,9} [0-9]{1,2},? [0-9]{4})"
+        "( [0-9:]{4,8}( [AaPp][Mm])?)?"
+    ),
+}
+
+
+class Seen(NamedTuple):
+    """The cells of one shape in one column. `total` and `most` are of those that are plain numbers."""
+
+    cells: int
+    example: str
+    padded: bool
+    total: float | None
+    most: float | None
+
+
+Shapes = dict[str, Seen]
+
+
+def trimmed(cell: str) -> str:
+    """SQL for a cell without the white space around it."""
+    return f"trim({cell}, ' \t\r\n\u00a0')"
+
+
+def count_shapes(con: "DuckDBPyConnection", cells: Cells) -> dict[int, Shapes]:
+    """The shapes in each text column, by the column's position."""
+    columns = [i for i, type_ in enumerate(cells.types) if type_ is None]
+    shapes: dict[int, Shapes] = defaultdict(dict)
+    if not columns:
+        return shapes
+    cases = " ".join(
+        f"WHEN regexp_full_match(cell, {literal(pattern)}) THEN {i}" for i, pattern in enumerate(_PATTERNS.values())
+    )
+    counted = con.sql(f"""
+        WITH written AS (
+            SELECT unnest({columns}) AS position, unnest([{", ".join(f"c{i}" for i in columns)}]) AS raw
+            FROM {cells.source}
+        ), bare AS (
+            SELECT position, raw, CASE
+                WHEN raw IS NULL THEN ''
+                WHEN ascii(raw) BETWEEN 33 AND 126 AND ascii(right(raw, 1)) BETWEEN 33 AND 126 THEN raw
+                ELSE {trimmed("raw")} END AS cell
+            FROM written
+        ), shaped AS (
+            SELECT *, CASE {cases} END AS shape FROM bare
+        ), valued AS (
+            SELECT *, CASE WHEN shape < 3 THEN try_cast(cell AS DOUBLE) END AS value FROM shaped
+        )
+        SELECT position, shape, count(*), any_value(cell), count_if(raw <> cell) > 0, sum(value), max(value)
+        FROM valued GROUP BY ALL
+    """).fetchall()
+    names = list(_PATTERNS)
+    for position, shape, *seen in counted:
+        shapes[position]["other" if shape is None else names[shape]] = Seen(*seen)
+    return shapes

@@ -1,0 +1,68 @@
+"""Sheets of a workbook, read by calamine."""
+
+import datetime
+import re
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from knnsql.errors import Error, listed, require
+from knnsql.model.names import find, resolve
+from knnsql.store.files.cells import THREE_PLACES, Cells, held
+from knnsql.store.files.header import HEAD, find_header
+from knnsql.store.files.options import ReadOptions
+from knnsql.store.files.paths import File
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+
+def open_workbook(con: "DuckDBPyConnection", file: File, options: ReadOptions) -> Cells:
+    calamine = require("python_calamine", "excel")
+    try:
+        with open(file.path, "rb") as stream:
+            book = calamine.CalamineWorkbook.from_filelike(stream)
+        sheet = _sheet(book, file.name, options)
+    except calamine.CalamineError as error:
+        raise Error(f"Cannot read {file.name} as a workbook: {error}. It may be empty, cut short or locked.") from None
+
+    grid = [[_text(value) for value in row] for row in sheet.to_python(skip_empty_area=False)]
+    head = list(enumerate(grid[: HEAD + int(options.header_line or 0)], 1))
+    header_line, names = find_header(head, file.name, "row", options)
+    # A cell merged downwards holds its value for each of its rows.
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges:
+        if top >= header_line and left < len(names):
+            for row in grid[top + 1 : bottom + 1]:
+                row[left] = grid[top][left]
+    rows = list(enumerate(grid, 1))[header_line:]
+    return Cells(file, names, [None] * len(names), held(con, iter(rows), len(names)), lambda: iter(rows), "row")
+
+
+def _sheet(book: Any, name: str, options: ReadOptions) -> Any:
+    """The sheet that was asked for, or else the only visible one that holds a table."""
+    load = partial(book.get_sheet_by_name, load_merged_cells=True)
+    if options.sheet is not None:
+        wanted = str(options.sheet)
+        if not find(wanted, book.sheet_names) and wanted.isdecimal() and 1 <= int(wanted) <= len(book.sheet_names):
+            return load(book.sheet_names[int(wanted) - 1])
+        return load(resolve("sheet", wanted, book.sheet_names, name))
+    kinds = require("python_calamine", "excel")
+    shown = (kinds.SheetVisibleEnum.Visible, kinds.SheetTypeEnum.WorkSheet)
+    sheets = [load(each.name) for each in book.sheets_metadata if (each.visible, each.typ) == shown]
+    used = [sheet for sheet in sheets if sheet.height]
+    tables = [sheet for sheet in used if sheet.height > 1 and sheet.width > 1] or used
+    if len(tables) > 1:
+        raise Error(f"{name} has tables on the sheets {listed(sheet.name for sheet in tables)}. Choose with --sheet.")
+    return tables[0] if tables else load(book.sheet_names[0])
+
+
+def _text(value: object) -> str:
+    """A cell's value as text that can be read in one way only."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        if value.is_integer() and abs(value) < 1e15:
+            return str(int(value))
+        return repr(value) + "e0" * bool(re.fullmatch(THREE_PLACES, repr(value)))
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return str(value.date())
+    return str(value)
