@@ -1,0 +1,101 @@
+"""How kernels are compiled and cached. A damaged or unwritable cache costs a recompile, never an error."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import pickle
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache
+from numba.core.serialize import dumps
+from numba.extending import register_jitable
+
+from knnsql.search import kernels
+
+# Serial and without fastmath: numba's own threads abort after a fork, and fastmath would change the last bits.
+FLAGS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+_lock = threading.Lock()
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Kernels inline helpers from other files, so a change to any of them outdates the cache."""
+    package = Path(__file__).parents[1]
+    sources = sorted(path for layer in ("search", "model") for path in (package / layer).glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+@functools.cache
+def _announce() -> None:
+    logging.getLogger("knnsql").info("Compiling the search for this processor. This takes some seconds, once.")
+
+
+class _CheckedFiles:
+    """One file a kernel, with a checksum, renamed into place.
+
+    numba's own store shares an index file between signatures, which racing processes can mix up,
+    and it runs whatever machine code it reads back.
+    """
+
+    def __init__(self, folder: str, name: str) -> None:
+        self.folder, self.name = Path(folder), name
+
+    def _path(self, key: Any) -> Path:
+        digest = hashlib.sha256(repr((key, numba.__version__, sys.version)).encode()).hexdigest()
+        return self.folder / f"{self.name}-{digest[:24]}.nbc"
+
+    @staticmethod
+    def _checksum(payload: bytes) -> bytes:
+        return hashlib.sha256(_source_digest().encode() + payload).digest()
+
+    def load(self, key: Any) -> Any:
+        with contextlib.suppress(OSError):
+            stored = self._path(key).read_bytes()
+            if stored[:32] == self._checksum(stored[32:]):
+                return pickle.loads(stored[32:])
+        _announce()
+        return None
+
+    def save(self, key: Any, data: Any) -> None:
+        payload = dumps(data)
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            draft = Path(scratch, "draft")
+            draft.write_bytes(self._checksum(payload) + payload)
+            os.replace(draft, self._path(key))
+
+
+class _Cache(FunctionCache):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = _CheckedFiles(self.cache_path, function.__name__)
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(OSError):
+            super().save_overload(sig, data)
+
+
+def inlined(function: kernels.Function) -> kernels.Function:
+    """A piece of a kernel, which only compiled code calls."""
+    return register_jitable(forceinline=True, **FLAGS)(function)
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """A kernel that releases the GIL. It is compiled, or loaded from the cache, when first called."""
+    with _lock:
+        while kernels.helpers:
+            inlined(kernels.helpers.pop())
+    dispatcher: Any = numba.njit(nogil=True, **FLAGS)(function)
+    try:
+        dispatcher._cache = _Cache(function)
+    except RuntimeError:  # numba found no folder that it can write to
+        _announce()
+    return dispatcher

@@ -1,0 +1,154 @@
+"""Exact search. Filters propose and `decide` measures, so the choice of filter changes the time and nothing else.
+
+An index starts with the NumPy scan, and builds a real filter once the scan has cost as much as that would.
+Where another filter might suit the data better, it is built when its cost has become small beside the time
+spent, and the two are raced on the queries at hand.
+"""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from knnsql.search.kernels import patience
+from knnsql.search.neighbours import Neighbours, decide
+from knnsql.search.plain import PlainScan
+from knnsql.search.space import Metric, Space, is_round
+from knnsql.search.workers import Workers
+
+# A step is short enough for Ctrl-C, and its pairs fit the cache.
+STEP_SECONDS, STEP_PAIRS = 0.05, 1 << 16
+# The tree always wins up to the first of these widths, and is tried first up to the second.
+TREE_ONLY, TREE_FIRST = 6, 16
+
+
+class Filter(Protocol):
+    least_step: int
+
+    def propose(self, queries: np.ndarray, k: int) -> Neighbours:
+        """Candidates for one or more queries, from the first."""
+
+
+class Rival(NamedTuple):
+    due: float  # seconds of searching after which it is worth a try
+    build: Callable[[Workers], Filter]
+
+
+class Pace:
+    """A filter, and the processor time that it has been taking."""
+
+    def __init__(self, finder: Filter, seconds_each: float, known: bool) -> None:
+        self.finder, self.seconds_each, self.known = finder, seconds_each, known
+
+    def note(self, seconds: float, queries: int) -> None:
+        self.seconds_each = (self.seconds_each + seconds / queries) / 2 if self.known else seconds / queries
+        self.known = True
+
+
+_indexes: weakref.WeakSet["Index"] = weakref.WeakSet()
+
+
+def _unlock_all() -> None:
+    for index in _indexes:
+        index.lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_all)
+
+
+class Index:
+    def __init__(self, space: Space, metric: Metric | None = None) -> None:
+        self.space, self.metric = space, metric
+        self.lock = threading.Lock()
+        self.pace: Pace | None = None
+        self.plain = True
+        self.spent = 0.0
+        self.rivals: list[Rival] = []
+        self.precise_rival: Rival | None = None
+        _indexes.add(self)
+
+    def prepare(self, count: int, workers: Workers) -> float:
+        """Get ready for `count` more queries, and return the seconds that each is likely to take."""
+        if self.plain:
+            with self.lock:
+                setup, each = PlainScan.seconds(self.space)
+                cost = self.spent + count * each + (0 if self.pace else setup)
+                if self.plain and self.metric is None and cost >= patience():
+                    self.pace, self.spent, self.plain = self._first_filter(workers), 0.0, False
+                elif self.pace is None:
+                    self.pace = Pace(PlainScan(self.space, self.metric), each, True)
+        assert self.pace
+        return self.pace.seconds_each
+
+    def search(self, queries: np.ndarray, k: int, workers: Workers) -> Iterator[tuple[slice, Neighbours]]:
+        """Blocks of neighbours, each with the queries that it is for. Queries are float64 and finite."""
+        done = 0
+        self.prepare(len(queries), workers)
+        while done < len(queries):
+            workers.check()
+            if self.rivals and self.spent > self.rivals[0].due:
+                self._race(queries[done:], k, workers)
+            pace = self.pace
+            assert pace
+            step = int(STEP_SECONDS / max(pace.seconds_each, 1e-9)) if pace.known else 0
+            step = min(max(step, pace.finder.least_step), STEP_PAIRS // k + 1)
+            found = self._step(pace, queries[done : done + step], k)
+            yield slice(done, done + len(found.offsets) - 1), found
+            done += len(found.offsets) - 1
+
+    def _step(self, pace: Pace, queries: np.ndarray, k: int) -> Neighbours:
+        began = time.thread_time()
+        proposal = pace.finder.propose(queries, k)
+        found = decide(self.space, queries, proposal, k)
+        seconds, count = time.thread_time() - began, len(found.offsets) - 1
+        pace.note(seconds, count)
+        self.spent += seconds
+        # Far more proposed than kept: float32 cannot tell these points apart.
+        if len(proposal.point) > 2 * len(found.point) + 32 * count and (rival := self.precise_rival):
+            self.precise_rival = None
+            self.rivals = sorted([*self.rivals, Rival(self.spent + rival.due, rival.build)], key=lambda r: r.due)
+        return found
+
+    def _first_filter(self, workers: Workers) -> Pace:
+        from knnsql.search.tiles import TiledScan
+        from knnsql.search.tree import Tree
+
+        space, d = self.space, self.space.points.shape[1]
+        choices = [Rival(10 * Tree.build_seconds(space), lambda workers: Tree(space, workers))]
+        if is_round(space) and d > TREE_ONLY:
+            scan = Rival(10 * TiledScan.build_seconds(space), lambda workers: TiledScan(space, workers))
+            choices.insert(0 if d > TREE_FIRST else 1, scan)
+        pace = self._start(choices[0], workers)
+        self.rivals = choices[1:]
+        self.precise_rival = Rival(Tree.build_seconds(space), lambda workers: Tree(space, workers, precise=True))
+        return pace
+
+    def _start(self, rival: Rival, workers: Workers) -> Pace:
+        finder = rival.build(workers)
+        # Load the kernels now, so that compiling is not taken for slowness.
+        nothing = np.empty((0, self.space.points.shape[1]))
+        decide(self.space, nothing, finder.propose(nothing, 1), 1)
+        return Pace(finder, 2e-6, False)
+
+    def _race(self, queries: np.ndarray, k: int, workers: Workers) -> None:
+        """Try the next rival, unless another thread is doing so. The others search on meanwhile."""
+        if not self.lock.acquire(blocking=False):
+            return
+        try:
+            if self.rivals and self.spent > self.rivals[0].due and self.pace:
+                rival, self.rivals = self.rivals[0], self.rivals[1:]
+                pace = self._start(rival, workers)
+                for count in (pace.finder.least_step, 64):
+                    pace.known = False
+                    self._step(pace, queries[:count], k)
+                    if pace.seconds_each > 4 * self.pace.seconds_each:
+                        return
+                if pace.seconds_each < self.pace.seconds_each:
+                    self.pace = pace
+        finally:
+            self.lock.release()

@@ -1,0 +1,84 @@
+"""From proposed candidates to neighbours: measure in float64, sort, form tie groups and cut at the k-th place."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from knnsql.search.kernels import Kernel, helper
+from knnsql.search.space import Space, count_of, distance, shrink_of
+
+# Distances, and vote totals, this close in relative terms are tied.
+TIE = 1e-9
+
+
+class Neighbours(NamedTuple):
+    """Query i has the points point[offsets[i]:offsets[i + 1]].
+
+    They are sorted, and end with the whole tie group that holds the k-th example. A group's members all
+    carry its first distance, so they can be told by equality. A filter's proposal has the same shape,
+    unsorted and with no distances.
+    """
+
+    offsets: np.ndarray  # int64
+    point: np.ndarray  # int32
+    distance: np.ndarray  # float64
+
+
+@helper
+def sort_by_key(keys: np.ndarray, items: np.ndarray, start: int, stop: int) -> None:
+    """Shell sort by key, then item. It needs no memory, and is linear on the nearly sorted lists that filters give."""
+    gap = 1
+    while gap * 40 < stop - start:
+        gap = 3 * gap + 1
+    while gap:
+        for i in range(start + gap, stop):
+            key, item, j = keys[i], items[i], i
+            while j >= start + gap and (keys[j - gap] > key or (keys[j - gap] == key and items[j - gap] > item)):
+                keys[j], items[j] = keys[j - gap], items[j - gap]
+                j -= gap
+            keys[j], items[j] = key, item
+        gap //= 3
+
+
+@helper
+def _settle(offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, counts: np.ndarray, k: int) -> int:
+    kept = stop = 0
+    for i in range(len(offsets) - 1):
+        start, stop = stop, offsets[i + 1]
+        sort_by_key(distances, point, start, stop)
+        first, examples = -1.0, 0
+        for at in range(start, stop):
+            if distances[at] > first * (1 + TIE):
+                if examples >= k:
+                    break
+                first = distances[at]
+            point[kept], distances[kept] = point[at], first
+            examples += count_of(counts, point[kept])
+            kept += 1
+        offsets[i + 1] = kept
+    return kept
+
+
+@Kernel
+def _measure_and_settle(
+    space: Space, queries: np.ndarray, offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, k: int
+) -> int:
+    # A loop of its own: with no branch on the distances, the processor fetches many points at once.
+    for i in range(len(offsets) - 1):
+        for at in range(offsets[i], offsets[i + 1]):
+            distances[at] = distance(space, queries[i], space.points[point[at]], shrink_of(space, point[at]))
+    return _settle(offsets, point, distances, space.counts, k)
+
+
+_settle_measured = Kernel(_settle)
+
+
+def decide(space: Space, queries: np.ndarray, proposal: Neighbours, k: int) -> Neighbours:
+    """The neighbours among a proposal, which must hold every point within a relative TIE of the k-th distance."""
+    offsets, point, distances = proposal
+    if len(distances):
+        kept = _settle_measured(len(point), offsets, point, distances, space.counts, k)
+    else:
+        distances = np.empty(len(point))
+        kept = _measure_and_settle.fast(space, queries, offsets, point, distances, k)
+    return Neighbours(offsets, point[:kept], distances[:kept])

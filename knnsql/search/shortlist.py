@@ -1,0 +1,61 @@
+"""A query's candidates so far: an unsorted list, and a branch-free bound on its k-th value.
+
+Lists live in flat arrays, with 32 spare places after them for whole-vector stores.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from knnsql.search.compiler import inlined
+from knnsql.search.space import count_of
+from knnsql.search.vectors import LANES, choose, load, lowest, sample, splat, store, tagged
+
+# The longest list that `write_sorted` sorts: its keys have eight bits for a place.
+SORTED_UP_TO = 256
+
+
+@inlined
+def kth_bound(values: np.ndarray, point: np.ndarray, start: int, held: int, counts: np.ndarray, k: int) -> Any:
+    """A value with at least k examples at or below it, or infinity. For up to 32 values it is the least such.
+
+    It counts the examples at or below each of 32 pivots at once, and pads the list with NaN.
+    """
+    store(values, start + held, splat(np.nan, values))
+    pivots = load(values, start) if held <= LANES else sample(values, start, held)
+    below, one = splat(0, np.int32), splat(1, np.int32)
+    if len(counts):
+        for i in range(start, start + held):
+            below = choose(pivots >= values[i], below + count_of(counts, point[i]), below)
+    else:
+        other = below
+        for i in range(start, start + held, 8):
+            for j in range(0, 8, 2):
+                below = choose(pivots >= values[i + j], below + one, below)
+                other = choose(pivots >= values[i + j + 1], other + one, other)
+        below = below + other
+    return lowest(choose(below >= k, pivots, np.inf))
+
+
+@inlined
+def next_review(held: int) -> int:
+    """The length at which to bound a list again. Growing by a quarter keeps the cost linear."""
+    return held + max(1, held >> 2)
+
+
+@inlined
+def write_sorted(values: np.ndarray, point: np.ndarray, held: int, keys: np.ndarray, out: np.ndarray, at: int) -> None:
+    """Copy the points to out[at:], nearly in order of value, which leaves the exact sort no branch to mispredict."""
+    if held > SORTED_UP_TO:
+        for i in range(held):
+            out[at + i] = point[i]
+        return
+    for block in range(0, held, LANES):
+        store(keys, block, tagged(load(values, block), block))
+    for block in range(0, held, LANES):
+        mine, rank = load(keys, block), splat(0, np.int32)
+        for i in range(held):
+            rank = choose(mine > keys[i], rank + 1, rank)
+        store(keys, SORTED_UP_TO + block, rank)
+    for i in range(held):
+        out[at + keys[SORTED_UP_TO + i]] = point[i]

@@ -1,0 +1,290 @@
+"""The tiled scan: a filter in 8-bit integers for Euclidean and cosine data with many effective dimensions.
+
+Why it loses no neighbour. Each centred, weighted row z is stored as step * codes, with a step of its own, so an
+outlier coarsens no other row. Its error e is at least |z - step * codes|. The squared distance between two
+stored rows, S = N_q + N_a - 2 step_q step_a (codes_q . codes_a), needs only an exact integer product, and by the
+triangle inequality the true distance lies within e_q + e_a of its root. S is formed in a few float32 operations
+on terms no larger than N_q + N_a, so SLACK (N_q + N_a), 32 roundings' worth, covers them. If k examples have an
+upper bound of at most R, a neighbour has a lower bound of at most R, widened for ties. So a point is dropped when
+S > (R + e_q + e_a)², which `_survivors` tests with every square moved by SLACK in the point's favour. A row too
+large for float32 has infinite error, and a comparison with NaN drops nothing.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from knnsql.search.compiler import compiled, inlined
+from knnsql.search.neighbours import Neighbours
+from knnsql.search.products import GROUP, QUERY_RANGE, products
+from knnsql.search.shortlist import kth_bound, next_review
+from knnsql.search.space import COSINE, Space, distance, shrink_of
+from knnsql.search.vectors import (
+    ALL_LANES,
+    LANES,
+    aligned,
+    bit_count,
+    choose,
+    convert,
+    first_lanes,
+    highest,
+    load,
+    load_lanes,
+    most,
+    pack,
+    root,
+    rounded,
+    splat,
+    store,
+    summed,
+    times_plus,
+)
+from knnsql.search.workers import Workers
+
+SLACK = 2.0**-19
+# Rows are trusted between these sizes; float32 squares neither overflow nor vanish there.
+SMALLEST, LARGEST = 1e-15, 1e15
+# Bytes of tiles that every query visits before the next are read: they stay in the second-level cache.
+CACHED_BYTES = 1 << 18
+# What is kept about each row. BASE is N - e² for a point, and the right side of the test for a query.
+STEP, SQUARE, ERROR, BASE, REACH, RADIUS = range(6)
+HELD, REVIEW = range(2)
+
+
+class Tiles(NamedTuple):
+    codes: np.ndarray  # int32 (tile, quad, point): four bytes of a point, each plus 128
+    facts: np.ndarray  # float32 (tile, STEP to BASE, point)
+    point: np.ndarray  # int32 (tile, point): the row in the space, or -1
+
+
+class Lists(NamedTuple):
+    """For each query, its candidates with their bounds, and how far the search has come."""
+
+    lower: np.ndarray
+    upper: np.ndarray
+    point: np.ndarray
+    facts: np.ndarray  # float32 (query, STEP to RADIUS)
+    progress: np.ndarray  # (query, HELD or REVIEW)
+
+
+@inlined
+def _quantise(
+    space: Space, row: np.ndarray, shrink: float, top: int, offset: int, z: np.ndarray, codes: np.ndarray
+) -> tuple[float, float, float, int]:
+    """Round a row to codes from -top to top, stored plus `offset`. Returns its step, N, e and the codes' sum."""
+    d, peaks = len(row), splat(0, z)
+    for at in range(0, d, LANES):
+        real = first_lanes(d - at)
+        raw = convert(load_lanes(row, at, real), np.float64) * shrink
+        centred = convert((raw - load_lanes(space.centre, at, real)) * load_lanes(space.weights, at, real), z)
+        store(z, at, centred)
+        peaks = most(peaks, abs(centred))
+    peak = highest(peaks)
+    usable = SMALLEST < peak < LARGEST
+    step = np.float32(peak / top if usable else 0)
+    inverse = np.float32(1 / step if usable else 0)
+    sums = squares = errors = splat(0, z)
+    for at in range(0, d, LANES):
+        centred = choose(ALL_LANES if usable else 0, load(z, at), 0)
+        whole = rounded(centred * inverse)
+        store(codes, at, convert(convert(whole, np.int32) + offset, codes))
+        lost = centred - whole * step
+        # Whole numbers below 2^24, so these two are exact.
+        sums, squares = sums + whole, times_plus(whole, whole, squares)
+        errors = times_plus(lost, lost, errors)
+    square = summed(convert(squares, np.float64)) * step * step
+    # The margins cover the float32 rounding of z, of `lost` and of its sum.
+    error = np.sqrt(summed(errors)) * 1.001 + np.sqrt(square) * 1e-6 + SMALLEST * d
+    return step, square, error if peak < LARGEST else np.inf, int(summed(sums))
+
+
+@compiled
+def _encode(space: Space, tiles: Tiles, first: int, stop: int, z: np.ndarray, row: np.ndarray, quads: np.ndarray) -> None:
+    for tile in range(first, stop):
+        for lane in range(LANES):
+            i = max(tiles.point[tile, lane], 0)
+            step, square, error, _ = _quantise(space, space.points[i], shrink_of(space, i), 127, 128, z, row)
+            for quad in range(tiles.codes.shape[1]):
+                tiles.codes[tile, quad, lane] = quads[quad]
+            facts = tiles.facts[tile]
+            facts[STEP, lane], facts[SQUARE, lane], facts[ERROR, lane] = step, square, error
+            facts[BASE, lane] = square * (1 - SLACK) - error * error * (1 + SLACK)
+
+
+@inlined
+def _survivors(dots: Any, steps: Any, errors: Any, bases: Any, facts: np.ndarray, i: int) -> int:
+    """Lanes that pass N_a - e_a² - 2 step_q step_a dot - 2 reach e_a <= reach² - N_q, where reach = R + e_q."""
+    left = times_plus(convert(dots, np.float32) * steps, facts[i, STEP], times_plus(errors, facts[i, REACH], bases))
+    return ALL_LANES ^ (left > facts[i, BASE])
+
+
+@inlined
+def _set_radius(space: Space, facts: np.ndarray, kth: float) -> None:
+    """A query's STEP and REACH are stored times -2, as the test uses them."""
+    facts[RADIUS] = min(facts[RADIUS], kth * (1 + SLACK) + space.zero + SMALLEST)
+    reach = np.float64(facts[RADIUS]) + facts[ERROR]
+    facts[REACH] = -2 * reach
+    facts[BASE] = reach * reach * (1 + SLACK) - facts[SQUARE] * (1 - SLACK)
+
+
+@inlined
+def _review(space: Space, lists: Lists, i: int, k: int) -> None:
+    """Shrink query i's radius to the k-th upper bound, and drop the candidates that are now outside it."""
+    lower, upper, point, held = lists.lower[i], lists.upper[i], lists.point[i], lists.progress[i, HELD]
+    _set_radius(space, lists.facts[i], kth_bound(upper, point, 0, held, space.counts, k))
+    kept = 0
+    for at in range(0, held, LANES):
+        lows = load(lower, at)
+        within = first_lanes(held - at) & ~(lows > lists.facts[i, RADIUS])
+        pack(upper, kept, load(upper, at), within)
+        pack(point, kept, load(point, at), within)
+        pack(lower, kept, lows, within)
+        kept += bit_count(within)
+    lists.progress[i, HELD], lists.progress[i, REVIEW] = kept, max(k, next_review(kept))
+
+
+@inlined
+def _sharpen(space: Space, query: np.ndarray, lists: Lists, i: int, up_to: float) -> None:
+    """Replace the bounds of candidates whose upper bound is at most `up_to` by their true distance."""
+    lower, upper = lists.lower[i], lists.upper[i]
+    for at in range(lists.progress[i, HELD]):
+        if upper[at] <= up_to and upper[at] > lower[at] * (1 + 4 * SLACK) + 4 * SMALLEST:
+            point = lists.point[i, at]
+            true = distance(space, query, space.points[point], shrink_of(space, point))
+            true = np.sqrt(2 * true) if space.kind == COSINE else true * space.unit
+            lower[at], upper[at] = min(true * (1 - SLACK), LARGEST), true * (1 + SLACK) + SMALLEST + space.zero
+
+
+@inlined
+def _admit(tiles: Tiles, tile: int, dots: Any, mask: int, lists: Lists, i: int) -> None:
+    facts, mine, held = tiles.facts[tile], lists.facts[i], lists.progress[i, HELD]
+    points = load(tiles.point[tile], 0)
+    mask &= points >= 0
+    both = load(facts[SQUARE], 0) + mine[SQUARE]
+    square = times_plus(convert(dots, np.float32) * load(facts[STEP], 0), mine[STEP], both)
+    error = load(facts[ERROR], 0) + mine[ERROR]
+    pack(lists.lower[i], held, root(most(square - both * SLACK, 0)) - error, mask)
+    pack(lists.upper[i], held, root(most(square + both * SLACK, 0)) + error, mask)
+    pack(lists.point[i], held, points, mask)
+    lists.progress[i, HELD] = held + bit_count(mask)
+
+
+@compiled
+def _begin(
+    space: Space, queries: np.ndarray, k: int, lists: Lists, codes: np.ndarray, z: np.ndarray, row: Any, quads: Any
+) -> None:
+    for i in range(len(lists.facts)):
+        step, square, error, total = _quantise(space, queries[min(i, len(queries) - 1)], 1.0, QUERY_RANGE, 0, z, row)
+        codes[i // GROUP, 0, i % GROUP] = -128 * total
+        for quad in range(1, codes.shape[1]):
+            codes[i // GROUP, quad, i % GROUP] = quads[quad - 1]
+        facts = lists.facts[i]
+        facts[STEP], facts[SQUARE], facts[ERROR], facts[RADIUS] = -2 * step, square, error, np.inf
+        _set_radius(space, facts, np.inf)
+        lists.progress[i, HELD], lists.progress[i, REVIEW] = 0, k
+        if i >= len(queries):  # it only fills the last group
+            facts[REACH], facts[BASE] = -1, -np.inf
+
+
+@compiled
+def _scan(
+    space: Space, tiles: Tiles, queries: np.ndarray, k: int, lists: Lists, codes: np.ndarray, spill: np.ndarray
+) -> int:
+    """Fill the lists. Returns how many queries, from the first, had room for all their candidates."""
+    count, quads = tiles.codes.shape[:2]
+    room, done = lists.point.shape[1] - 2 * LANES, len(queries)
+    span = max(1, CACHED_BYTES // ((quads + 4) * 4 * LANES))
+    for start in range(0, count, span):
+        for first in range(0, done, GROUP):
+            for tile in range(start, min(start + span, count)):
+                dots = products(tiles.codes, tile * quads * LANES, codes, first * (quads + 1), quads)
+                at = tile * 4 * LANES
+                steps, errors = load(tiles.facts, at + STEP * LANES), load(tiles.facts, at + ERROR * LANES)
+                bases, any_survivor = load(tiles.facts, at + BASE * LANES), 0
+                for member in range(GROUP):
+                    any_survivor |= _survivors(dots[member], steps, errors, bases, lists.facts, first + member)
+                if not any_survivor:
+                    continue
+                for member in range(GROUP):
+                    store(spill, member * LANES, dots[member])
+                for i in range(first, min(first + GROUP, done)):
+                    mine = load(spill, (i - first) * LANES)
+                    mask = _survivors(mine, steps, errors, bases, lists.facts, i)
+                    if not mask:
+                        continue
+                    _admit(tiles, tile, mine, mask, lists, i)
+                    full = lists.progress[i, HELD] > room
+                    if full:
+                        _sharpen(space, queries[i], lists, i, np.inf)
+                    if full or lists.progress[i, HELD] >= lists.progress[i, REVIEW]:
+                        _review(space, lists, i, k)
+                    if full and lists.progress[i, HELD] > room * 3 // 4:
+                        done = i
+                        break
+    return done
+
+
+@compiled
+def _finish(space: Space, queries: np.ndarray, k: int, lists: Lists, offsets: np.ndarray, out: np.ndarray) -> None:
+    """Measure the likeliest k, which halves the slack in the radius, and write out what is still within it."""
+    offsets[0] = 0
+    for i in range(len(offsets) - 1):
+        for measured in range(2):
+            if measured:
+                _sharpen(space, queries[i], lists, i, lists.facts[i, RADIUS])
+            _review(space, lists, i, k)
+        offsets[i + 1] = offsets[i] + lists.progress[i, HELD]
+        for at in range(lists.progress[i, HELD]):
+            out[offsets[i] + at] = lists.point[i, at]
+
+
+def _row_scratch(d: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Room for a row's coordinates, its codes, and those codes seen as quads."""
+    row = np.empty(d + -d % LANES, np.uint8)
+    return np.empty(len(row), np.float32), row, row.view(np.int32)
+
+
+class TiledScan:
+    least_step = 8 * GROUP
+
+    def __init__(self, space: Space, workers: Workers) -> None:
+        n, d = space.points.shape
+        count, quads = -(-n // LANES), -(-d // 4)
+        # Tiles are shuffled: in a sorted table each would be nearer than the last, and all would survive.
+        point = (np.random.default_rng(0).permutation(count)[:, None] * LANES + np.arange(LANES)).astype(np.int32)
+        point[point >= n] = -1
+        codes = aligned(count * quads * LANES, np.int32).reshape(count, quads, LANES)
+        self.space, self.room = space, 256
+        self.tiles = Tiles(codes, aligned(count * 4 * LANES, np.float32).reshape(count, 4, LANES), point)
+        spans = workers.spans(count, d * 2e-8, most=(1 << 21) // d + 1)
+        workers.map(lambda some: _encode(space, self.tiles, some.start, some.stop, *_row_scratch(d)), spans)
+
+    @staticmethod
+    def build_seconds(space: Space) -> float:
+        n, d = space.points.shape
+        return n * (d + 60) * 0.5e-9
+
+    def propose(self, queries: np.ndarray, k: int) -> Neighbours:
+        room = self.room + 3 * k
+        while True:
+            # Few enough queries that their codes and lists stay in cache beside the tiles.
+            queries = queries[: max(1, min(64 * GROUP, (1 << 21) // room))]
+            groups = -(-len(queries) // GROUP)
+            shape = (groups * GROUP, room + 2 * LANES)
+            lists = Lists(
+                np.empty(shape, np.float32),
+                np.empty(shape, np.float32),
+                np.empty(shape, np.int32),
+                np.empty((shape[0], 6), np.float32),
+                np.empty((shape[0], 2), np.int64),
+            )
+            codes = np.empty((groups, self.tiles.codes.shape[1] + 1, GROUP), np.int32)
+            _begin(self.space, queries, k, lists, codes, *_row_scratch(queries.shape[1]))
+            done = _scan(self.space, self.tiles, queries, k, lists, codes, np.empty(GROUP * LANES, np.int32))
+            if done < len(queries):  # more ties than there was room for
+                room *= 4
+                self.room = min(room, 1 << 14)
+            if done or not len(queries):
+                offsets, out = np.empty(done + 1, np.int64), np.empty(lists.progress[:done, HELD].sum(), np.int32)
+                _finish(self.space, queries, k, lists, offsets, out)
+                return Neighbours(offsets, out[: offsets[done]], np.empty(0))

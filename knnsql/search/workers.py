@@ -1,0 +1,85 @@
+"""One thread pool for the whole process, shared by every search and build."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from knnsql.errors import Error
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Handing work to another thread costs tens of microseconds, so a smaller piece is not worth it.
+SMALLEST_PIECE_SECONDS = 1.5e-4
+
+
+class Interrupted(Error):
+    """The caller asked the work to stop."""
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self.executor = ThreadPoolExecutor(max(32, os.cpu_count() or 1), thread_name_prefix="knnsql")
+        self.busy: set[int] = set()
+
+
+_pool = _Pool()
+
+
+@dataclass(frozen=True)
+class Workers:
+    """How many threads a job may keep busy, and the flag that stops it."""
+
+    threads: int = 1
+    stop: threading.Event = field(default_factory=threading.Event)
+
+    def check(self) -> None:
+        if self.stop.is_set():
+            raise Interrupted("The statement was interrupted.")
+
+    def idle(self) -> int:
+        """Threads that could help the calling one. DuckDB's own threads count as busy while they search."""
+        return self.threads - len(_pool.busy | {threading.get_ident()})
+
+    def spans(self, count: int, seconds_each: float, most: int = 1 << 62) -> list[slice]:
+        """range(count) in even pieces of at most `most`: one for each free thread, if there is that much work."""
+        pieces = max(1, min(self.idle() + 1, count, int(count * seconds_each / SMALLEST_PIECE_SECONDS)))
+        pieces *= -(-count // (most * pieces))
+        return [slice(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """The function's results in order. The caller works too, so a full pool never blocks it."""
+        results: list[Any] = [None] * len(items)
+        waiting = list(range(len(items)))[::-1]
+
+        def work() -> None:
+            me, busy = threading.get_ident(), _pool.busy
+            nested = me in busy
+            busy.add(me)
+            try:
+                while True:
+                    self.check()
+                    try:
+                        i = waiting.pop()
+                    except IndexError:
+                        return
+                    results[i] = function(items[i])
+            finally:
+                waiting.clear()
+                if not nested:
+                    busy.discard(me)
+
+        helpers = [_pool.executor.submit(work) for _ in range(min(self.idle(), len(items) - 1))]
+        work()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+        return results
