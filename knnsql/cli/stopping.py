@@ -64,6 +64,10 @@ def ending_on_signals() -> Iterator[None]:
             _end(_received[0])
 
 
+def carry_on(number: int, frame: object) -> None:
+    """The handler for a signal that is left to the watching thread."""
+
+
 def _unwind(number: int, frame: object) -> None:
     _received.append(number)
     raise KeyboardInterrupt

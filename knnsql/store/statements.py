@@ -1,7 +1,7 @@
 """What a SQL statement would do, told from its kind and its words without running it."""
 
 import re
-from collections.abc import Iterator
+from itertools import dropwhile, pairwise
 
 import duckdb
 from duckdb import Statement, StatementType
@@ -13,27 +13,27 @@ _LEAVING_THE_DATABASE_ALONE |= {"ATTACH", "DETACH", "EXECUTE"}
 _GIVING_ROWS = {"SELECT", "CALL", "PRAGMA", "EXPLAIN", "EXECUTE"}
 _CHANGING_WORDS = {"insert", "update", "delete", "merge"}
 _TOKEN = re.compile(rb'"(?:[^"]|"")*"|[\w$\x80-\xff]+|.', re.DOTALL)
-
-
-def tokens(sql: str) -> Iterator[tuple[int, str]]:
-    """Keywords, names and signs in lower case, each with its offset in UTF-8. A text constant is a lone quote."""
-    encoded = sql.encode()
-    for start, kind in duckdb.tokenize(sql):
-        if kind == duckdb.token_type.string_const:
-            yield start, "'"
-        elif kind != duckdb.token_type.comment and (token := _TOKEN.match(encoded, start)):
-            yield start, token[0].decode().lower()
+# The parser takes these for spaces, as in SQL pasted from a web page. The tokenizer does not.
+_SPACES = re.compile("[\u00a0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]")
 
 
 def words(sql: str) -> list[str]:
-    """The tokens alone. A quoted name keeps its quotes, so that it never passes for a keyword."""
-    return [word for _, word in tokens(sql)]
+    """Keywords, names and signs in lower case. A text constant is a lone quote, and a quoted name keeps its quotes."""
+    sql = _SPACES.sub(" ", sql)
+    encoded = sql.encode()
+    found = []
+    for start, kind in duckdb.tokenize(sql):
+        if kind == duckdb.token_type.string_const:
+            found.append("'")
+        elif kind != duckdb.token_type.comment and (token := _TOKEN.match(encoded, start)):
+            found.append(token[0].decode().lower())
+    return list(dropwhile(";".__eq__, found))
 
 
 def called(sql: str) -> set[str]:
     """The names that are followed by a parenthesis."""
     found = words(sql)
-    return {name.strip('"') for name, following in zip(found, found[1:], strict=False) if following == "("}
+    return {name.strip('"') for name, following in pairwise(found) if following == "("}
 
 
 def is_pivot(statement: Statement) -> bool:
@@ -54,8 +54,8 @@ def only_reads(statement: Statement) -> bool:
         return _outside_parentheses(found, {"to", "from"}) == "to"
     if kind in ("EXPLAIN", "PREPARE"):
         return not (_CHANGING_WORDS | {"create", "drop", "alter", "copy"}) & set(found)
-    if kind == "SELECT" and "with" in found:
-        return not _CHANGING_WORDS & set(found)
+    if "with" in found and any(map(_begins_a_write, found, found[1:], found[2:])):
+        return False
     return kind in _LEAVING_THE_DATABASE_ALONE or is_pivot(statement)
 
 
@@ -65,6 +65,11 @@ def gives_rows(statement: Statement) -> bool:
     if statement.type.name in _GIVING_ROWS:
         return found[0] not in ("checkpoint", "force", "import")
     return is_pivot(statement) or _outside_parentheses(found, {"returning"}) is not None
+
+
+def _begins_a_write(before: str, word: str, after: str) -> bool:
+    """A WITH clause may hold a write. These words are not reserved, so they may also be the names of columns."""
+    return before in ("(", ")") and word in _CHANGING_WORDS and (after[0].isalpha() or after[0] in "_\"'")
 
 
 def _outside_parentheses(found: list[str], wanted: set[str]) -> str | None:

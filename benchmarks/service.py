@@ -1,0 +1,164 @@
+"""The Flight SQL service: its cost over the same query in process, one-row latency, and many clients beside a writer.
+
+python benchmarks/service.py [--shrink FACTOR] [--only speed|soak]
+"""
+
+import argparse
+import os
+import secrets
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+import psutil
+import pyarrow as pa
+from adbc_driver_flightsql import dbapi
+
+import knnsql
+
+CLIENTS = 32
+LARGE = "SELECT id, knn_classify(a, b, c, d, 5) AS y FROM queries"
+ONE_ROW = "SELECT knn_classify(?, ?, ?, ?, 5, model := 'small')"
+# Each write relabels every example, so a result with two labels would have mixed two versions.
+VERSION = "SELECT DISTINCT knn_classify(range / 2, 3) FROM range(5000)"
+
+Figures = list[tuple[str, str]]
+
+
+@contextmanager
+def serving(path: Path, *flags: str) -> Iterator[tuple[subprocess.Popen[str], Callable[[], Any]]]:
+    """A server on a free loopback port, and a function that connects to it."""
+    token = secrets.token_hex()
+    command = [sys.executable, "-m", "knnsql", "serve", "--db", str(path), "--port", "0", *flags]
+    variables = os.environ | {"KNNSQL_TOKEN": token}
+    with (
+        path.with_suffix(".log").open("w") as log,
+        subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        try:
+            uri = process.stdout.readline().split()[-1]
+            yield process, lambda: dbapi.connect(uri, {"username": "me", "password": token}, autocommit=True)
+        finally:
+            process.kill()
+
+
+def seconds(work: Callable[[], Any], repeats: int) -> list[float]:
+    taken = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        work()
+        taken.append(time.perf_counter() - began)
+    return taken
+
+
+def latency(ask: Callable[[list[float]], Any], repeats: int) -> str:
+    rng = np.random.default_rng(1)
+    taken = np.array(seconds(lambda: ask(rng.normal(size=4).tolist()), repeats + 10)[10:]) * 1000
+    return f"median {np.median(taken):.1f} ms, 99th percentile {np.quantile(taken, 0.99):.1f} ms"
+
+
+def speed(folder: Path, shrink: float) -> Figures:
+    rows, repeats = max(int(1_000_000 / shrink), 100), max(int(2000 / shrink), 20)
+    rng = np.random.default_rng(0)
+    with knnsql.connect(str(folder / "speed.duckdb")) as con:
+        for name, count in ("large", rows), ("small", min(rows, 10_000)):
+            points = rng.normal(size=(4, count))
+            labels = np.where(points.sum(axis=0) > 0, "Yes", "No")
+            knnsql.fit(con, name, pa.table({**dict(zip("abcd", points, strict=True)), "y": labels}), label="y")
+        queries = pa.table({"id": np.arange(rows), **dict(zip("abcd", rng.normal(size=(4, rows)), strict=True))})
+        con.from_arrow(queries).create("queries")
+
+    with (
+        knnsql.connect(str(folder / "speed.duckdb"), read_only=True) as con,
+        serving(folder / "speed.duckdb") as (_, connect),
+        connect() as client,
+        client.cursor() as cursor,
+    ):
+        ways = [lambda: con.sql(LARGE).to_arrow_table(), lambda: cursor.execute(LARGE).fetch_arrow_table()]
+        if not ways[0]().equals(ways[1]()):
+            raise SystemExit("The service and the process gave different rows.")
+        rounds = [[seconds(way, 1)[0] for way in ways] for _ in range(5)]
+        here, served = (statistics.median(taken) for taken in zip(*rounds, strict=True))
+        return [
+            (f"{rows:,} queries on {rows:,} × 4, warm, in process", f"{here:.2f} s"),
+            ("The same through the service", f"{served:.2f} s, {served / here:.2f}x"),
+            ("One row, in process", latency(lambda row: con.execute(ONE_ROW, row).fetchall(), repeats)),
+            ("One row, through the service", latency(lambda row: cursor.execute(ONE_ROW, row).fetchall(), repeats)),
+        ]
+
+
+def soak(folder: Path, shrink: float) -> Figures:
+    """Any error or mixed version ends the benchmark. The server is killed while the writer is still at work."""
+    path, duration = folder / "soak.duckdb", max(60 / shrink, 2)
+    with knnsql.connect(str(path)) as con:
+        con.execute("CREATE TABLE examples AS SELECT range AS x, 0 AS version FROM range(2500)")
+        knnsql.fit(con, "versions", "examples", label="version")
+    acknowledged, over, killed = [0], threading.Event(), threading.Event()
+
+    def read() -> int:
+        answered = 0
+        with connect() as client, client.cursor() as cursor:
+            while not over.is_set():
+                floor = acknowledged[0]
+                versions = cursor.execute(VERSION).fetchall()
+                if len(versions) != 1 or versions[0][0] < floor:
+                    raise SystemExit(f"A query after write {floor} saw the versions {versions}.")
+                answered += 1
+        return answered
+
+    def write() -> None:
+        try:
+            with connect() as client, client.cursor() as cursor:
+                while True:
+                    cursor.execute("UPDATE examples SET version = version + 1").fetchall()
+                    acknowledged[0] += 1
+        except dbapi.Error:
+            if not killed.is_set():
+                raise
+
+    with ThreadPoolExecutor(CLIENTS + 1) as pool, serving(path, "--write") as (process, connect):
+        writer, readers = pool.submit(write), [pool.submit(read) for _ in range(CLIENTS)]
+        resident = []
+        for _ in range(4):
+            time.sleep(duration / 4)
+            resident.append(psutil.Process(process.pid).memory_info().rss / 2**20)
+        over.set()
+        answered = sum(reader.result() for reader in readers)
+        killed.set()
+    writer.result()
+    with duckdb.connect(path) as con:
+        stored = con.execute("SELECT DISTINCT version FROM examples").fetchall()
+    if stored not in ([(acknowledged[0],)], [(acknowledged[0] + 1,)]):
+        raise SystemExit(f"{acknowledged[0]} writes were acknowledged, but the file holds the versions {stored}.")
+    return [
+        (f"{CLIENTS} clients beside a writer, {duration:g} s", f"{answered:,} queries, no error and no mixed version"),
+        ("The server's memory after each quarter", ", ".join(f"{size:.0f}" for size in resident) + " MiB"),
+        ("Acknowledged writes found after SIGKILL", f"all {acknowledged[0]:,}"),
+    ]
+
+
+def main(argv: list[str] | None = None) -> None:
+    parts = {"speed": speed, "soak": soak}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shrink", type=float, default=1, metavar="FACTOR", help="divide sizes and times by this")
+    parser.add_argument("--only", choices=parts)
+    arguments = parser.parse_args(argv)
+    print("| measure | result |\n|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in [arguments.only] if arguments.only else parts:
+            for measure, result in parts[name](Path(folder), arguments.shrink):
+                print(f"| {measure} | {result} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

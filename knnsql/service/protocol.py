@@ -1,0 +1,124 @@
+"""The Flight SQL messages in use, declared at import so that no generated code ties them to one protobuf release."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from knnsql.errors import Error, require
+
+require("google.protobuf", "serve")
+
+from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory  # noqa: E402
+from google.protobuf.message import DecodeError  # noqa: E402
+
+_PACKAGE = "arrow.flight.protocol.sql"
+_TABLE = ["string catalog", "string db_schema", "string table"]
+
+# Each message's fields, numbered from 1 in this order.
+_MESSAGES = {
+    "CommandStatementQuery": ["string query", "bytes transaction_id"],
+    "CommandStatementUpdate": ["string query", "bytes transaction_id"],
+    "TicketStatementQuery": ["bytes handle"],
+    "ActionCreatePreparedStatementRequest": ["string query", "bytes transaction_id"],
+    "ActionCreatePreparedStatementResult": ["bytes handle", "bytes dataset_schema", "bytes parameter_schema"],
+    "ActionClosePreparedStatementRequest": ["bytes handle"],
+    "CommandPreparedStatementQuery": ["bytes handle"],
+    "CommandPreparedStatementUpdate": ["bytes handle"],
+    "DoPutPreparedStatementResult": ["bytes handle"],
+    "DoPutUpdateResult": ["int64 record_count"],
+    "TableDefinitionOptions": ["int32 if_not_exist", "int32 if_exists"],
+    "CommandStatementIngest": [
+        "TableDefinitionOptions definition",
+        "string table",
+        "string schema",
+        "string catalog",
+        "bool temporary",
+        "bytes transaction_id",
+    ],
+    "CommandGetSqlInfo": ["repeated uint32 info"],
+    "CommandGetXdbcTypeInfo": ["int32 data_type"],
+    "CommandGetCatalogs": [],
+    "CommandGetDbSchemas": ["string catalog", "string db_schema_pattern"],
+    "CommandGetTables": [
+        "string catalog",
+        "string db_schema_pattern",
+        "string table_pattern",
+        "repeated string table_types",
+        "bool include_schema",
+    ],
+    "CommandGetTableTypes": [],
+    "CommandGetPrimaryKeys": _TABLE,
+    "CommandGetExportedKeys": _TABLE,
+    "CommandGetImportedKeys": _TABLE,
+    "CommandGetCrossReference": [field.replace(" ", f" {side}_") for side in ("pk", "fk") for field in _TABLE],
+    # This server's own: the inside of a handle. It holds the whole statement, so an abandoned one costs nothing.
+    "Handle": ["string query", "bytes parameters", "string held"],
+}
+
+
+def _classes() -> dict[str, Any]:
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="flight_sql.proto", package=_PACKAGE)
+    for name, fields in _MESSAGES.items():
+        declared = file.message_type.add(name=name)
+        for number, field in enumerate(fields, 1):
+            *repeated, kind, field_name = field.split()
+            label = kinds.LABEL_REPEATED if repeated else kinds.LABEL_OPTIONAL
+            added = declared.field.add(name=field_name, number=number, label=label)
+            if kind in _MESSAGES:
+                added.type, added.type_name = kinds.TYPE_MESSAGE, f".{_PACKAGE}.{kind}"
+            else:
+                added.type = getattr(kinds, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    found = {name: pool.FindMessageTypeByName(f"{_PACKAGE}.{name}") for name in _MESSAGES}
+    return {name: message_factory.GetMessageClass(descriptor) for name, descriptor in found.items()}
+
+
+_CLASSES = _classes()
+
+
+def encode(name: str, **fields: Any) -> bytes:
+    """A bare message."""
+    return _CLASSES[name](**fields).SerializeToString()
+
+
+def decode(name: str, content: bytes) -> Any:
+    """A bare message of a known kind."""
+    try:
+        return _CLASSES[name].FromString(content)
+    except DecodeError as error:
+        raise Error(f"The request's {name} is damaged. Connect with a Flight SQL driver.") from error
+
+
+def pack(name: str, **fields: Any) -> bytes:
+    """A message wrapped with the name of its kind."""
+    wrapped = any_pb2.Any(type_url=f"type.googleapis.com/{_PACKAGE}.{name}", value=encode(name, **fields))
+    return wrapped.SerializeToString()
+
+
+def unpack(content: bytes | None) -> tuple[str, Any]:
+    """The kind and the message inside a wrapped one."""
+    try:
+        wrapped = any_pb2.Any.FromString(content or b"")
+    except DecodeError:
+        wrapped = any_pb2.Any()
+    name = wrapped.type_url.rpartition(".")[2]
+    if name not in _CLASSES:
+        raise Error(f"{name or 'This request'} is not one that this server knows. Send SQL with a Flight SQL driver.")
+    return name, decode(name, wrapped.value)
+
+
+def table_bytes(table: pa.Table) -> bytes:
+    """A table as an Arrow stream."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def table_from(content: bytes) -> pa.Table:
+    """The table in an Arrow stream that has been in a client's hands."""
+    table = pa.ipc.open_stream(content).read_all()
+    table.validate(full=True)
+    return table

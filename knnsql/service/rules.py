@@ -1,0 +1,74 @@
+"""Which statements a client may send.
+
+DuckDB itself enforces the read-only database, the allowed folders and the locked settings. These rules put its refusals
+in the service's own words, and close what it leaves open: it lets a read-only database COPY to a file, for one.
+"""
+
+from duckdb import Statement, StatementType
+
+from knnsql.errors import Error
+from knnsql.store import statements
+
+_NEVER = {"attach", "detach", "connect", "disconnect", "install", "load", "set", "reset", "use", "prepare", "execute"}
+_SERVER_FUNCTIONS = ("knn__", "_external_resource", "_grammar_extension", "python_")
+_RUNNING_TEXT = {"query", "json_execute_serialized_sql"}
+
+
+class Refused(Error):
+    """A request that the server's flags do not allow."""
+
+
+def needs_write(what: str) -> Refused:
+    """The refusal of a write."""
+    return Refused(f"This server is read-only, so it refuses {what}. Start it with --write to allow that.")
+
+
+def check(script: list[Statement], write: bool) -> None:
+    """Refuse a request, before any of it runs, if one of its statements is not allowed."""
+    if not script:
+        raise Error("The request holds no SQL statement.")
+    is_open = False
+    for statement in script:
+        words = statements.words(statement.query)
+        _check_reach(statement, words)
+        if not write:
+            _check_reading(statement, words)
+        if statement.type == StatementType.TRANSACTION:
+            is_open = words[0] in ("begin", "start")
+    if is_open:
+        raise Refused("Each request commits by itself. Send BEGIN, the statements and COMMIT together, as one request.")
+    if words[0] == "create" and statements.only_reads(script[-1]):
+        raise Refused("A temporary object lasts for one request. Send it together with the query that uses it.")
+
+
+def is_plain_query(script: list[Statement]) -> bool:
+    """Whether a request is one query that changes nothing, so that it can wait until its rows are fetched."""
+    [first, *rest] = script
+    is_query = first.type == StatementType.SELECT or statements.is_pivot(first)
+    return not rest and is_query and statements.only_reads(first) and not _copies(statements.words(first.query))
+
+
+def _check_reach(statement: Statement, words: list[str]) -> None:
+    if words[0] in _NEVER or statement.type == StatementType.LOAD or "secret" in words[1:5] and words[0] == "create":
+        raise Refused(
+            f"This server refuses this {words[0].upper()} statement: clients cannot change its settings, extensions "
+            "or attached databases, and keep no state between requests. Prepare statements through the driver."
+        )
+    for name in statements.called(statement.query):
+        if any(part in name for part in _SERVER_FUNCTIONS):
+            raise Refused(f"This server refuses {name}, which reaches into the server itself.")
+
+
+def _check_reading(statement: Statement, words: list[str]) -> None:
+    if _copies(words) or "export" in words and "database" in words:
+        raise needs_write("to write a file")
+    if not statements.only_reads(statement):
+        raise needs_write(f"this {words[0].upper()} statement")
+    names = statements.called(statement.query) | ({words[1].strip('"')} if words[0] == "pragma" else set())
+    for name in names & _RUNNING_TEXT:
+        raise needs_write(f"{name}(), whose text could hold a write")
+
+
+def _copies(words: list[str]) -> bool:
+    """COPY may stand in a WITH clause or under EXPLAIN ANALYZE. TO is reserved, so a column called copy is safe."""
+    return "copy" in words and "to" in words
