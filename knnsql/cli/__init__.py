@@ -9,11 +9,13 @@ from knnsql.cli import stopping
 # Each command is the function of its name in its module, made with `common.command`. Help lists them in this order.
 COMMANDS = {
     "query": "knnsql.cli.query",
+    "shell": "knnsql.cli.shell",
     "load": "knnsql.cli.manage",
     "fit": "knnsql.cli.manage",
     "models": "knnsql.cli.manage",
     "use": "knnsql.cli.manage",
     "drop": "knnsql.cli.manage",
+    "serve": "knnsql.cli.serve",
 }
 
 

@@ -13,6 +13,8 @@ from knnsql.store.files.options import ReadOptions
 
 Group = tuple[Parameter, ...]
 
+FORMATS = ("table", "csv", "json", "jsonl")
+
 _METAVARS = {"one": "VALUE", "names": "A,B", "factors": "A=2,B=1"}
 
 
@@ -54,7 +56,7 @@ TRAIN: Group = (
     *OPTIONS,
 )
 READING: Group = tuple(map(_reading_flag, fields(ReadOptions)))
-FORMAT: Group = (_flag("format", Literal["table", "csv", "json", "jsonl"], "table", "How results are printed."),)
+FORMAT: Group = (_flag("format", Literal[FORMATS], "table", "How results are printed."),)
 RESULT: Group = (
     *FORMAT,
     _flag(

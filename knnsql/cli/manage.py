@@ -1,5 +1,6 @@
 """The commands that put tables and models into a database, and list and remove models."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -28,11 +29,16 @@ def load(
 
     from knnsql.store import files, tables
 
-    # Looked at before the database is opened, so that a bad file neither makes one nor holds its lock.
-    with duckdb.connect() as scratch:
-        select = files.select(scratch, paths, job.reading)
     table = table or flags.name_from(paths[0])
-    rows = tables.load(job.connect(write=True, create=True), table, select, append)
+    if append and job.db and os.path.exists(job.db):
+        con = job.connect(write=True)
+        select = files.select(con, paths, job.reading, tables.kinds(con, table))
+    else:
+        # Looked at before the database is opened, so that a bad file neither makes one nor holds its lock.
+        with duckdb.connect() as scratch:
+            select = files.select(scratch, paths, job.reading)
+        con = job.connect(write=True, create=True)
+    rows = tables.load(con, table, select, append)
     log.info("Loaded %s into %s.", printing.counted(rows, "row"), table)
 
 

@@ -17,7 +17,6 @@ ROWS_ON_A_TERMINAL = 40
 ROWS_THAT_SET_WIDTHS = 10_000
 
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in chain(range(32), range(127, 160))}
-_NUMBERS = re.compile(r"U?(TINYINT|SMALLINT|INTEGER|BIGINT|HUGEINT)|FLOAT|DOUBLE|DECIMAL\(.*\)")
 
 
 def counted(count: int, thing: str) -> str:
@@ -90,8 +89,10 @@ def _show_as_file(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", exten
 
 def _show_whole_table(relation: "DuckDBPyRelation") -> None:
     """DuckDB's own table stops at 10,000 rows, so a pipe or a file gets this one."""
+    from knnsql.store.tables import NUMBER_TYPES
+
     names = [plain(name) for name in relation.columns]
-    right = [bool(_NUMBERS.fullmatch(str(kind))) for kind in relation.types]
+    right = [bool(re.fullmatch(NUMBER_TYPES, str(kind))) for kind in relation.types]
     texts = relation.project(", ".join(f"coalesce(#{place + 1}::VARCHAR, 'NULL')" for place in range(len(names))))
     rows = ([plain(cell) for cell in row] for row in texts.iter_rows())
     first = list(islice(rows, ROWS_THAT_SET_WIDTHS))

@@ -13,7 +13,7 @@ from knnsql.cli.common import Job, command
 from knnsql.errors import Error
 
 if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
+    from duckdb import DuckDBPyConnection, Statement
 
 Tables = Annotated[
     list[str] | None,
@@ -41,12 +41,21 @@ def query(
     script = duckdb.extract_statements(_text(sql, file))
     if not script:
         raise Error("The SQL holds no statement.")
-    last = max((place for place, statement in enumerate(script) if statements.gives_rows(statement)), default=None)
-    if job.output and last is None:
-        raise Error(f"No statement gives rows to write to {job.output}. End with a SELECT, or leave out -o.")
+    if job.output:
+        if not any(map(statements.gives_rows, script)):
+            raise Error(f"No statement gives rows to write to {job.output}. End with a SELECT, or leave out -o.")
+        _check_output(job.output, [job.train or "", *(_named(entry)[1] for entry in table or [])])
     writes = not all(map(statements.only_reads, script))
     con = job.connect(write=writes, create=writes, memory=True)
     name_tables(job, con, table)
+    run_script(job, con, script)
+
+
+def run_script(job: Job, con: "DuckDBPyConnection", script: list["Statement"]) -> None:
+    """Run statements in order, and show the result of each that gives rows."""
+    from knnsql.store import statements
+
+    last = max((place for place, statement in enumerate(script) if statements.gives_rows(statement)), default=None)
     shown = False
     for place, statement in enumerate(script):
         relation = con.sql(statement.query)
@@ -60,17 +69,31 @@ def query(
 
 
 def name_tables(job: Job, con: "DuckDBPyConnection", tables: list[str] | None) -> None:
-    """Make a temporary view of each --table. A file given without a name goes by its own."""
+    """Make a temporary view of each --table."""
     from knnsql.store import files
     from knnsql.store.quoting import identifier
 
-    for table in tables or []:
-        name, equals, path = table.partition("=")
-        if not equals or os.path.exists(table):
-            name, path = flags.name_from(table), table
-        if not (name and path):
-            raise typer.BadParameter(f"{table!r} must be NAME=FILE, as in loans=loans.csv.", param_hint="--table")
+    for name, path in map(_named, tables or []):
         con.execute(f"CREATE TEMP VIEW {identifier(name)} AS {files.select(con, path, job.reading)}")
+
+
+def _named(table: str) -> tuple[str, str]:
+    """The name and the path in a --table. A file given without a name goes by its own."""
+    name, equals, path = table.partition("=")
+    if not equals or os.path.exists(table):
+        name, path = flags.name_from(table), table
+    if not (name and path):
+        raise typer.BadParameter(f"{table!r} must be NAME=FILE, as in loans=loans.csv.", param_hint="--table")
+    return name, os.path.expanduser(path)  # A shell leaves the ~ in NAME=~/FILE alone.
+
+
+def _check_output(output: str, inputs: list[str]) -> None:
+    """Refuse a bad -o before any statement has run."""
+    from knnsql.store import outputs
+
+    outputs.extension_of(output)
+    if any(os.path.realpath(path) == os.path.realpath(output) for path in inputs):
+        raise Error(f"{output} is an input, and -o would replace it. Choose another output.")
 
 
 def _text(sql: str | None, file: str | None) -> str:

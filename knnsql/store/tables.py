@@ -1,6 +1,7 @@
 """Putting rows into a table, all or none of them, with no value bent to the table's types."""
 
 import logging
+import re
 
 from duckdb import DuckDBPyConnection
 
@@ -8,6 +9,9 @@ from knnsql.errors import Error, listed
 from knnsql.model.names import find, resolve
 from knnsql.store.quoting import identifier, literal
 
+NUMBER_TYPES = r"U?(TINYINT|SMALLINT|INTEGER|BIGINT|HUGEINT)|FLOAT|DOUBLE|DECIMAL\(.*\)"
+
+_KINDS = {"number": NUMBER_TYPES, "date": r"DATE|TIMESTAMP\w*", "boolean": "BOOLEAN", "text": r"VARCHAR|ENUM\(.*\)"}
 _STAGED = "temp.main.knn__incoming"
 
 
@@ -53,6 +57,15 @@ def stored_name(con: DuckDBPyConnection, table: str, schema: str | None = None) 
         f"AND lower(table_schema) = lower(coalesce({literal(schema)}, current_schema()))"
     ).fetchall()
     return find(table, [name for (name,) in names])
+
+
+def kinds(con: DuckDBPyConnection, table: str) -> dict[str, str] | None:
+    """The columns of a table, if it exists, as the file reader's `wanted`: 1.50 bound for a text column stays text."""
+    existing = stored_name(con, table)
+    if existing is None:
+        return None
+    types = _types(con, identifier(existing)).items()
+    return {name: kind for name, type_ in types for kind, pattern in _KINDS.items() if re.fullmatch(pattern, type_)}
 
 
 def _types(con: DuckDBPyConnection, table: str) -> dict[str, str]:
