@@ -34,8 +34,18 @@ def whole_k(name: str, value: Any) -> int:
     """A number of neighbours within the stated limit."""
     k = number(name, value)
     if k != int(k) or not 1 <= k <= MAX_K:
-        raise Error(f"{name} is {k:,.12g}, but it must be a whole number from 1 to {MAX_K:,}. Choose one in that range.")
+        raise Error(
+            f"{name} is {k:,.12g}, but it must be a whole number from 1 to {MAX_K:,}. Choose one in that range."
+        )
     return int(k)
+
+
+def check_width(features: int) -> None:
+    if features > MAX_FEATURES:
+        raise Error(
+            f"There are {features:,} features once lists are spread, but the limit is {MAX_FEATURES:,}. "
+            "Name fewer features, or shorten the lists."
+        )
 
 
 def one_of(*choices: str) -> Check:
@@ -66,7 +76,9 @@ def _k(name: str, value: Any) -> int | str:
 
 def _power(name: str, value: Any) -> float:
     if number(name, value) < 1:
-        raise Error(f"p is {value}, but a Minkowski distance needs p of 1 or more. Use 1 for Manhattan, 2 for Euclidean.")
+        raise Error(
+            f"p is {value}, but a Minkowski distance needs p of 1 or more. Use 1 for Manhattan, 2 for Euclidean."
+        )
     return float(value)
 
 
@@ -138,7 +150,9 @@ class Options:
             raise unknown("option", name, checks)
         values = {name: checks[name](name, value) for name, value in given.items() if value is not None}
         if "label" not in values:
-            raise Error("A model needs a label: name the column to predict, as in label := 'overdue' or --label overdue.")
+            raise Error(
+                "A model needs a label: name the column to predict, as in label := 'overdue' or --label overdue."
+            )
         if values.get("metric", "").lower() in METRICS:
             values["metric"] = values["metric"].lower()
         if values.get("p", 2) != 2 and values.setdefault("metric", "minkowski") != "minkowski":

@@ -99,7 +99,9 @@ def _quantise(
 
 
 @compiled
-def _encode(space: Space, tiles: Tiles, first: int, stop: int, z: np.ndarray, row: np.ndarray, quads: np.ndarray) -> None:
+def _encode(
+    space: Space, tiles: Tiles, first: int, stop: int, z: np.ndarray, row: np.ndarray, quads: np.ndarray
+) -> None:
     for tile in range(first, stop):
         for lane in range(LANES):
             i = max(tiles.point[tile, lane], 0)

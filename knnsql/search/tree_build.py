@@ -213,7 +213,9 @@ def build(space: Space, factors: np.ndarray, caps: np.ndarray, edge: float, work
 
     leaves = aligned(d * size, caps.dtype)
     levels = [np.full((-(-count // LANES), d, 2, LANES), np.nan, caps.dtype)]
-    workers.map(lambda some: _enclose(columns, leaves, levels[0], some.start, some.stop), workers.spans(count, d * 2e-8))
+    workers.map(
+        lambda some: _enclose(columns, leaves, levels[0], some.start, some.stop), workers.spans(count, d * 2e-8)
+    )
     while len(levels[0]) > 1:
         levels.insert(0, _parents(levels[0]))
     nodes = aligned(sum(level.size for level in levels), caps.dtype)

@@ -1,0 +1,141 @@
+"""knn_fit, knn_use and knn_drop. Each commits at once, on the side cursor."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from knnsql.errors import Error
+from knnsql.functions.session import Session, known
+from knnsql.functions.udfs import on_constants, over_rows, template
+from knnsql.model.arrays import from_texts
+from knnsql.model.definition import Table
+from knnsql.model.options import Options
+from knnsql.store import files, fitting, sources
+from knnsql.store.catalog import Catalog
+from knnsql.store.loading import checksum_query, transaction
+from knnsql.store.quoting import identifier, literal
+
+_ROWS = "knn__rows"
+
+
+def fit_parameters() -> dict[str, str]:
+    """The pieces of the knn_fit macro that list the options."""
+    names = [option.name for option in fields(Options)]
+    return {
+        "option_parameters": ", ".join(f"{identifier(name)} := NULL" for name in names),
+        "option_values": "{" + ", ".join(f"{literal(name)}: {identifier(name)}" for name in names) + "}",
+    }
+
+
+@contextlib.contextmanager
+def writing(session: Session, database: str) -> Iterator[None]:
+    """One change to the models at a time, so that two never conflict."""
+    with session.lock, session.database.writing:
+        query = f"FROM duckdb_databases() WHERE readonly AND database_name = {literal(database)}"
+        if session.side.execute(query).fetchall():
+            raise Error(f"The database {database!r} is read-only, so its models cannot change. Open it for writing.")
+        try:
+            yield
+        except duckdb.InterruptException:
+            raise
+        except duckdb.Error as error:
+            raise Error(f"{error}\nNothing was changed.") from error
+        except MemoryError:
+            raise Error("The examples do not fit in memory. Fit on a view with fewer rows or features.") from None
+        session.unpin()
+
+
+def fit(session: Session, request: fitting.Request, source: fitting.Followed | str) -> dict[str, Any]:
+    with writing(session, request.database):
+        model, found = fitting.fit(session.side, request, source, session.database.metric, session.workers())
+        session.database.keep(request.database, request.name, model)
+    return found
+
+
+def fit_rows(session: Session, request: fitting.Request, rows: object, select: str = "*") -> dict[str, Any]:
+    """Fit on a copy of a data frame or an Arrow table."""
+    with session.lock:
+        try:
+            session.side.register(_ROWS, rows)
+        except duckdb.InvalidInputException:
+            raise Error(
+                f"The source is a {type(rows).__name__}, but it must be a name, a path, or a pandas, Polars or Arrow table."
+            ) from None
+        try:
+            return fit(session, request, f"SELECT {select} FROM {_ROWS}")
+        finally:
+            session.side.unregister(_ROWS)
+
+
+@on_constants("fit_sql")
+def fit_sql(
+    number: int, _: int, database: str, schemas: list[str], name: str, source: object, given: Any, replace: object
+) -> str:
+    """The statement that fits. It hands over what only the caller's own transaction can see."""
+    session: Session = known(number)
+    if not isinstance(source, str):
+        raise Error(f"The source is {source!r}, but it must be the name of a table, a view or a file, in quotes.")
+    if not isinstance(replace, bool):
+        raise Error(f"replace is {replace!r}, but it must be true or false.")
+    request = fitting.Request(database, name, given, replace)
+    request.options()
+    with session.lock:
+        table = sources.find_table(session.side, source, database, schemas)
+        is_view = table is not None and sources.is_view(session.side, table)
+    parts = [source] if table and table.name == source else sources.name_parts(source)
+    seen = identifier(*parts)
+    if table:
+        # A view may give its rows in another order each time, so its checksums cannot be compared.
+        checksum = "NULL" if is_view else f"({checksum_query(seen)})"
+        call = f"knn__fit_table({number}, {literal(json.dumps([request, table]))}, {checksum})"
+    elif files.is_path(source):
+        call = f"knn__fit_file({number}, {literal(json.dumps([request, source]))})"
+    else:
+        call = template("fit_rows").substitute(
+            session=number, request=literal(json.dumps([request, source])), source=seen, name=literal(parts[-1])
+        )
+    return template("fit").substitute(call=call, findings=literal(json.dumps(fitting.FINDINGS)))
+
+
+@on_constants("fit_table", side_effects=True)
+def _fit_table(number: int, text: str, checksum: str | None) -> str:
+    request, table = json.loads(text)
+    return json.dumps(fit(known(number), fitting.Request(*request), fitting.Followed(Table(*table), checksum)))
+
+
+@on_constants("fit_file", side_effects=True)
+def _fit_file(number: int, text: str) -> str:
+    (request, path), session = json.loads(text), known(number)
+    with session.lock:
+        return json.dumps(fit(session, fitting.Request(*request), files.select(session.side, path, session.reading)))
+
+
+@over_rows("fit_rows", "VARCHAR", side_effects=True)
+def _fit_rows(number: pa.Array, text: pa.Array, uncommitted: pa.Array, kind: pa.Array, rows: pa.Array) -> pa.Array:
+    (request, source), session = json.loads(text[0].as_py()), known(number[0].as_py())
+    if uncommitted[0].as_py():
+        raise Error(f"The table {source!r} is not committed, or is in another database. COMMIT, or give its full name.")
+    with session.lock:
+        # Arrow has no ENUM or HUGEINT, so the rows get their SQL types back.
+        select = f"unnest(r::{session.side.sqltype(kind[0].as_py())})"
+        found = fit_rows(session, fitting.Request(*request), pa.table({"r": rows.flatten()}), select)
+    return from_texts([json.dumps(found)])
+
+
+@on_constants("change", side_effects=True)
+def _change(number: int, database: str, action: str, name: object) -> str:
+    session: Session = known(number)
+    if not isinstance(name, str):
+        raise Error(f"The model's name is {name!r}, but it must be some text, such as 'risk'.")
+    with writing(session, database):
+        catalog = Catalog(session.side, database)
+        with transaction(session.side):
+            if action == "use":
+                return catalog.use(name)
+            session.database.keep(database, name, None)
+            return catalog.drop(name)

@@ -1,0 +1,137 @@
+"""One version of a model: a definition with the examples that its table held at one moment. It needs no database."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from knnsql.errors import Error, listed, unknown
+from knnsql.model.arrays import flags, from_numpy, view, whole
+from knnsql.model.definition import Definition
+from knnsql.model.encoding import Encoding
+from knnsql.model.examples import Examples
+from knnsql.model.names import find
+from knnsql.model.options import MAX_K, Options, whole_k
+from knnsql.model.predictor import Predictor
+from knnsql.search.space import Metric
+from knnsql.search.workers import Workers
+
+
+def match_features(definition: Definition, names: Iterable[str], where: str = "the row") -> list[str]:
+    """For each feature, the one of `names` that holds it."""
+    names = list(names)
+    exact, matched = set(names), []
+    for feature in definition.feature_names:
+        name = feature if feature in exact else find(feature, names)
+        if name is None:
+            needs = f"Model {definition.name!r} needs the features {listed(definition.feature_names)}."
+            raise Error(f"{needs} {unknown('column', feature, names, where)}")
+        matched.append(name)
+    return matched
+
+
+@dataclass(eq=False)
+class Model:
+    """It can be pickled: the copy builds its own index."""
+
+    definition: Definition
+    types: Mapping[str, str]  # the SQL type of each column that it reads
+    fingerprint: str  # of those columns' types and rows
+    table_size: int
+    encoding: Encoding
+    labelled: Examples  # before zero vectors are left out
+    ids: pa.Array | None  # for each row of the table
+    metric: Metric | None
+    _predictor: Predictor | None = field(default=None, repr=False)
+
+    @classmethod
+    def load(
+        cls,
+        definition: Definition,
+        table: pa.Table,
+        types: Mapping[str, str],
+        fingerprint: str,
+        metric: Metric | None,
+        workers: Workers,
+    ) -> "Model":
+        options, encoding = definition.options, Encoding(definition.features)
+        examples = Examples.usable(table, encoding, options, workers)
+        ids = whole(table[options.id]) if options.id else None
+        return cls(definition, types, fingerprint, len(table), encoding, examples, ids, metric).ready(workers)
+
+    def ready(self, workers: Workers) -> "Model":
+        if self._predictor is None and len(self.labelled):
+            self._predictor = Predictor(self.encoding, self.options, self.labelled, self.metric, workers)
+        if self._predictor is None or not len(self._predictor.examples):
+            cause = f"each of its {self.table_size:,} rows lacks a label or a number"
+            if self.options.metric == "cosine":
+                cause += ", or is a zero vector"
+            raise Error(
+                f"Model {self.definition.name!r} has no usable examples: in {self.definition.table.name!r}, "
+                + (f"{cause}. Exclude the columns with gaps, or use missing := 'impute'." if self.table_size else "")
+                + ("" if self.table_size else "there are no rows. Add some examples.")
+            )
+        return self
+
+    def with_options(self, options: Options, workers: Workers) -> "Model":
+        """The same examples under other options. The features, the label, `metric` and `missing` must not change."""
+        old = self.options
+        same_space = (options.significance, options.p) == (old.significance, old.p)
+        predictor = self.predictor.with_vote(options) if same_space else None
+        return replace(self, definition=replace(self.definition, options=options), _predictor=predictor).ready(workers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_predictor": None}
+
+    @property
+    def options(self) -> Options:
+        return self.definition.options
+
+    @property
+    def predictor(self) -> Predictor:
+        return self._predictor or self.ready(Workers()).predictor
+
+    @property
+    def examples(self) -> Examples:
+        return self.predictor.examples
+
+    @property
+    def label_type(self) -> str:
+        return self.types[self.options.label]
+
+    @property
+    def id_type(self) -> str:
+        return self.types[self.options.id] if self.options.id else "BIGINT"
+
+    def ids_of(self, examples: np.ndarray) -> pa.Array:
+        rows = self.examples.table_rows(examples)
+        return from_numpy(rows.astype(np.int64) + 1) if self.ids is None else self.ids.take(from_numpy(rows))
+
+    def matrix(self, table: pa.Table | pa.RecordBatch, where: str = "the row") -> np.ndarray:
+        """The features of a table's rows, matched by name."""
+        return self.encoding.matrix(
+            [table[name] for name in match_features(self.definition, table.schema.names, where)]
+        )
+
+    def ks(self, k: pa.Array | float | None = None) -> np.ndarray:
+        """A checked k for each row, or one for all. It is the model's own if none is given, and 0 for a NULL."""
+        if not isinstance(k, pa.Array):
+            return np.array([self._checked(self.options.k if k is None else k)])
+        values = view(k)
+        if not k.null_count and values.min() == values.max():
+            return np.array([self._checked(float(values[0]))])
+        given = flags(k.is_valid())
+        for value in np.unique(values[given])[: MAX_K + 1]:
+            self._checked(float(value))
+        return np.where(given, values, 0).astype(np.int64)
+
+    def _checked(self, value: float) -> int:
+        k, usable = whole_k("k", value), len(self.examples)
+        if k > usable:
+            raise Error(
+                f"k is {k:,}, but model {self.definition.name!r} has {usable:,} usable example{'s' * (usable > 1)}. "
+                f"Choose k from 1 to {usable:,}, or add examples to {self.definition.table.name!r}."
+            )
+        return k

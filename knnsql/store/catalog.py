@@ -1,0 +1,141 @@
+"""The table knn_models: a row for each model's definition. docs/storage.md describes the format."""
+
+import json
+from dataclasses import asdict
+from typing import NamedTuple
+
+import duckdb
+from duckdb import DuckDBPyConnection
+
+from knnsql.errors import Error, listed
+from knnsql.model.definition import Definition, Feature, Table
+from knnsql.model.names import find, resolve
+from knnsql.model.options import Options
+from knnsql.store.quoting import identifier, literal
+
+FORMAT_VERSION = 1
+
+_COLUMNS = {
+    "name": "VARCHAR NOT NULL",
+    "is_default": "BOOLEAN NOT NULL",
+    "table_catalog": "VARCHAR",  # NULL for the database that holds the model, whose name follows its file's
+    "table_schema": "VARCHAR NOT NULL",
+    "table_name": "VARCHAR NOT NULL",
+    "label": "VARCHAR NOT NULL",
+    "features": "VARCHAR[] NOT NULL",
+    "layout": "VARCHAR NOT NULL",
+    "options": "VARCHAR NOT NULL",
+    "format_version": "INTEGER NOT NULL",
+}
+
+
+class Row(NamedTuple):
+    name: str
+    is_default: bool
+    table_catalog: str | None
+    table_schema: str
+    table_name: str
+    label: str
+    features: list[str]
+    layout: str
+    options: str
+    format_version: int
+
+
+class Catalog:
+    """The models of one database, as they were when it was made. Changes go to the connection's transaction."""
+
+    def __init__(self, con: DuckDBPyConnection, database: str) -> None:
+        self.con, self.database = con, database
+        self.table = identifier(database, "main", "knn_models")
+        try:
+            names = [column[0] for column in con.execute(f"FROM {self.table}").description]
+            rows = con.fetchall()
+        except duckdb.CatalogException:
+            names, rows = list(_COLUMNS), []
+        if "format_version" in names:
+            newest = max((row[names.index("format_version")] for row in rows), default=0)
+            if isinstance(newest, int) and newest > FORMAT_VERSION:
+                raise Error(
+                    f"knn_models has format version {newest}, but this knnsql knows only version {FORMAT_VERSION}. "
+                    "Upgrade knnsql to use this database. Nothing was changed."
+                )
+        if names != list(_COLUMNS):
+            raise Error(
+                f"The table knn_models has the columns {listed(names)}, so it is not one that knnsql made. "
+                "Rename it: knnsql keeps its models under that name."
+            )
+        self.rows = {row[0]: Row(*row) for row in rows}
+
+    def row(self, name: str | None) -> Row:
+        """The model of that name, or the default."""
+        if not self.rows:
+            raise Error(
+                f"There is no model {'' if name is None else f'{name!r} '}in the database {self.database!r}. "
+                "Fit one, as in CALL knn_fit('risk', 'borrowers', label := 'overdue')."
+            )
+        if name is not None:
+            return self.rows[resolve("model", name, self.rows)]
+        for row in self.rows.values():
+            if row.is_default:
+                return row
+        raise Error(
+            f"No model is the default. Name one of {listed(self.rows)} with model := '…', or CALL knn_use('…')."
+        )
+
+    def definition(self, name: str | None) -> Definition:
+        row = self.row(name)
+        try:
+            layout = zip(row.features, json.loads(row.layout), strict=True)
+            features = tuple(Feature(name, **details) for name, details in layout)
+            options = Options.checked({**json.loads(row.options), "label": row.label, "features": row.features})
+        except (TypeError, ValueError) as error:
+            raise Error(
+                f"The row of model {row.name!r} in knn_models is damaged ({error}). Fit it again with replace := true."
+            ) from None
+        table = Table(row.table_catalog or self.database, row.table_schema, row.table_name)
+        return Definition(row.name, table, features, options)
+
+    @staticmethod
+    def no_rows() -> str:
+        """A stand-in for the table, which is made only by the first fit."""
+        columns = ", ".join(f"NULL::{kind.split()[0]} AS {name}" for name, kind in _COLUMNS.items())
+        return f"(SELECT {columns} LIMIT 0)"
+
+    def save(self, definition: Definition) -> None:
+        """Add a model, or replace the one of its name. The first model becomes the default."""
+        columns = ", ".join(f"{name} {kind}" for name, kind in _COLUMNS.items())
+        self.con.execute(f"CREATE TABLE IF NOT EXISTS {self.table} ({columns})")
+        old = find(definition.name, self.rows)
+        if old is not None:
+            self._delete(old)
+        options, table = asdict(definition.options), definition.table
+        layout = [{"kind": f.kind, "length": f.length, "scale": f.scale} for f in definition.features]
+        row = Row(
+            definition.name,
+            not self.rows or (old is not None and self.rows[old].is_default),
+            None if table.catalog.lower() == self.database.lower() else table.catalog,
+            table.schema,
+            table.name,
+            options.pop("label"),
+            options.pop("features"),
+            json.dumps(layout),
+            json.dumps(options, ensure_ascii=False),
+            FORMAT_VERSION,
+        )
+        self.con.execute(f"INSERT INTO {self.table} VALUES ({', '.join(map(literal, row))})")
+
+    def use(self, name: str) -> str:
+        name = self.row(name).name
+        self.con.execute(f"UPDATE {self.table} SET is_default = (name = {literal(name)})")
+        return name
+
+    def drop(self, name: str) -> str:
+        row = self.row(name)
+        self._delete(row.name)
+        if row.is_default and len(self.rows) == 2:
+            self.con.execute(f"UPDATE {self.table} SET is_default = true")
+        return row.name
+
+    def _delete(self, name: str) -> None:
+        self.con.execute(f"DELETE FROM {self.table} WHERE name = {literal(name)}")

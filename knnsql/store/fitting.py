@@ -1,0 +1,182 @@
+"""Fit: settle a definition, check it against its examples and store it, all in one transaction."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from duckdb import DuckDBPyConnection
+
+from knnsql.errors import Error
+from knnsql.model.columns import is_number
+from knnsql.model.definition import Table
+from knnsql.model.model import Model
+from knnsql.model.names import find, folded
+from knnsql.model.options import OBJECTIVES, Options
+from knnsql.search.space import Metric
+from knnsql.search.workers import Interrupted, Workers
+from knnsql.store import features, sources
+from knnsql.store.catalog import Catalog
+from knnsql.store.loading import Loader, check_size, checksum_query, transaction
+from knnsql.store.quoting import identifier, literal
+
+# A number label with more distinct values than this is taken for an amount.
+MOST_CLASSES = 20
+# The comment by which fit knows a table that it made, and so may replace.
+COPY_MARK = "Examples copied by knnsql"
+
+
+class Followed(NamedTuple):
+    """A table to follow, and the checksum of it that the caller's own transaction sees, if it may differ."""
+
+    table: Table
+    checksum: str | None
+
+
+class Request(NamedTuple):
+    database: str
+    name: str
+    given: Mapping[str, Any]  # the options as the user gave them
+    replace: bool
+
+    def options(self) -> Options:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise Error(f"The model's name is {self.name!r}, but it must be some text, such as 'risk'.")
+        return Options.checked(self.given)
+
+
+def fit(
+    con: DuckDBPyConnection,
+    request: Request,
+    source: Followed | str,
+    metric_named: Callable[[str], Metric | None],
+    workers: Workers,
+) -> tuple[Model, dict[str, Any]]:
+    """Returns the model and what was found. A source that is text is a query, whose rows are copied."""
+    options = request.options()
+    metric = metric_named(options.metric)
+    catalog = Catalog(con, request.database)
+    if (taken := find(request.name, catalog.rows)) is not None and not request.replace:
+        raise Error(f"There is already a model {taken!r}. Add replace := true (--replace), or choose another name.")
+    table = source.table if isinstance(source, Followed) else _table_for_copy(catalog, request)
+    with transaction(con):
+        if isinstance(source, str):
+            check_size(con, f"({source})", 1)
+            con.execute(f"CREATE OR REPLACE TABLE {identifier(*table)} AS {source}")
+            con.execute(f"COMMENT ON TABLE {identifier(*table)} IS {literal(COPY_MARK)}")
+        try:
+            definition, ignored = features.define(con, request.name, table, options)
+            loader = Loader(con, definition)
+            model = loader.load(metric, workers)
+        except Interrupted:
+            raise
+        except Error:
+            _refuse_uncommitted(con, source)  # the likelier cause of a missing column or of no rows
+            raise
+        _refuse_uncommitted(con, source, loader.checksum if loader.reads_all else None)
+        features.refuse_numbers_as_text(model)
+        model = _settled(model, request.given, workers)
+        catalog.save(model.definition)
+    return model, _findings(model, ignored)
+
+
+def _refuse_uncommitted(con: DuckDBPyConnection, source: Followed | str, committed: str | None = None) -> None:
+    if not isinstance(source, Followed) or source.checksum is None:
+        return
+    if source.checksum != (committed or con.execute(checksum_query(identifier(*source.table))).fetchall()[0][0]):
+        raise Error(
+            f"{source.table.name!r} has uncommitted changes, or has changed since this transaction began. "
+            "COMMIT, then fit again. If a temp table has that name too, write 'temp.' before the name to mean it."
+        )
+
+
+def _table_for_copy(catalog: Catalog, request: Request) -> Table:
+    con, table = catalog.con, Table(request.database, "main", f"{request.name}_examples")
+    if sources.exists(con, table):
+        made_by_fit = con.execute(
+            f"FROM duckdb_tables() WHERE database_name = {literal(table.catalog)} AND schema_name = 'main' "
+            f"AND lower(table_name) = lower({literal(table.name)}) AND comment = {literal(COPY_MARK)}"
+        ).fetchall()
+        others = [
+            row.name
+            for row in catalog.rows.values()
+            if (row.table_catalog, row.table_schema, folded(row.table_name)) == (None, "main", folded(table.name))
+            and folded(row.name) != folded(request.name)
+        ]
+        if not made_by_fit or others or not request.replace:
+            cause = "knnsql did not make it" if not made_by_fit else f"model {others[0]!r} uses it" if others else ""
+            raise Error(
+                f"The examples would be copied to {table.name!r}, but that table exists{cause and ' and ' + cause}. "
+                f"Fit on that table, or choose another name for the model{'' if cause else ', or add replace := true'}."
+            )
+    return table
+
+
+def _task(model: Model) -> str:
+    if model.options.task != "auto":
+        return model.options.task
+    if not is_number(model.examples.label.type):
+        return "classify"
+    values = model.examples.values
+    if len(np.unique(values[:1000])) > MOST_CLASSES or len(model.examples.classes) > MOST_CLASSES:
+        return "regress"
+    return "regress" if any(label % 1 for label in model.examples.classes.to_pylist()) else "classify"
+
+
+def _settled(model: Model, given: Mapping[str, Any], workers: Workers) -> Model:
+    """The model with no `auto` left, once its options are seen to suit its examples."""
+    options = replace(model.options, task=_task(model))
+    if options.task == "regress":
+        _ = model.examples.values
+        if options.class_weights is not None:
+            raise Error(
+                f"class_weights is for classes, but the task for {options.label!r} is regression. "
+                "Leave it out, or add task := 'classify'."
+            )
+    if options.objective not in (None, *OBJECTIVES[options.task]):
+        raise Error(
+            f"The objective {options.objective!r} does not suit the task {options.task!r}. "
+            f"Choose from {', '.join(OBJECTIVES[options.task])}."
+        )
+    for label in options.class_weights if isinstance(options.class_weights, dict) else ():
+        model.examples.code_of(label)
+    if given.get("k") is not None and options.k != "auto":
+        model.ks()
+    model = model.with_options(options, workers)
+    if "auto" in (options.k, options.significance):
+        from knnsql.evaluation.choosing import settled
+
+        model = settled(model, workers)
+    return model
+
+
+def _findings(model: Model, ignored: Mapping[str, str]) -> dict[str, Any]:
+    definition, options = model.definition, model.options
+    scales = dict.fromkeys(feature.scale for feature in definition.features if feature.kind != "category")
+    return {
+        "model": definition.name,
+        "task": options.task,
+        "label": options.label,
+        "features": definition.feature_names,
+        "examples_used": len(model.examples),
+        "examples_left_out": model.table_size - len(model.examples),
+        "k": options.k,
+        "weights": options.weights,
+        "scale": ", ".join(scales) or "none",
+        "significance": options.significance,
+        "categories": [feature.name for feature in definition.features if feature.kind == "category"],
+        "ignored_columns": [f"{name} ({reason})" for name, reason in ignored.items()],
+        "examples_table": definition.table.name,
+    }
+
+
+# The SQL type of each finding.
+FINDINGS = {
+    **dict.fromkeys(["model", "task", "label"], "VARCHAR"),
+    "features": "VARCHAR[]",
+    **dict.fromkeys(["examples_used", "examples_left_out", "k"], "BIGINT"),
+    **dict.fromkeys(["weights", "scale"], "VARCHAR"),
+    "significance": "MAP(VARCHAR, DOUBLE)",
+    **dict.fromkeys(["categories", "ignored_columns"], "VARCHAR[]"),
+    "examples_table": "VARCHAR",
+}

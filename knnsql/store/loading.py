@@ -1,0 +1,143 @@
+"""Reads a model's examples from their table, and tells by a fingerprint whether they have changed."""
+
+import contextlib
+import functools
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+import duckdb
+from duckdb import DuckDBPyConnection
+from duckdb.sqltypes import DuckDBPyType
+
+from knnsql.errors import Error, unknown
+from knnsql.model.arrays import view
+from knnsql.model.definition import Definition
+from knnsql.model.model import Model
+from knnsql.model.names import find
+from knnsql.search.space import Metric
+from knnsql.search.workers import Workers
+from knnsql.store.quoting import identifier
+from knnsql.store.sources import column_types
+
+WHOLE_NUMBERS = {sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint", "hugeint")}
+NUMBERS = WHOLE_NUMBERS | {"float", "double", "decimal"}
+
+# At the peak of loading, a value is in Arrow, in the matrix and twice in a filter; a row has a label and bookkeeping.
+BYTES_A_VALUE, BYTES_A_ROW = 24, 40
+_NUMBER, _HASH = identifier("knn number"), identifier("knn hash")
+
+
+@contextlib.contextmanager
+def transaction(con: DuckDBPyConnection) -> Iterator[None]:
+    con.execute("BEGIN")
+    try:
+        yield
+    except BaseException:
+        con.execute("ROLLBACK")
+        raise
+    con.execute("COMMIT")
+
+
+def _numbered(source: str) -> str:
+    return f"(SELECT row_number() OVER () AS {_NUMBER}, * FROM {source})"
+
+
+def _row_hash(columns: Iterable[str] | None) -> str:
+    """Of a numbered row, so that order counts. None stands for all columns."""
+    if columns is None:
+        return "hash(*COLUMNS(*))"
+    return f"hash({_NUMBER}, {', '.join(map(identifier, columns))})"
+
+
+def checksum_query(source: str, columns: Iterable[str] | None = None) -> str:
+    """SQL for the sum of the rows' hashes, modulo 2^64, as text."""
+    return f"SELECT (coalesce(sum({_row_hash(columns)}), 0) % {1 << 64})::VARCHAR FROM {_numbered(source)}"
+
+
+@functools.cache
+def _machine_memory() -> float:
+    """What DuckDB allows itself by default: most of the machine's, or of the container's."""
+    with duckdb.connect() as con:
+        text = con.execute("SELECT current_setting('memory_limit')").fetchall()[0][0]
+    size, unit = re.findall(r"([\d.]+) (.)", text)[0]
+    return float(size) * 1024 ** "bKMGTP".index(unit)
+
+
+def _memory() -> float:
+    try:
+        import resource
+    except ImportError:  # Windows
+        return _machine_memory()
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min([_machine_memory(), *(limit for limit in limits if limit > 0)])
+
+
+def check_size(con: DuckDBPyConnection, source: str, width: int) -> None:
+    """Refuse examples that would not fit in memory, without reading them all."""
+    row_bytes = width * BYTES_A_VALUE + BYTES_A_ROW
+
+    def has_more_than(size: float) -> bool:
+        most = min(int(size // row_bytes), 2**31 - 64)
+        return bool(con.execute(f"SELECT count(*) > {most} FROM (FROM {source} LIMIT {most + 1})").fetchall()[0][0])
+
+    if has_more_than(2**28) and has_more_than(memory := _memory()):
+        raise Error(
+            f"The examples would not fit in memory: there are more than {int(memory // row_bytes):,} rows of "
+            f"{width:,} features, which is all that {memory / 2**30:.1f} GiB can index. "
+            "Fit on a view with fewer rows or features."
+        )
+
+
+class Loader:
+    """One model's columns in its table as it is now."""
+
+    def __init__(self, con: DuckDBPyConnection, definition: Definition) -> None:
+        self.con, self.definition = con, definition
+        self.source = identifier(*definition.table)
+        try:
+            present = column_types(con, f"FROM {self.source}")
+        except (duckdb.CatalogException, duckdb.BinderException, duckdb.IOException) as error:
+            raise Error(
+                f"Model {definition.name!r} cannot read its examples from {definition.table.name!r}: "
+                f"{str(error).splitlines()[0]} Restore it, or fit the model again with replace := true."
+            ) from None
+        self.found: dict[str, str] = {}  # the table's spelling of each column
+        for name in definition.columns:
+            found = name if name in present else find(name, present)
+            if found is None:
+                gone = unknown("column", name, present, repr(definition.table.name))
+                raise Error(
+                    f"{gone} Model {definition.name!r} needs it: restore it, or fit again with replace := true."
+                )
+            self.found[name] = found
+        self.kinds: Mapping[str, DuckDBPyType] = {name: present[found] for name, found in self.found.items()}
+        self.types = {name: str(kind) for name, kind in self.kinds.items()}
+        used = set(self.found.values())
+        self.hashed = [name for name in present if name in used]
+        self.reads_all = len(used) == len(present)
+        self.checksum: str | None = None  # of what was loaded
+
+    def _fingerprint(self, checksum: str) -> str:
+        return f"{int(checksum):016x}{hashlib.sha256(repr(self.types).encode()).hexdigest()[:16]}"
+
+    def fingerprint(self) -> str:
+        return self._fingerprint(self.con.execute(checksum_query(self.source, self.hashed)).fetchall()[0][0])
+
+    def _selected(self, name: str) -> str:
+        """Labels and ids of the rarer types travel as text, which DuckDB casts back."""
+        plain = name in self.definition.feature_names or self.kinds[name].id in NUMBERS | {"varchar", "boolean", "enum"}
+        plain &= self.kinds[name].id != "uhugeint"
+        return f"{identifier(self.found[name])}{'' if plain else '::VARCHAR'} AS {identifier(name)}"
+
+    def load(self, metric: Metric | None, workers: Workers) -> Model:
+        """The rows and their fingerprint come from one scan, so they agree even if a file changes meanwhile."""
+        check_size(self.con, self.source, sum(feature.width for feature in self.definition.features))
+        ordered = self.con.execute("SELECT current_setting('preserve_insertion_order')").fetchall()[0][0]
+        query = (
+            f"SELECT {', '.join(map(self._selected, self.found))}, {_row_hash(self.hashed)} AS {_HASH} "
+            f"FROM {_numbered(self.source)} {'' if ordered else f'ORDER BY {_NUMBER}'}"
+        )
+        table = self.con.sql(query).to_arrow_table(122_880)
+        self.checksum = str(sum(int(view(chunk).sum()) for chunk in table.columns[-1].chunks) % (1 << 64))
+        return Model.load(self.definition, table, self.types, self._fingerprint(self.checksum), metric, workers)

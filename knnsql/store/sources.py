@@ -1,0 +1,57 @@
+"""What a source's name stands for: a table or view that every connection sees, files, or something of the caller's."""
+
+import re
+from collections.abc import Sequence
+
+import duckdb
+from duckdb import DuckDBPyConnection
+
+from knnsql.errors import Error
+from knnsql.model.definition import Table
+from knnsql.store.quoting import identifier, literal
+
+_PART = r'"(?:[^"]|"")+"|[^."]+'
+
+
+def name_parts(source: str) -> list[str]:
+    """A dotted name's parts. Text that is no such name is one part."""
+    if not re.fullmatch(rf"(?:{_PART})(?:\.(?:{_PART})){{0,2}}", source):
+        return [source]
+    return [part[1:-1].replace('""', '"') if part[0] == '"' else part for part in re.findall(_PART, source)]
+
+
+def find_table(con: DuckDBPyConnection, source: str, database: str, schemas: Sequence[str]) -> Table | None:
+    """The committed table or view that a connection with this database and search path means by `source`."""
+    if not source:
+        raise Error("The source is empty. Name a table, a view or a file.")
+    parts, schemas = name_parts(source), list(dict.fromkeys([*schemas, "main"]))
+    candidates = [Table(database, schema, name) for name in {source: 0, ".".join(parts): 0} for schema in schemas]
+    if len(parts) == 2:
+        candidates += [Table(database, *parts), Table(parts[0], "main", parts[1])]
+    elif len(parts) == 3:
+        candidates.append(Table(*parts))
+    return next((table for table in candidates if exists(con, table)), None)
+
+
+def exists(con: DuckDBPyConnection, table: Table) -> bool:
+    """Ask outside a transaction, which any error would abort."""
+    try:
+        # Unlike a query, this never takes the name for a file's.
+        con.execute(f"FROM pragma_table_info({_as_text(table)}) LIMIT 0").fetchall()
+    except (duckdb.CatalogException, duckdb.BinderException):
+        return False
+    return True
+
+
+def _as_text(table: Table) -> str:
+    return literal(identifier(*table))
+
+
+def column_types(con: DuckDBPyConnection, query: str) -> dict[str, duckdb.sqltypes.DuckDBPyType]:
+    relation = con.sql(query)
+    return dict(zip(relation.columns, relation.types, strict=True))
+
+
+def is_view(con: DuckDBPyConnection, table: Table) -> bool:
+    where = f"lower(database_name || schema_name || table_name) = lower({literal(''.join(table))})"
+    return not con.execute(f"SELECT 1 FROM duckdb_tables() WHERE {where}").fetchall()

@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import knnsql
+
+ROOT = Path(__file__).parents[1]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+os.environ.pop("KNNSQL_DB", None)
+
+
+@pytest.fixture
+def con():
+    with knnsql.connect() as connection:
+        yield connection
+
+
+@pytest.fixture
+def bank(con):
+    """The sample borrowers and applicants, with the model 'risk' on raw ages and incomes."""
+    con.execute(f"CREATE TABLE borrowers AS FROM read_csv('{ROOT}/data/borrowers.csv', types = {{'overdue': VARCHAR}})")
+    con.execute(f"CREATE TABLE applicants AS FROM '{ROOT}/data/applicants.csv'")
+    knnsql.fit(con, "risk", "borrowers", label="overdue", scale="none")
+    return con
