@@ -12,6 +12,7 @@ COMMANDS = {
     "shell": "knnsql.cli.shell",
     "load": "knnsql.cli.manage",
     "fit": "knnsql.cli.manage",
+    "score": "knnsql.cli.score",
     "models": "knnsql.cli.manage",
     "use": "knnsql.cli.manage",
     "drop": "knnsql.cli.manage",

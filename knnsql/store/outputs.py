@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from decimal import Decimal
@@ -24,7 +25,7 @@ _COPY = {
     ".jsonl": "FORMAT json",
 }
 EXTENSIONS = (*_COPY, ".xlsx")
-PARTIAL = re.compile(r"\.(.*)\.[0-9a-f]{16}\.partial")
+PARTIAL = re.compile(r"(\..*)\.[0-9a-f]{16}\.partial")
 
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 1_048_576, 16_384, 32_767
 
@@ -37,32 +38,49 @@ def extension_of(path: str | os.PathLike[str]) -> str:
     return extension
 
 
+def partial_stem(name: str) -> str:
+    """How the hidden files that belong to an output begin. A long name is shortened, to leave room for more."""
+    return "." + (name if len(name) <= 50 else f"{name[:40]}~{zlib.crc32(os.fsencode(name)):08x}")
+
+
+def partial_beside(path: str | os.PathLike[str]) -> str:
+    """A new hidden name in the folder of an output."""
+    folder, name = os.path.split(os.path.realpath(path))
+    return os.path.join(folder, f"{partial_stem(name)}.{os.urandom(8).hex()}.partial")
+
+
 @contextmanager
-def whole(path: str | os.PathLike[str]) -> Iterator[str]:
-    """A hidden file to write to, which takes the place of `path` once the block has ended and it is on the disk."""
+def writing(name: object) -> Iterator[None]:
+    """Turn a failure to write, such as a full disk, into an error that names the output."""
     import duckdb
 
-    target = os.path.realpath(path)
-    folder, name = os.path.split(target)
-    partial = os.path.join(folder, f".{name[:50]}.{os.urandom(8).hex()}.partial")
     try:
-        if os.path.exists(target) and not os.path.isfile(target):
-            raise Error(f"Cannot write {path}: it is a folder or a device. Name a file.")
-        if os.path.exists(target) and not os.access(target, os.W_OK):
-            raise Error(f"Cannot write {path}: it is read-only. Name another file.")
-        os.makedirs(folder, exist_ok=True)
-        with open(partial, "xb") as file:
-            with suppress(FileNotFoundError):
-                shutil.copymode(target, partial)
-            yield partial
-            os.fsync(file.fileno())
-        os.replace(partial, target)
+        yield
     except OSError as error:
-        raise Error(f"Cannot write {path}: {os.strerror(error.errno) if error.errno else error}.") from error
+        raise Error(f"Cannot write {name}: {os.strerror(error.errno) if error.errno else error}.") from error
     except duckdb.Error as error:
-        if partial not in str(error):
+        if ".partial" not in str(error):
             raise
-        raise Error(f"Cannot write {path}: {str(error).rpartition(': ')[2]}.") from error
+        raise Error(f"Cannot write {name}: {str(error).rpartition(': ')[2]}.") from error
+
+
+@contextmanager
+def whole(path: str | os.PathLike[str], name: str | None = None) -> Iterator[str]:
+    """A hidden file to write to, which takes the place of `path` once the block has ended and it is on the disk."""
+    target, partial, name = os.path.realpath(path), partial_beside(path), name or os.fspath(path)
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise Error(f"Cannot write {name}: it is a folder or a device. Name a file.")
+    if os.path.exists(target) and not os.access(target, os.W_OK):
+        raise Error(f"Cannot write {name}: it is read-only. Name another file.")
+    try:
+        with writing(name):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            with open(partial, "xb") as file:
+                with suppress(FileNotFoundError):
+                    shutil.copymode(target, partial)
+                yield partial
+                os.fsync(file.fileno())
+            os.replace(partial, target)
     finally:
         with suppress(OSError):
             os.remove(partial)

@@ -1,10 +1,11 @@
 """The type of a text column: the one that every cell has as it is written, or else text."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from knnsql.errors import Error
+from knnsql.model.names import folded
 from knnsql.store.files.cells import THREE_PLACES, Cells
 from knnsql.store.files.dates import read_dates
 from knnsql.store.files.options import ReadOptions
@@ -20,6 +21,12 @@ _PLAIN = {"whole", "point", "point_or_group", "float"}
 _WHOLE = {"whole", "signed", "comma_groups", "point_groups", "long"}
 _NUMBERS = _PLAIN | _WHOLE | {"grouped_point", "comma", "comma_or_group"}
 _DATES = {"date", "timestamp", "zoned", "spelled_date"}
+# For each kind that a model can need: the shapes that serve, and the way out for a cell of another.
+_NEEDS = {
+    "number": (_NUMBERS | {"code"}, "Write it as a plain number"),
+    "date": (_DATES, "Write it as 2024-01-31, or give its pattern with --date-format"),
+    "boolean": (_BOOLEANS, "Write it as true or false"),
+}
 _EVIDENCE = {"point": ".", "grouped_point": ".", "comma_groups": ".", "comma": ",", "point_groups": ","}
 
 
@@ -29,6 +36,10 @@ class Column(NamedTuple):
     type: str | None
     sql: str
     text: str
+
+
+def kinds_of(wanted: Mapping[str, str] | None) -> dict[str, str]:
+    return {folded(name): kind for name, kind in (wanted or {}).items()}
 
 
 class Typing:
@@ -53,7 +64,7 @@ class Typing:
             # DuckDB moves the try_cast of a bare column into its CSV reader, where a failure is an error.
             cell = f"nullif({cell}, '')"
         if not found:
-            is_text = "missing" in seen and wanted not in ("number", "date", "boolean")
+            is_text = "missing" in seen and wanted not in _NEEDS
             return Column("VARCHAR", text, text) if is_text or wanted == "text" else Column(None, "NULL", text)
 
         typed = None
@@ -63,21 +74,21 @@ class Typing:
                 typed = self._typed(i, cell, found, None) if self.cells.is_grid else None
         elif wanted != "text":
             typed = self._typed(i, cell, found, wanted)
-        if typed is None and wanted in ("number", "date"):
-            strays = found - (_NUMBERS | {"code"} if wanted == "number" else _DATES)
+        if typed is None and wanted in _NEEDS:
+            serving, way_out = _NEEDS[wanted]
+            strays = found - serving
             value = seen[min(strays or found, key=lambda shape: seen[shape].cells)].example
-            way_out = "Write it as a plain number" if wanted == "number" else "Give its pattern with --date-format"
             raise Error(f"{self.cells.place(i, value)} has {value!r}, but the model needs a {wanted}. {way_out}.")
         return Column(*(typed or ("VARCHAR", text)), text)
 
     def _typed(self, i: int, cell: str, found: set[str], wanted: str | None) -> tuple[str, str] | None:
         values = sum(self.shapes[i][shape].cells for shape in found)
         has_pattern = "%" in (self.options.date_format or "")
-        if wanted != "number" and (found <= _DATES or has_pattern):
+        if wanted in (None, "date") and (found <= _DATES or has_pattern):
             dates = read_dates(self.con, self.cells, i, cell, found, values, self.options)
             if dates:
                 return dates
-        if wanted != "date" and found <= _NUMBERS | ({"code"} if wanted == "number" else set()):
+        if wanted in (None, "number") and found <= _NUMBERS | ({"code"} if wanted == "number" else set()):
             return self._number(i, cell, found, wanted)
         if found <= {None: {"boolean"}, "boolean": _BOOLEANS}.get(wanted, set()):
             return "BOOLEAN", f"try_cast({cell} AS BOOLEAN)"

@@ -28,15 +28,16 @@ _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 
 @dataclass(frozen=True)
 class File:
-    """One input: its `name` as the user would write it, its absolute `path`, and its path below the folder or glob."""
+    """One input: its `name` as the user would write it, its absolute `path`, and the folder that it was found from."""
 
     name: str
     path: str
-    relative: str
+    root: str
+    known_format: str | None = None
 
     @property
     def format(self) -> str:
-        return _FORMATS.get(split_extension(self.name)[1], "csv")
+        return self.known_format or _FORMATS.get(split_extension(self.name)[1], "csv")
 
     @property
     def compression(self) -> str | None:
@@ -112,7 +113,7 @@ def _ask_permission(con: "DuckDBPyConnection", given: str, paths: list[str]) -> 
 
 def _matches(name: str) -> Iterator[File]:
     if os.path.isfile(name):
-        yield File(name, os.path.abspath(name), os.path.basename(name))
+        yield File(name, os.path.abspath(name), os.path.abspath(os.path.dirname(name)))
         return
     if os.path.isdir(name):
         root, matches = name, [name]
@@ -137,7 +138,7 @@ def _matches(name: str) -> Iterator[File]:
     if others:
         logging.getLogger("knnsql").info("Not read, for want of a data file's extension: %s.", listed(others, 3))
     for path in sorted(chosen):
-        yield File(path, os.path.abspath(path), os.path.relpath(path, root or "."))
+        yield File(path, os.path.abspath(path), os.path.abspath(root))
 
 
 def _is_hidden(name: str) -> bool:

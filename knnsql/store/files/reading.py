@@ -11,7 +11,7 @@ import duckdb
 from knnsql.errors import Error
 from knnsql.model.names import folded
 from knnsql.store.files.cells import Cells, Scan, note
-from knnsql.store.files.columns import Column, Typing
+from knnsql.store.files.columns import Column, Typing, kinds_of
 from knnsql.store.files.delimited import open_delimited, through_python
 from knnsql.store.files.header import filled
 from knnsql.store.files.options import ReadOptions
@@ -65,7 +65,7 @@ def read(
             cells, shapes = _without_totals(con, cells, shapes, options)
             condition = _without_empty_rows(con, cells, shapes)
 
-        kinds = {folded(name): kind for name, kind in (wanted or {}).items()}
+        kinds = kinds_of(wanted)
         typing = Typing(con, cells, shapes, options)
         columns = {}
         for i, name in _named(cells, shapes).items():

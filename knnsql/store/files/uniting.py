@@ -2,21 +2,24 @@
 
 import datetime
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 
 from knnsql.model.names import folded
-from knnsql.store.files.columns import Column
+from knnsql.store.files.columns import Column, kinds_of
 from knnsql.store.files.paths import File, partitions
 from knnsql.store.files.reading import Reading
 from knnsql.store.quoting import identifier, literal
 
+Layout = dict[str, str | None]  # Columns with their types. None leaves a type to UNION.
+
 
 def partition_columns(file: File, wanted: Mapping[str, str] | None) -> dict[str, Column]:
     """The columns that a file's Hive folders give it. month=01 stays 01, unless a number is wanted."""
-    kinds = {folded(name): kind for name, kind in (wanted or {}).items()}
+    kinds = kinds_of(wanted)
     columns = {}
     for name, value in partitions(file.name).items():
         type_ = None if value is None else _partition_type(value, kinds.get(folded(name)))
@@ -37,30 +40,49 @@ def _partition_type(value: str, kind: str | None) -> str:
     return "BOOLEAN" if value in ("true", "false") else "VARCHAR"
 
 
+def _columns(reading: Reading, wanted: Mapping[str, str] | None) -> dict[str, tuple[str, Column]]:
+    """A file's own columns and then its folders', by their folded names."""
+    columns: dict[str, tuple[str, Column]] = {}
+    for name, column in (*reading.columns.items(), *partition_columns(reading.file, wanted).items()):
+        columns.setdefault(folded(name), (name, column))
+    return columns
+
+
+def layout_of(readings: list[Reading], wanted: Mapping[str, str] | None) -> Layout:
+    """The columns of all the files together."""
+    names: dict[str, str] = {}
+    types: dict[str, set[str | None]] = defaultdict(set)
+    for reading in readings:
+        for key, (name, column) in _columns(reading, wanted).items():
+            names.setdefault(key, name)
+            types[key].add(column.type)
+    return {name: _common(types[key]) for key, name in names.items()}
+
+
+def _items(reading: Reading, wanted: Mapping[str, str] | None, layout: Layout) -> str:
+    columns = {key: column for key, (_, column) in _columns(reading, wanted).items()}
+    return ", ".join(f"{_as(columns.get(folded(name)), type_)} AS {identifier(name)}" for name, type_ in layout.items())
+
+
+def select_one(reading: Reading, wanted: Mapping[str, str] | None, layout: Layout) -> str:
+    """One file's rows in the columns of several."""
+    return f"SELECT {_items(reading, wanted, layout)} FROM {reading.scan.sql(reading.width)}{reading.condition}"
+
+
 def unite(readings: list[Reading], wanted: Mapping[str, str] | None) -> str:
     """The rows of each file in turn. Neighbouring files that are read alike share one scan."""
-    names: dict[str, str] = {}
-    files: list[dict[str, Column]] = []
-    for reading in readings:
-        columns: dict[str, Column] = {}
-        for name, column in (*reading.columns.items(), *partition_columns(reading.file, wanted).items()):
-            names.setdefault(folded(name), name)
-            columns.setdefault(folded(name), column)
-        files.append(columns)
-    types = {key: _common({columns[key].type for columns in files if key in columns}) for key in names}
+    layout = layout_of(readings, wanted)
 
-    def manner(pair: tuple[Reading, dict[str, Column]]) -> tuple[object, ...]:
-        reading, columns = pair
-        paths = () if reading.scan.paths else reading.file
-        return columns, replace(reading.scan, paths=()), paths, reading.width, reading.condition
+    def manner(reading: Reading) -> tuple[object, ...]:
+        scan = replace(reading.scan, paths=()) if reading.scan.paths else reading.file
+        types = [(name, column.type) for name, column in reading.columns.items()]
+        return _items(reading, wanted, layout), types, scan, reading.width, reading.condition
 
     selects = []
-    for _, group in groupby(zip(readings, files, strict=True), manner):
+    for _, group in groupby(readings, manner):
         alike = list(group)
-        reading, columns = alike[0]
-        scan = replace(reading.scan, paths=tuple(path for each, _ in alike for path in each.scan.paths))
-        items = (f"{_as(columns.get(key), types[key])} AS {identifier(name)}" for key, name in names.items())
-        selects.append(f"SELECT {', '.join(items)} FROM {scan.sql(reading.width)}{reading.condition}")
+        scan = replace(alike[0].scan, paths=tuple(path for reading in alike for path in reading.scan.paths))
+        selects.append(select_one(replace(alike[0], scan=scan), wanted, layout))
     return selects[0] if len(selects) == 1 else f"SELECT * FROM ({_union(selects)})"
 
 

@@ -1,0 +1,1 @@
+"""The scoring job: files in, files out, on this machine or on Dask."""

@@ -1,0 +1,86 @@
+"""What a job reads: files, or one table, which is saved to a file so that the job can let go of the database."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import duckdb
+import pyarrow.parquet as pq
+
+from knnsql.batch.places import Output
+from knnsql.errors import Error, words_of
+from knnsql.store.files.paths import File, expand, is_path, names_of
+from knnsql.store.outputs import partial_beside, write_into, writing
+from knnsql.store.quoting import identifier
+from knnsql.store.sources import name_parts
+
+
+class Inputs:
+    """`names` are all the paths that are read, as given and as found."""
+
+    def __init__(self, con: duckdb.DuckDBPyConnection, given: Any) -> None:
+        are_names = isinstance(given, str | os.PathLike | list | tuple)
+        names = names_of(given) if are_names else []
+        self.table = _table(con, names) if are_names else _frame(con, given)
+        if self.table is None:
+            self.files = expand(con, names)
+            self.names = [*map(os.path.expanduser, names), *(file.name for file in self.files)]
+        else:
+            name = name_parts(names[0])[-1].replace(os.sep, "_") if names else "the data frame"
+            self.files = [File(name, os.path.abspath(f"{name}.parquet"), os.getcwd(), "parquet")]
+            self.names = []
+
+    def saved(self, outputs: list[Output]) -> list[Output]:
+        """The outputs with inputs that are all files. A table's goes beside its output, where workers can see it."""
+        if self.table is None:
+            return outputs
+        [output], table, self.table = outputs, self.table, None
+        file = replace(output.inputs[0], path=partial_beside(output.path))
+        # Parquet would make a DOUBLE of a HUGEINT, which is the type of a sum.
+        columns = (
+            f"#{i}{'::DECIMAL(38, 0)' * type_.id.endswith('hugeint')} AS {identifier(name)}"
+            for i, (name, type_) in enumerate(zip(table.columns, table.types, strict=True), 1)
+        )
+        try:
+            with writing(output.name):
+                write_into(table.project(", ".join(columns)), file.path, ".parquet", None)
+        except duckdb.Error as error:
+            raise Error(f"Cannot read {file.name}: {words_of(error)}") from error
+        return [replace(output, inputs=(file,))]
+
+
+def _table(con: duckdb.DuckDBPyConnection, names: list[str]) -> duckdb.DuckDBPyRelation | None:
+    """The table or view that a lone name stands for. A name that is none may be a file's or a folder's."""
+    if len(names) != 1 or not names[0] or is_path(names[0]):
+        return None
+    try:
+        return con.sql(f"FROM {identifier(*name_parts(names[0]))}")
+    except (duckdb.CatalogException, duckdb.BinderException) as error:
+        if os.path.exists(os.path.expanduser(names[0])) or set(names[0]) & set("?["):
+            return None
+        cause = " ".join(str(error).splitlines()[:2])
+        raise Error(f"{names[0]} is no file or folder, and cannot be read as a table. {cause}") from None
+    except duckdb.Error as error:
+        raise Error(f"Cannot read {names[0]}: {words_of(error)}") from error
+
+
+def _frame(con: duckdb.DuckDBPyConnection, frame: Any) -> duckdb.DuckDBPyRelation:
+    if isinstance(frame, duckdb.DuckDBPyRelation):
+        return frame
+    if type(frame).__module__.startswith("pandas"):
+        return con.from_df(frame)
+    if hasattr(frame, "__arrow_c_stream__"):
+        return con.from_arrow(frame)
+    raise Error(f"The input is a {type(frame).__name__}, but it must be paths, a table's name or a data frame.")
+
+
+def estimated_rows(file: File) -> int:
+    """For a progress bar: exact for Parquet, and otherwise as the file's first lines suggest."""
+    with suppress(OSError, ValueError), open(file.path, "rb") as stream:
+        if file.format == "parquet":
+            return int(pq.read_metadata(stream).num_rows)
+        start, size = stream.read(65_536), os.path.getsize(file.path)
+        is_plain = not file.compression and file.format != "workbook"
+        return 1 + (size * start.count(b"\n") // max(len(start), 1) if is_plain else size // 16)
+    return 1

@@ -1,0 +1,189 @@
+"""A scoring job from start to end: what to make, what to keep from an earlier run, and what to report."""
+
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from duckdb import DuckDBPyConnection
+
+from knnsql.batch.counts import Counts
+from knnsql.batch.engine import Engine
+from knnsql.batch.inputs import Inputs, estimated_rows
+from knnsql.batch.places import Output, claimed, is_folder, place, refuse_overlap, state_of
+from knnsql.batch.scorer import Scorer
+from knnsql.batch.settings import Settings
+from knnsql.batch.sinks import record_in
+from knnsql.errors import Error
+from knnsql.functions import api
+from knnsql.search.workers import Interrupted, Workers
+from knnsql.store.files import ReadOptions
+from knnsql.store.files.reading import blaming
+from knnsql.store.outputs import whole
+
+Progress = Callable[..., None]
+
+_FAILURES_SHOWN = 10
+
+
+def score(
+    con: DuckDBPyConnection,
+    inputs: Any,
+    output: str | os.PathLike[str],
+    *,
+    model: str | None = None,
+    k: int | None = None,
+    proba: bool = False,
+    neighbors: bool = False,
+    prefix: str = "",
+    new_only: bool = False,
+    max_unscored: float = 0.5,
+    summary: str | os.PathLike[str] | None = None,
+    cluster: str | None = None,
+    reading: ReadOptions | None = None,
+) -> dict[str, Any]:
+    """Write the rows of `inputs`, with a model's predictions, to a file or a folder, and return the job's summary.
+
+    `inputs` is a file, glob or folder, a list of those, or one table's name or data frame.
+    """
+    settings = Settings(k, proba, neighbors, prefix, max_unscored, reading or api.session_of(con).reading)
+    summary = None if summary is None else os.fspath(summary)
+    return Job(inputs, os.fspath(output), settings, model, new_only, summary, cluster).run(con)
+
+
+@dataclass
+class Job:
+    """`also_read` are files, besides the inputs and the database, that no output may replace."""
+
+    inputs: Any
+    output: str
+    settings: Settings
+    model: str | None = None
+    new_only: bool = False
+    summary: str | None = None
+    cluster: str | None = None
+    also_read: Sequence[str] = ()
+    _engine: Engine | None = field(default=None, init=False)
+
+    def stop(self) -> None:
+        """Make `run` end soon, from another thread."""
+        if self._engine:
+            self._engine.stop()
+
+    def run(
+        self, con: DuckDBPyConnection, release: Callable[[], None] = lambda: None, progress: Progress | None = None
+    ) -> dict[str, Any]:
+        """`release` is called as soon as the job has no more need of the database."""
+        self.output = os.path.expanduser(self.output)
+        began, output = time.monotonic(), self.output
+        inputs = Inputs(con, self.inputs)
+        outputs = place(inputs.files, output)
+        databases = [path for (path,) in con.sql("SELECT path FROM duckdb_databases() WHERE path <> ''").fetchall()]
+        written = [each.name for each in outputs] + ([self.summary] if self.summary else [])
+        refuse_overlap(written, [*inputs.names, *databases, *self.also_read])
+        [(threads, zone)] = con.sql("SELECT current_setting('threads'), current_setting('TimeZone')").fetchall()
+        scorer = Scorer(con, api.snapshot(con, self.model), self.settings)
+
+        with claimed(output, outputs):
+            outputs = inputs.saved(outputs)
+            release()
+            with self._start(scorer, Workers(threads), zone, outputs) as self._engine:
+                results = self._make_all(self._engine, outputs, progress)
+                report = {**self._engine.record(), **_totals(results), "outputs": results}
+            report["seconds"] = round(time.monotonic() - began, 3)
+            if self.summary:
+                with whole(self.summary) as partial, open(partial, "w", encoding="utf-8") as file:
+                    file.write(json.dumps(report, indent=2) + "\n")
+        failures = [result["error"] for result in results if result["status"] == "failed"]
+        if failures:
+            raise Error(_failed(failures, len(results)) if is_folder(output) else failures[0])
+        return report
+
+    def _start(
+        self, scorer: Scorer, workers: Workers, zone: str, outputs: list[Output]
+    ) -> AbstractContextManager[Engine]:
+        if self.cluster is None:
+            return closing(Engine(scorer, workers, zone))
+        from knnsql.batch.cluster import engine_on
+
+        return engine_on(self.cluster, scorer, workers, zone, len(outputs))
+
+    def _make_all(self, engine: Engine, outputs: list[Output], progress: Progress | None) -> list[dict[str, Any]]:
+        bar = _Bar(outputs, progress)
+        engine.on_rows = bar.advance
+
+        def settle(output: Output) -> dict[str, Any]:
+            result: dict[str, Any] = {"output": output.name, "inputs": [file.name for file in output.inputs]}
+            try:
+                if self._can_stay(engine, output):
+                    result["status"] = "skipped"
+                else:
+                    result |= {"status": "written", **engine.make(output).as_json()}
+            except Error as error:
+                if engine.workers.stop.is_set():
+                    raise Interrupted("The job was stopped.") from error
+                result |= {"status": "failed", "error": str(error)}
+            bar.advance(output, bar.left[output.name])
+            return result
+
+        # This thread only waits, so Ctrl-C reaches it at once.
+        with ThreadPoolExecutor(engine.width, thread_name_prefix="knnsql-output") as pool:
+            try:
+                return list(pool.map(settle, outputs))
+            except BaseException:
+                engine.stop()
+                raise
+
+    def _can_stay(self, engine: Engine, output: Output) -> bool:
+        """Whether an earlier run has made this output from the same input, options and examples."""
+        if not os.path.exists(output.path):
+            return False
+        if self.new_only or not is_folder(self.output):
+            return self.new_only
+        earlier, [file] = record_in(output.path), output.inputs
+        if earlier == {}:
+            raise Error(f"{output.name} was not written by knnsql score, and is left as it is. Move it away first.")
+        with blaming(file):
+            now = {**engine.describe(), **state_of(file)}
+        then = {**earlier, **earlier["inputs"][0]} if earlier else {}
+        return all(then.get(key) == value for key, value in now.items())
+
+
+def _totals(results: list[dict[str, Any]]) -> dict[str, Any]:
+    """The counts of this run: the outputs by status, and the rows of those that it wrote."""
+    total = Counts()
+    for result in results:
+        if result["status"] == "written":
+            total.add(Counts(**{name: result[name] for name in vars(total)}))
+    statuses = [result["status"] for result in results]
+    return {**total.as_json(), **{status: statuses.count(status) for status in ("written", "skipped", "failed")}}
+
+
+def _failed(failures: list[str], count: int) -> str:
+    for failure in failures[_FAILURES_SHOWN:]:
+        logging.getLogger("knnsql").warning("%s", failure)
+    shown = " ".join(f"({i}) {failure}" for i, failure in enumerate(failures[:_FAILURES_SHOWN], 1))
+    rest = f" The other {len(failures) - _FAILURES_SHOWN:,} are in the log." * (len(failures) > _FAILURES_SHOWN)
+    good = "; the others have their outputs" * (len(failures) < count)
+    return f"{len(failures):,} of {count:,} inputs could not be scored{good}. {shown}{rest}"
+
+
+class _Bar:
+    """Progress in rows. Their number is estimated for text files, and put right as each output is finished."""
+
+    def __init__(self, outputs: list[Output], progress: Progress | None) -> None:
+        self.progress, self.lock = progress or (lambda **changes: None), threading.Lock()
+        self.left = {each.name: sum(map(estimated_rows, each.inputs)) if progress else 0 for each in outputs}
+        self.progress(total=sum(self.left.values()))
+
+    def advance(self, output: Output, rows: int) -> None:
+        with self.lock:
+            rows = min(rows, self.left[output.name])
+            self.left[output.name] -= rows
+        self.progress(advance=rows)

@@ -1,0 +1,115 @@
+"""Where each input's rows go, and keeping other jobs away from there."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from knnsql.errors import Error
+from knnsql.store.files.paths import File, partitions, split_extension
+from knnsql.store.outputs import PARTIAL, extension_of, partial_stem
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file to write. `in_folders` are the Hive partition columns that its path holds, and so the file does not."""
+
+    name: str
+    path: str
+    inputs: tuple[File, ...]
+    in_folders: tuple[str, ...] = ()
+
+
+def is_folder(output: str) -> bool:
+    return output.endswith(("/", os.sep)) or os.path.isdir(output) or not os.path.splitext(output)[1]
+
+
+def place(files: list[File], output: str) -> list[Output]:
+    """One output for all the files or, in a folder, one for each under its path below their common folder."""
+    if not is_folder(output):
+        extension_of(output)
+        return [Output(output, os.path.abspath(output), tuple(files))]
+    root = os.path.commonpath([file.root for file in files])
+    # Scoring in/day=1 and later in/day=2 must not write one over the other.
+    while "=" in os.path.basename(root):
+        root = os.path.dirname(root)
+    outputs: dict[str, Output] = {}
+    for file in files:
+        relative = split_extension(os.path.relpath(file.path, root))[0] + ".parquet"
+        name = os.path.join(output, relative)
+        first = outputs.setdefault(name, Output(name, os.path.abspath(name), (file,), tuple(partitions(relative))))
+        if first.inputs != (file,):
+            raise Error(f"{first.inputs[0].name} and {file.name} would both be written to {name}. Rename one of them.")
+    return list(outputs.values())
+
+
+def refuse_overlap(written: Iterable[str], read: Iterable[str]) -> None:
+    """No output may be an input, under any name, or lie in an input folder, where the next run would read it."""
+    inputs = {os.path.realpath(name): name for name in read}
+    folders = [(path + os.sep, name) for path, name in inputs.items() if os.path.isdir(path)]
+    seen = set()
+    for name in written:
+        path = os.path.realpath(name)
+        if path in inputs:
+            raise Error(f"The output {name} is also an input. Write to another place.")
+        if path in seen:
+            raise Error(f"{name} is named for two outputs. Give each its own name.")
+        seen.add(path)
+        for folder, folder_name in folders:
+            if path.startswith(folder):
+                raise Error(f"The output {name} is inside the input folder {folder_name}. Write to a place outside it.")
+
+
+def state_of(file: File) -> dict[str, object]:
+    """Enough to tell that a file has changed, without reading all of it. A Parquet file's end describes the rest."""
+    with open(file.path, "rb") as stream:
+        status = os.fstat(stream.fileno())
+        stream.seek(max(status.st_size - 65_536, 0))
+        end = hashlib.sha256(stream.read()).hexdigest()
+    return {"bytes": status.st_size, "modified_ns": status.st_mtime_ns, "end_sha256": end}
+
+
+@contextmanager
+def claimed(output: str, outputs: list[Output]) -> Iterator[None]:
+    """Be the only job that writes to this output, and clear away what killed jobs and workers left beside it."""
+    if os.name != "posix":
+        yield
+        return
+    import fcntl
+
+    real = os.path.realpath(output)
+    folder, name = (real, "knnsql") if is_folder(output) else os.path.split(real)
+    lock = os.path.join(folder, f"{partial_stem(name)}.lock")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        descriptor = os.open(lock, os.O_CREAT | os.O_RDWR, 0o666)
+    except OSError as error:
+        raise Error(f"Cannot write {output}: {error.strerror}.") from error
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_held = os.path.samestat(os.fstat(descriptor), os.stat(lock))
+        except (BlockingIOError, FileNotFoundError):
+            is_held = False
+        if not is_held:
+            raise Error(f"Another job is writing to {output}. Run this one after it, or write to another place.")
+        try:
+            _sweep(outputs)
+            yield
+        finally:
+            _sweep(outputs)
+            with suppress(OSError):
+                os.remove(lock)
+    finally:
+        os.close(descriptor)
+
+
+def _sweep(outputs: list[Output]) -> None:
+    places = [os.path.split(os.path.realpath(output.path)) for output in outputs]
+    stems = {(folder, partial_stem(name)) for folder, name in places}
+    for folder in {folder for folder, _ in places}:
+        with suppress(OSError):
+            for name in os.listdir(folder):
+                if (partial := PARTIAL.fullmatch(name)) and (folder, partial[1]) in stems:
+                    os.remove(os.path.join(folder, name))

@@ -1,0 +1,25 @@
+"""What a user may say about a scoring job."""
+
+from dataclasses import dataclass
+
+from knnsql.errors import Error
+from knnsql.model.options import whole_k
+from knnsql.store.files import ReadOptions
+
+
+@dataclass
+class Settings:
+    """All that decides what an output holds, besides its input and the model."""
+
+    k: int | None
+    proba: bool
+    neighbors: bool
+    prefix: str
+    max_unscored: float
+    reading: ReadOptions
+
+    def __post_init__(self) -> None:
+        if self.k is not None:
+            self.k = whole_k("k", self.k)
+        if not 0 <= self.max_unscored <= 1:
+            raise Error(f"--max-unscored is {self.max_unscored}, but it must be a fraction from 0 to 1, such as 0.05.")

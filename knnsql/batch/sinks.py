@@ -1,0 +1,83 @@
+"""Writing a stream of scored batches to a file."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from duckdb import DuckDBPyConnection
+
+from knnsql.store.outputs import write_into
+from knnsql.store.quoting import identifier
+
+KEY = "knnsql"
+"""The key of the Parquet metadata that says how a file was made."""
+
+# Arrow's Parquet writer is the faster, but would refuse these types or write them as others.
+_NOT_IN_ARROW = r"\b(UUID|JSON|INTERVAL|UNION|VARIANT|GEOMETRY|TIME WITH TIME ZONE)\b"
+
+
+def write_batches(
+    con: DuckDBPyConnection,
+    batches: Iterator[pa.Table],
+    types: Mapping[str, str | None],
+    path: str,
+    extension: str,
+    record: Callable[[], Any],
+) -> None:
+    """`types` are columns' SQL types. `record` is called after the last batch, unless DuckDB has to write the file."""
+    first = next(batches)
+    batches, names = chain([first], batches), first.schema.names
+    rare = {name: type_ for name in names if (type_ := types.get(name)) and re.search(_NOT_IN_ARROW, type_)}
+    if extension == ".parquet" and not rare:
+        _write_parquet(batches, first.schema, path, record)
+        return
+    stream = _Stream(first.schema, batches)
+    columns = (
+        f"#{i}{f'::{rare[name]}' if name in rare else ''} AS {identifier(name)}" for i, name in enumerate(names, 1)
+    )
+    with con.cursor() as cursor:
+        write_into(cursor.from_arrow(stream).project(", ".join(columns)), path, extension, {KEY: json.dumps(record())})
+    if stream.failure:
+        raise stream.failure
+
+
+def record_in(path: str) -> dict[str, Any] | None:
+    """What a Parquet file says of how it was made: {} if knnsql did not make it, and None if it cannot be read."""
+    try:
+        return dict(json.loads((pq.read_metadata(path).metadata or {}).get(KEY.encode(), "{}")))
+    except (OSError, ValueError):
+        return None
+
+
+def _write_parquet(batches: Iterator[pa.Table], schema: pa.Schema, path: str, record: Callable[[], Any]) -> None:
+    # Looking for repeats among measurements costs more than the rest of writing them, and seldom finds any.
+    repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
+    with pq.ParquetWriter(path, schema, use_dictionary=repeating, store_schema=False) as writer:
+        for batch in batches:
+            writer.write_table(batch)
+        writer.add_key_value_metadata({KEY: json.dumps(record())})
+
+
+class _Stream:
+    """Batches that DuckDB pulls. Handed a reader itself, it would import pandas; and it would rewrap an error."""
+
+    def __init__(self, schema: pa.Schema, tables: Iterator[pa.Table]) -> None:
+        self.schema, self.tables = schema, tables
+        self.failure: BaseException | None = None
+
+    def __arrow_c_schema__(self) -> object:
+        return self.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return pa.RecordBatchReader.from_batches(self.schema, self._batches()).__arrow_c_stream__(requested_schema)
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        try:
+            for table in self.tables:
+                yield from table.to_batches()
+        except (Exception, KeyboardInterrupt) as error:
+            self.failure = error

@@ -1,0 +1,69 @@
+"""knnsql score."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from knnsql.cli import flags, stopping
+from knnsql.cli.common import Job, command, log
+from knnsql.cli.printing import counted
+
+EXAMPLE = "knnsql score data/applicants.csv -o scored.csv --train data/borrowers.csv --label overdue --proba"
+
+
+def _option(name: str, meaning: str, *short: str, **settings: Any) -> Any:
+    return typer.Option(*short, name, help=meaning, **settings)
+
+
+@command(EXAMPLE, flags.PREDICTING, uses=["k"])
+def score(
+    job: Job,
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, globs or folders, or one table.")],
+    output: Annotated[
+        str, _option("--output", "A file, or a folder that gets one Parquet file for each input.", "-o", metavar="OUT")
+    ],
+    proba: Annotated[bool, _option("--proba", "Add a column proba_LABEL for each label.")] = False,
+    neighbors: Annotated[bool, _option("--neighbors", "Add the neighbours' ids, labels and distances.")] = False,
+    prefix: Annotated[str, _option("--prefix", "Put this before the name of each added column.", metavar="TEXT")] = "",
+    new_only: Annotated[bool, _option("--new-only", "Skip every output that exists, however it was made.")] = False,
+    max_unscored: Annotated[
+        float,
+        _option(
+            "--max-unscored", "Fail if a larger part of an input gets no prediction.", metavar="PART", min=0, max=1
+        ),
+    ] = 0.5,
+    summary: Annotated[
+        str | None, _option("--summary", "Write the model's identity and the counts here.", metavar="FILE.json")
+    ] = None,
+    cluster: Annotated[
+        str | None, _option("--cluster", "Run on the Dask scheduler at this address, or local.", metavar="ADDRESS")
+    ] = None,
+) -> None:
+    """Write rows with their predictions. Each output appears whole or not at all."""
+    from knnsql.batch.job import Job as Scoring
+    from knnsql.batch.settings import Settings
+
+    k = None if job.train else job.options.get("k")
+    settings = Settings(k, proba, neighbors, prefix, max_unscored, job.reading)
+    also_read = [path for path in (job.train, job.metrics) if path]
+    scoring = Scoring(inputs, output, settings, job.model, new_only, summary, cluster, also_read)
+    stopping.interrupters.append(scoring.stop)
+    con = job.connect()
+    with job.progress("Scoring") as update:
+        report = scoring.run(con, release=job.close, progress=update if sys.stderr.isatty() else None)
+    log.info("%s", _line(report, output))
+
+
+def _line(report: dict[str, Any], output: str) -> str:
+    details = [
+        (report["unscored"], "with no prediction"),
+        (sum(report["out_of_range"].values()), "values outside the examples' range"),
+        (sum(report["unseen_categories"].values()), "unseen categories"),
+        (report["skipped"], "outputs kept from an earlier run"),
+    ]
+    notes = "".join(f"; {words}: {count:,}" for count, words in details if count)
+    return (
+        f"Scored {counted(report['rows'], 'row')} into {output} in {report['seconds']:.1f} s "
+        f"(model {report['model']!r}, examples {report['examples_hash'][:12]}){notes}."
+    )
