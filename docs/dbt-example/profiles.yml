@@ -1,0 +1,9 @@
+bank:
+  target: local
+  outputs:
+    local:
+      type: duckdb
+      path: bank.duckdb
+      threads: 2
+      plugins:
+        - module: knnsql.dbt

@@ -1,0 +1,28 @@
+"""A dbt-duckdb plugin. List `module: knnsql.dbt` under `plugins` in a profile, and models can call knn functions."""
+
+from typing import Any
+
+from duckdb import DuckDBPyConnection
+
+from knnsql.cli.database import register_metrics
+from knnsql.errors import require
+from knnsql.functions import api
+
+require("dbt.adapters.duckdb", "dbt")
+
+from dbt.adapters.duckdb.plugins import BasePlugin  # noqa: E402
+
+
+class Plugin(BasePlugin):
+    """Registers knnsql on each cursor that dbt opens. Its one setting, `metrics`, names a Python file of metrics."""
+
+    def initialize(self, plugin_config: dict[str, Any]) -> None:
+        self._metrics = plugin_config.get("metrics")
+
+    def configure_connection(self, conn: DuckDBPyConnection) -> None:
+        api.register(conn)
+        if self._metrics:
+            register_metrics(conn, self._metrics)
+
+    def configure_cursor(self, cursor: DuckDBPyConnection) -> None:
+        api.register(cursor)
