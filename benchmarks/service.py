@@ -30,7 +30,7 @@ CLIENTS = 32
 LARGE = "SELECT id, knn_classify(a, b, c, d, 5) AS y FROM queries"
 ONE_ROW = "SELECT knn_classify(?, ?, ?, ?, 5, model := 'small')"
 # Each write relabels every example, so a result with two labels would have mixed two versions.
-VERSION = "SELECT DISTINCT knn_classify(range / 2, 3) FROM range(5000)"
+VERSION = "SELECT DISTINCT knn_classify(range / 50, 3) FROM range(5000)"
 
 Figures = list[tuple[str, str]]
 
@@ -101,7 +101,7 @@ def soak(folder: Path, shrink: float) -> Figures:
     """Any error or mixed version ends the benchmark. The server is killed while the writer is still at work."""
     path, duration = folder / "soak.duckdb", max(60 / shrink, 2)
     with knnsql.connect(str(path)) as con:
-        con.execute("CREATE TABLE examples AS SELECT range AS x, 0 AS version FROM range(2500)")
+        con.execute("CREATE TABLE examples AS SELECT range AS x, 0 AS version FROM range(100)")
         knnsql.fit(con, "versions", "examples", label="version")
     acknowledged, over, killed = [0], threading.Event(), threading.Event()
 
@@ -119,8 +119,9 @@ def soak(folder: Path, shrink: float) -> Figures:
     def write() -> None:
         try:
             with connect() as client, client.cursor() as cursor:
+                cursor.adbc_statement.set_sql_query("UPDATE examples SET version = version + 1")
                 while True:
-                    cursor.execute("UPDATE examples SET version = version + 1").fetchall()
+                    cursor.adbc_statement.execute_update()
                     acknowledged[0] += 1
         except dbapi.Error:
             if not killed.is_set():

@@ -97,6 +97,10 @@ def test_formats():
     assert [json.loads(line) for line in run("query", sql, "--format", "jsonl").stdout.splitlines()] == rows
 
 
+def test_printing_adds_no_table():
+    assert run("query", "CREATE TABLE t AS SELECT 1 AS a; FROM t; SHOW TABLES", *CSV).stdout == "a\n1\n\nname\nt\n"
+
+
 def test_a_table_in_a_pipe_is_whole_aligned_and_harmless():
     assert run("query", "FROM range(25000)").stdout.split()[2:] == [str(n) for n in range(25_000)]
     done = run("query", "FROM (VALUES ('日本', 1), (E'a\\nb' || chr(27), NULL)) t(a, b)")
@@ -174,8 +178,10 @@ def test_a_file_that_gets_wider_loads_nothing(bank, folder):
 
 def test_train_reads_a_database_and_leaves_it_alone(bank):
     before = bank.read_bytes()
-    done = run("query", CLASSIFY, "--train", "borrowers", "--label", "id", "--features", "age,income", "--k", 1, *DB)
-    assert done.stdout.split()[4::2] == ["101", "102"]
+    nearest = "SELECT id, prediction FROM knn_predict('applicants')"
+    options = "--label", "id", "--features", "age,income", "--k", 1, "--scale", "none"
+    done = run("query", nearest, "--train", "borrowers", *options, *DB)
+    assert done.stdout.split()[4:] == ["101", "2", "102", "4"]  # 2 ties with 3, and sorts first.
     assert "knnsql fit" in run("query", "DELETE FROM applicants", *TRAIN, *DB, status=1).stderr
     assert bank.read_bytes() == before
 
@@ -209,7 +215,9 @@ def test_metrics_from_a_file(folder):
         (["query", "CREATE TABLE t (a INT)", "-o", "out.csv", *DB], 1, "No statement gives rows"),
         (["query", CLASSIFY, *TRAIN, *TABLE, "-o", "./applicants.csv"], 1, "is an input"),
         (["query", "CREATE TABLE t AS SELECT 1; FROM t", "-o", "out.parqet", *DB], 1, "Did you mean '.parquet'"),
-        (["models", "--db", "borrowers.csv.duckdb"], 1, "no database"),
+        (["query", "BEGIN; CREATE TABLE t (a INT)", *DB], 1, "no COMMIT"),
+        (["models", "--db", "borrowers.csv"], 1, "not a valid DuckDB database"),
+        (["load", "applicants.csv", "--db", "borrowers.csv"], 1, "not a valid DuckDB database"),
         (["use", "risk", *DB], 1, "no database"),
         (["fit", "borrowers", "--label", "overdue", *DB], 1, "no database"),
         (["load", "absent.csv", *DB], 1, "absent.csv"),

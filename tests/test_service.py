@@ -148,6 +148,11 @@ def test_a_request_leaves_nothing_behind_for_the_next(server):
     assert server.rows(MAIN_QUERY) == [(101, "Yes"), (102, "No")]
 
 
+def test_a_result_that_cannot_stream_has_a_limit(server):
+    with pytest.raises(dbapi.Error, match="over 64 MiB"):
+        server.rows("SELECT 1; FROM range(1000000000000)")
+
+
 def test_ingest_modes(server, cursor):
     name = 'odd "name"; Я'
 
@@ -176,9 +181,9 @@ def test_the_log_has_one_line_for_each_query_and_no_token(server):
 
 def test_many_clients_beside_a_writer_see_whole_versions(server):
     # Each UPDATE relabels every example, so a result with two labels would have mixed two versions.
-    server.rows("CREATE TABLE versions AS SELECT range AS x, 0 AS version FROM range(500)")
+    server.rows("CREATE TABLE versions AS SELECT range AS x, 0 AS version FROM range(100)")
     server.rows("CALL knn_fit('versions', 'versions', label := 'version')")
-    question = "SELECT DISTINCT knn_classify(range / 10, 3, model := 'versions') FROM range(5000)"
+    question = "SELECT DISTINCT knn_classify(range / 50, 3, model := 'versions') FROM range(5000)"
     acknowledged, finished = [0], threading.Event()
 
     def read(_):
@@ -210,12 +215,12 @@ def test_every_acknowledged_write_outlives_the_server(tmp_path, stop, status):
         server.rows("CREATE TABLE log (n BIGINT)")
 
         def write():
-            with pytest.raises(dbapi.Error), server.connect() as con, con.cursor() as cursor:
+            with pytest.raises(dbapi.Error), server.connect() as con, con.cursor() as cursor, con.cursor() as bulk:
                 for n in range(100_000):
                     if n % 2:
-                        cursor.adbc_ingest("log", pa.table({"n": [n]}), "append")
+                        bulk.adbc_ingest("log", pa.table({"n": [n]}), "append")
                     else:
-                        cursor.execute("INSERT INTO log VALUES (?)", (n,))
+                        cursor.executescript(f"INSERT INTO log VALUES ({n})")
                     acknowledged.append(n)
 
         writer = pool.submit(write)

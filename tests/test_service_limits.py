@@ -233,7 +233,13 @@ def test_a_client_that_dies_leaves_nothing_running_or_half_written(writer, actio
 def test_sigterm_stops_running_queries_and_frees_the_file(tmp_path):
     with serving(make_bank(tmp_path / "bank.duckdb"), "--write") as server, ThreadPoolExecutor(1) as pool:
         server.rows("INSERT INTO applicants VALUES (103, 1, 1)")
-        running = pool.submit(server.rows, ENDLESS)
+
+        def endless():
+            with server.connect() as con, con.cursor() as cursor:
+                cursor.adbc_statement.set_sql_query(ENDLESS)
+                cursor.adbc_statement.execute_query()
+
+        running = pool.submit(endless)
         time.sleep(0.5)
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(10) == 0

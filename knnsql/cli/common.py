@@ -75,9 +75,10 @@ class Job:
         if self.metrics:
             database.register_metrics(con, self.metrics)
         if self.train:
-            if self.db:
-                database.attach(con, self.db, self.wait)
-            api.fit(con, self.model or TRAINED, self.train, reading=self.reading, **self.options)
+            source = database.attach(con, self.db, self.wait, self.train) if self.db else self.train
+            api.fit(con, self.model or TRAINED, source, reading=self.reading, **self.options)
+        elif self.model:
+            database.prefer(con, self.model)
         return con
 
     def interrupt(self) -> None:
@@ -95,12 +96,10 @@ class Job:
 
     def show(self, result: "DuckDBPyRelation | Any") -> None:
         """Print a relation or an Arrow table as --format says, or write it to -o."""
-        from knnsql.store import outputs
-
         assert self._con is not None
         relation = result if hasattr(result, "sql_query") else self._con.from_arrow(result)
         if self.output:
-            rows = outputs.write(self._con, relation, self.output)
+            rows = printing.write(self._con, relation, self.output)
             log.info("Wrote %s to %s.", printing.counted(rows, "row"), self.output)
         else:
             printing.show(self._con, relation, self.format)

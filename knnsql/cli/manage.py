@@ -27,18 +27,19 @@ def load(
     """
     import duckdb
 
-    from knnsql.store import files, tables
+    from knnsql.store import files, loading, tables
 
     table = table or flags.name_from(paths[0])
     if append and job.db and os.path.exists(job.db):
         con = job.connect(write=True)
-        select = files.select(con, paths, job.reading, tables.kinds(con, table))
+        select = tables.select_to_append(con, table, paths, job.reading)
     else:
         # Looked at before the database is opened, so that a bad file neither makes one nor holds its lock.
         with duckdb.connect() as scratch:
             select = files.select(scratch, paths, job.reading)
         con = job.connect(write=True, create=True)
-    rows = tables.load(con, table, select, append)
+    with loading.transaction(con):
+        rows = tables.load(con, table, select, append)
     log.info("Loaded %s into %s.", printing.counted(rows, "row"), table)
 
 
@@ -89,7 +90,7 @@ def models(job: Job) -> None:
 @command("knnsql use risk --db bank.duckdb")
 def use(job: Job, name: ModelName) -> None:
     """Make a model the default."""
-    job.connect(write=True).execute(f"CALL knn_use({literal(name)})").fetchall()
+    [(name,)] = job.connect(write=True).execute(f"CALL knn_use({literal(name)})").fetchall()
     log.info("The default model is now %s.", name)
 
 

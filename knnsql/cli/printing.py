@@ -63,6 +63,17 @@ def show(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", form: str) -> 
     sys.stdout.flush()
 
 
+def write(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", path: str) -> int:
+    """Write a result to a file. The writer works through a temporary view, which no list of tables should show."""
+    from knnsql.store import outputs
+
+    if re.search(r"(?i)\b(show\s|information_schema\.|duckdb_(views|columns)\b)", relation.sql_query()):
+        relation = relation.materialize()
+    rows = outputs.write(con, relation, path)
+    con.execute("DROP VIEW IF EXISTS temp.main.knnsql_output")
+    return rows
+
+
 def show_facts(facts: Mapping[str, object]) -> None:
     """Print names and values, one pair to a line, leaving out what is empty."""
     width = max(map(len, facts))
@@ -78,21 +89,19 @@ def _show_as_file(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", exten
     """The very bytes that -o would write, and none of them if the query fails halfway."""
     import tempfile
 
-    from knnsql.store import outputs
-
     with tempfile.TemporaryDirectory(prefix="knnsql-") as folder:
         path = f"{folder}/result.{extension}"
-        outputs.write(con, relation, path)
+        write(con, relation, path)
         with open(path, "rb") as result:
             shutil.copyfileobj(result, sys.stdout.buffer)
 
 
 def _show_whole_table(relation: "DuckDBPyRelation") -> None:
     """DuckDB's own table stops at 10,000 rows, so a pipe or a file gets this one."""
-    from knnsql.store.tables import NUMBER_TYPES
+    from knnsql.store.loading import NUMBERS
 
     names = [plain(name) for name in relation.columns]
-    right = [bool(re.fullmatch(NUMBER_TYPES, str(kind))) for kind in relation.types]
+    right = [kind.id in NUMBERS for kind in relation.types]
     texts = relation.project(", ".join(f"coalesce(#{place + 1}::VARCHAR, 'NULL')" for place in range(len(names))))
     rows = ([plain(cell) for cell in row] for row in texts.iter_rows())
     first = list(islice(rows, ROWS_THAT_SET_WIDTHS))

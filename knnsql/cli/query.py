@@ -46,6 +46,8 @@ def query(
             raise Error(f"No statement gives rows to write to {job.output}. End with a SELECT, or leave out -o.")
         _check_output(job.output, [job.train or "", *(_named(entry)[1] for entry in table or [])])
     writes = not all(map(statements.only_reads, script))
+    if writes and statements.leaves_open(script):
+        raise Error("The SQL has a BEGIN with no COMMIT, so its changes would be lost. End it with COMMIT or ROLLBACK.")
     con = job.connect(write=writes, create=writes, memory=True)
     name_tables(job, con, table)
     run_script(job, con, script)

@@ -64,7 +64,7 @@ def serve(
         done.wait()
         status = 0 if heard[0] == signal.SIGTERM else 130
         ended = server.stop()
-        log.info("Stopped.")
+        log.info("The server has stopped.")
         if not ended:
             os._exit(status)  # A client has stopped reading. All that was acknowledged is in the write-ahead log.
         job.close()

@@ -27,15 +27,12 @@ def check(script: list[Statement], write: bool) -> None:
     """Refuse a request, before any of it runs, if one of its statements is not allowed."""
     if not script:
         raise Error("The request holds no SQL statement.")
-    is_open = False
     for statement in script:
         words = statements.words(statement.query)
         _check_reach(statement, words)
         if not write:
             _check_reading(statement, words)
-        if statement.type == StatementType.TRANSACTION:
-            is_open = words[0] in ("begin", "start")
-    if is_open:
+    if statements.leaves_open(script):
         raise Refused("Each request commits by itself. Send BEGIN, the statements and COMMIT together, as one request.")
     if words[0] == "create" and statements.only_reads(script[-1]):
         raise Refused("A temporary object lasts for one request. Send it together with the query that uses it.")

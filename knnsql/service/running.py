@@ -103,7 +103,7 @@ def ingest(call: Call, command: Any, rows: pa.RecordBatchReader) -> None:
             cursor.execute(f"DROP TABLE {identifier(schema, existing)}")
         elif existing is not None and command.definition.if_exists != _APPEND:
             raise Error(f"There is already a table {existing!r}. Use the mode append or replace, or another name.")
-        call.rows = tables.load_in_transaction(cursor, command.table, "FROM knn__ingest", True, schema)
+        call.rows = tables.load(cursor, command.table, "FROM knn__ingest", True, schema)
     cursor.unregister("knn__ingest")
 
 

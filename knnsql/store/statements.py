@@ -59,6 +59,12 @@ def only_reads(statement: Statement) -> bool:
     return kind in _LEAVING_THE_DATABASE_ALONE or is_pivot(statement)
 
 
+def leaves_open(script: list[Statement]) -> bool:
+    """Whether a script begins a transaction and never ends it."""
+    firsts = [words(statement.query)[0] for statement in script if statement.type == StatementType.TRANSACTION]
+    return firsts[-1:] in (["begin"], ["start"])
+
+
 def gives_rows(statement: Statement) -> bool:
     """Whether the result is one that a user asked to see, and not a mere count of changed rows."""
     found = words(statement.query)

@@ -1,34 +1,23 @@
 """Putting rows into a table, all or none of them, with no value bent to the table's types."""
 
 import logging
-import re
 
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, listed
 from knnsql.model.names import find, resolve
+from knnsql.store import files
+from knnsql.store.loading import NUMBERS
 from knnsql.store.quoting import identifier, literal
+from knnsql.store.sources import column_types
 
-NUMBER_TYPES = r"U?(TINYINT|SMALLINT|INTEGER|BIGINT|HUGEINT)|FLOAT|DOUBLE|DECIMAL\(.*\)"
-
-_KINDS = {"number": NUMBER_TYPES, "date": r"DATE|TIMESTAMP\w*", "boolean": "BOOLEAN", "text": r"VARCHAR|ENUM\(.*\)"}
+_KINDS = dict.fromkeys(NUMBERS, "number") | dict.fromkeys(["date", "timestamp"], "date")
+_KINDS |= {"boolean": "boolean", "varchar": "text", "enum": "text"}
 _STAGED = "temp.main.knn__incoming"
 
 
 def load(con: DuckDBPyConnection, table: str, select: str, append: bool, schema: str | None = None) -> int:
-    """Make a table from a SELECT statement, or with `append` add to one that exists. Returns the number of rows."""
-    con.begin()
-    try:
-        rows = load_in_transaction(con, table, select, append, schema)
-    except BaseException:
-        con.rollback()
-        raise
-    con.commit()
-    return rows
-
-
-def load_in_transaction(con: DuckDBPyConnection, table: str, select: str, append: bool, schema: str | None) -> int:
-    """`load`, for a caller that has begun a transaction."""
+    """Make a table from a SELECT, or with `append` add to one, in the caller's transaction. Returns the row count."""
     existing = stored_name(con, table, schema)
     if existing is None:
         return int(con.execute(f"CREATE TABLE {identifier(schema, table)} AS {select}").fetchall()[0][0])
@@ -37,11 +26,11 @@ def load_in_transaction(con: DuckDBPyConnection, table: str, select: str, append
 
     target = identifier(schema, existing)
     con.execute(f"CREATE TEMP TABLE {_STAGED} AS {select}")
-    incoming, stored = _types(con, _STAGED), _types(con, target)
+    incoming, stored = column_types(con, f"FROM {_STAGED}"), column_types(con, f"FROM {target}")
     columns = {name: resolve("column", name, stored, f"the table {existing!r}") for name in incoming}
     for name, column in columns.items():
         if incoming[name] != stored[column]:
-            _make_room(con, target, column, stored[column], name, incoming[name])
+            _make_room(con, target, column, str(stored[column]), name, str(incoming[name]))
     if absent := [column for column in stored if column not in columns.values()]:
         logging.getLogger("knnsql").warning("The new rows have no %s, so they get the default or NULL.", listed(absent))
     names = ", ".join(map(identifier, columns.values()))
@@ -59,17 +48,32 @@ def stored_name(con: DuckDBPyConnection, table: str, schema: str | None = None) 
     return find(table, [name for (name,) in names])
 
 
-def kinds(con: DuckDBPyConnection, table: str) -> dict[str, str] | None:
-    """The columns of a table, if it exists, as the file reader's `wanted`: 1.50 bound for a text column stays text."""
+def select_to_append(con: DuckDBPyConnection, table: str, paths: list[str], reading: files.ReadOptions) -> str:
+    """A SELECT that reads files as the table's columns ask: 1.50 bound for a text column stays 1.50."""
     existing = stored_name(con, table)
-    if existing is None:
-        return None
-    types = _types(con, identifier(existing)).items()
-    return {name: kind for name, type_ in types for kind, pattern in _KINDS.items() if re.fullmatch(pattern, type_)}
+    types = column_types(con, f"FROM {identifier(existing)}") if existing else {}
+    wanted = {name: _KINDS[kind.id] for name, kind in types.items() if kind.id in _KINDS}
+    if numbers := [name for name, kind in wanted.items() if kind == "number"]:
+        # Where a number is wanted, the reader takes 0042 for 42.
+        as_text = files.select(con, paths, reading, dict.fromkeys(wanted, "text"))
+        for name in column_types(con, as_text):
+            if column := find(name, numbers):
+                text = f"{identifier(name)}::VARCHAR"
+                query = f"SELECT {text} FROM ({as_text}) WHERE regexp_matches({text}, '^0[0-9]') LIMIT 1"
+                for (value,) in con.execute(query).fetchall():
+                    raise _misfit(identifier(existing), column, str(types[column]), value, "VARCHAR")
+    try:
+        return files.select(con, paths, reading, wanted)
+    except Error as error:
+        raise Error(str(error).replace("the model needs", f"the table {table!r} needs")) from error
 
 
-def _types(con: DuckDBPyConnection, table: str) -> dict[str, str]:
-    return {name: kind for name, kind, *_ in con.execute(f"DESCRIBE {table}").fetchall()}
+def _misfit(table: str, column: str, kind: str, value: str, new_kind: str) -> Error:
+    return Error(
+        f"The column {column!r} of {table} is {kind}, which would change or reject the new value {value!r}. "
+        "Nothing was loaded. Correct the value, or change the column with "
+        f"ALTER TABLE {table} ALTER {identifier(column)} TYPE {new_kind}."
+    )
 
 
 def _make_room(con: DuckDBPyConnection, table: str, column: str, kind: str, name: str, new_kind: str) -> None:
@@ -79,11 +83,7 @@ def _make_room(con: DuckDBPyConnection, table: str, column: str, kind: str, name
         return
     widening = (kind, new_kind) in {("BIGINT", "DOUBLE"), ("DATE", "TIMESTAMP")}
     if not widening or _first_bent(con, table, column, kind, new_kind) is not None:
-        raise Error(
-            f"The column {column!r} of {table} is {kind}, which would change or reject the new value {bent!r}. "
-            "Nothing was loaded. Correct the value, or change the column with "
-            f"ALTER TABLE {table} ALTER {identifier(column)} TYPE {new_kind}."
-        )
+        raise _misfit(table, column, kind, bent, new_kind)
     con.execute(f"ALTER TABLE {table} ALTER {identifier(column)} TYPE {new_kind}")
     logging.getLogger("knnsql").warning("The column %r is now %s, to hold %s.", column, new_kind, bent)
 
