@@ -4,9 +4,9 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection
 
-from knnsql.cli.database import register_metrics
 from knnsql.errors import require
 from knnsql.functions import api
+from knnsql.functions.metric_files import register_metrics
 
 require("dbt.adapters.duckdb", "dbt")
 

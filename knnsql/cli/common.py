@@ -57,6 +57,7 @@ class Job:
         """
         from knnsql.cli import database
         from knnsql.functions import api
+        from knnsql.functions.metric_files import register_metrics
 
         if self.train and self.db == os.environ.get("KNNSQL_DB") and not os.path.exists(self.db or ""):
             self.db = None
@@ -73,7 +74,7 @@ class Job:
         stopping.interrupters.append(self.interrupt)
         api.session_of(con).reading = self.reading
         if self.metrics:
-            database.register_metrics(con, self.metrics)
+            register_metrics(con, self.metrics)
         if self.train:
             source = database.attach(con, self.db, self.wait, self.train) if self.db else self.train
             api.fit(con, self.model or TRAINED, source, reading=self.reading, **self.options)

@@ -1,9 +1,7 @@
-"""Opening a database for a command: waiting for its lock, and registering a file's metrics."""
+"""Opening a database for a command: waiting for its lock, and choosing the model."""
 
-import inspect
 import logging
 import os
-import runpy
 import time
 import weakref
 from collections.abc import Callable
@@ -80,21 +78,3 @@ def _when_unlocked(path: str, wait: float, attempt: Callable[[], Result]) -> Res
             logging.getLogger("knnsql").info("%s is locked by another process. Waiting up to %g seconds.", path, wait)
             told = True
         time.sleep(0.05)
-
-
-def register_metrics(con: DuckDBPyConnection, path: str) -> None:
-    """Run a Python file, and register under its own name each public function that it defines or lists in __all__."""
-    try:
-        names = runpy.run_path(path, run_name="knnsql_metrics")
-    except Exception as error:
-        raise Error(f"--metrics {path} could not be run. {type(error).__name__}: {error}") from error
-    defined = [
-        name
-        for name, value in names.items()
-        if callable(value) and not inspect.isclass(value) and getattr(value, "__module__", None) == "knnsql_metrics"
-    ]
-    metrics = names.get("__all__", [name for name in defined if not name.startswith("_")])
-    if not metrics:
-        raise Error(f"--metrics {path} defines no function. Write each metric as def NAME(queries, examples).")
-    for name in metrics:
-        api.register_metric(con, name, names[name])
