@@ -121,6 +121,21 @@ def test_text_formats(con):
     assert sheet["B2"].data_type == "s"
 
 
+def test_csv_to_csv_keeps_the_spelling_of_other_columns(con):
+    Path("in.csv").write_text("x,price,stock,day\n2,1.10,NA,31.01.2024\n4,3,7,\n")
+    knnsql.score(con, "in.csv", "out.csv")
+    assert Path("out.csv").read_text().split()[1:] == ["2,1.10,NA,31.01.2024,a,1.0,2.0", "4,3,7,,b,1.0,4.0"]
+
+
+@pytest.mark.parametrize("type_", ["DATE", "UUID", "BOOLEAN", "DECIMAL(4,1)", "TINYINT"])
+def test_the_prediction_has_the_type_of_the_label(con, type_):
+    value = {"DATE": "2024-01-02", "UUID": "0" * 32}.get(type_, "1")
+    con.execute(f"CREATE TABLE t AS SELECT 1 AS x, '{value}'::{type_} AS y")
+    knnsql.fit(con, "typed", "t", label="y", k=1, task="classify")
+    knnsql.score(con, "t", "out.parquet", model="typed", neighbors=True)
+    assert con.sql("SELECT typeof(prediction), prediction = y FROM 'out.parquet'").fetchall() == [(type_, True)]
+
+
 def test_hive_folders_are_mirrored(con):
     save_parquet("in/day=2025-03-01/x=2/part.parquet", n=[1])
     save_parquet("in/day=2025-03-02/x=4/part.parquet", n=[2])

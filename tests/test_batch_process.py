@@ -4,13 +4,12 @@ import os
 import resource
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import duckdb
 import pyarrow.parquet as pq
 import pytest
-from scoring import EXAMPLES, TRAIN, files_in, nearest, run, save_folder, start, wait_for
+from scoring import EXAMPLES, KNNSQL, TRAIN, files_in, nearest, run, save_folder, start, wait_for
 
 ROWS = 3_000_000
 
@@ -144,7 +143,7 @@ def test_the_examples_are_not_overwritten():
 
 def test_a_terminal_gets_a_progress_bar():
     save_folder(2, 10)
-    command = [str(Path(sys.executable).with_name("knnsql")), "score", "in", *TRAIN, "-o", "out/"]
+    command = [KNNSQL, "score", "in", *TRAIN, "-o", "out/"]
     screen, terminal = os.openpty()
     done = subprocess.run(command, stderr=terminal, env={**os.environ, "TERM": "xterm"}, timeout=60)
     shown = os.read(screen, 65_536).decode()

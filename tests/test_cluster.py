@@ -116,6 +116,17 @@ def test_a_scheduler_that_does_not_answer(con, monkeypatch):
     assert files_in(".") == ["train.csv"]
 
 
+def test_a_cluster_that_goes_away_ends_the_job(con):
+    save_folder(20, 50_000)
+    with ThreadPoolExecutor() as pool:
+        with cluster._local_cluster(1) as local:
+            job = pool.submit(knnsql.score, con, "in", "out/", cluster=local.scheduler_address)
+            wait_for(lambda: job.done() or os.path.exists("out/00.parquet"))
+        with pytest.raises(knnsql.Error, match="The cluster was lost"):
+            job.result(60)
+    assert all(len(pq.read_table(path)) == 50_000 for path in Path("out").glob("*.parquet"))
+
+
 def test_a_local_cluster_stays_on_loopback(con, watched):
     values = save_folder(2, 10)
     done = run("score", "in", *TRAIN, "-o", "out/", "--cluster", "local", env=watched)

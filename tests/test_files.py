@@ -1,5 +1,6 @@
 """Files as people save them give the rows of the clean file, or a message that names the cause."""
 
+import csv
 import datetime
 import gzip
 import json
@@ -130,6 +131,34 @@ def test_text_stays_as_it_is(values):
     assert column(*values) == values
 
 
+@pytest.mark.parametrize("seed", range(25))
+def test_awkward_text_comes_back_as_the_csv_module_wrote_it(seed):
+    generator = random.Random(seed)
+
+    def word():
+        return (
+            "w" + "".join(generator.choices(['"', ",", ";", "\t", "\n", "\r\n", "'", "\\", "é", " ", "#"], k=3)) + "w"
+        )
+
+    width = generator.randint(2, 4)
+    names = [generator.choice(["name", "two\nlines", "a, b"]) + str(i) for i in range(width)]
+    table = [tuple(word() for _ in names) for _ in range(generator.choice([1, 3, 100]))]
+    with open("f.csv", "w", newline="", encoding="utf-8") as file:
+        ending = generator.choice(["\n", "\r\n"])
+        csv.writer(file, delimiter=generator.choice(",;\t"), lineterminator=ending).writerows([names, *table])
+    found = relation("f.csv")
+    assert (found.columns, found.fetchall()) == (names, table)
+
+
+def test_a_wide_file_and_many_partitions():
+    names = ",".join(f"p{i}" for i in range(1000))
+    assert rows(f"{names}\n{names.replace('p', '')}\n") == [tuple(range(1000))]
+    for i in range(100):
+        os.makedirs(f"in/n={i}")
+        pq.write_table(pa.table({"x": [i]}), f"in/n={i}/part.parquet")
+    assert relation("in").fetchall() == [(i, i) for i in sorted(range(100), key=str)]
+
+
 def test_whole_numbers_keep_every_digit():
     assert column("9007199254740993", "-9223372036854775807") == [9007199254740993, -9223372036854775807]
 
@@ -220,6 +249,10 @@ def test_header_line_and_delimiter():
     assert rows("1,2\n3,4\n", header_line="0") == [(1, 2), (3, 4)]
     assert rows(",money,\nid,in,out\n1,2,3\n", header_line="2") == [(1, 2, 3)]
     assert rows("x\n1,5\n2,5\n", delimiter=";") == [(1.5,), (2.5,)]
+
+
+def test_an_unnamed_index_is_no_title():
+    assert rows(",label\na,cat\nb,dog\n") == [("a", "cat"), ("b", "dog")]
 
 
 def test_an_empty_line_in_a_single_column_is_a_missing_value():

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -81,6 +82,7 @@ class ClusterEngine(Engine):
         self.client, self.job = client, f"knnsql-{os.urandom(8).hex()}"
         self.threads = sum(client.nthreads().values())
         self.width = 2 * self.threads
+        self.is_lost = False
         self.in_pieces = outputs < self.threads
 
     def make(self, output: Output) -> Counts:
@@ -100,26 +102,37 @@ class _Task:
 
     def __init__(self, engine: ClusterEngine, output: Output, function: Any, *arguments: Any) -> None:
         self.engine, self.output = engine, output
-        self.future = engine.client.submit(
-            partial(function, engine.job, output, *arguments), key=f"knnsql-{os.urandom(8).hex()}"
-        )
+        with self._minding_cluster():
+            call = partial(function, engine.job, output, *arguments)
+            self.future = engine.client.submit(call, key=f"knnsql-{os.urandom(8).hex()}")
 
     def cancel(self) -> None:
         self.future.release()
 
     def result(self) -> Any:
+        looked = time.monotonic()
         while True:
-            self.engine.workers.check()
-            try:
-                return self.future.result(timeout=0.5)
-            except TimeoutError:
-                continue
-            except distributed.KilledWorker:
-                raise Error(
-                    f"Every worker that tried to make {self.output.name} died. Give them more memory."
-                ) from None
-            except (CancelledError, OSError) as error:
-                raise Error(f"The cluster was lost while it made {self.output.name}: {error}") from error
+            with self._minding_cluster():
+                with suppress(TimeoutError):
+                    return self.future.result(timeout=0.5)
+                if time.monotonic() > looked + WORKER_SECONDS:
+                    self.engine.client.wait_for_workers(1, timeout=WORKER_SECONDS)
+                    looked = time.monotonic()
+
+    @contextmanager
+    def _minding_cluster(self) -> Iterator[None]:
+        """Once the scheduler or the last worker has gone, every task that is left fails at once."""
+        self.engine.workers.check()
+        lost = Error(f"The cluster was lost before {self.output.name} was made. Start it again, and rerun the job.")
+        if self.engine.is_lost or self.engine.client.status != "running":
+            raise lost
+        try:
+            yield
+        except distributed.KilledWorker:
+            raise Error(f"Every worker that tried to make {self.output.name} died. Give them more memory.") from None
+        except (CancelledError, OSError, distributed.client.ClosedClientError) as error:
+            self.engine.is_lost = True
+            raise lost from error
 
 
 def _pieces(reading: Reading, layout: Layout) -> list[Piece]:

@@ -45,7 +45,7 @@ class Engine:
     def __init__(self, scorer: Scorer, workers: Workers, zone: str) -> None:
         self.scorer, self.workers, self.zone = scorer, workers, zone
         self.on_rows: Callable[[Output, int], None] = lambda output, rows: None
-        self.width = workers.threads  # Outputs that are worth making at once.
+        self.width = workers.threads + 1  # Outputs to make at once. One is often waiting for the disk.
         # The cache would keep every input in memory.
         config: Any = {"threads": workers.threads, "enable_external_file_cache": False, "temp_directory": ""}
         self._database = duckdb.connect(config=config)
@@ -152,7 +152,7 @@ class Engine:
     def _read(self, con: duckdb.DuckDBPyConnection, file: File) -> Reading:
         """Each file must have the features itself: beside others, it would get NULLs for those that it lacks."""
         self.workers.check()
-        reading = read(con, file, self.scorer.settings.reading, self.scorer.wanted)
+        reading = read(con, file, self.scorer.settings.reading, self.scorer.wanted, self.scorer.for_csv)
         self.scorer.check_columns(file.name, [*reading.columns, *partition_columns(file, None)])
         return reading
 
@@ -161,7 +161,8 @@ class Engine:
         if None in layout.values():
             united = con.sql(unite(readings, self.scorer.wanted))
             layout = dict(zip(layout, map(str, united.types), strict=True))
-        return layout
+        # A VARIANT would not come back from Arrow as it went in.
+        return {name: "JSON" if type_ == "VARIANT" else type_ for name, type_ in layout.items()}
 
     def _state(self, file: File) -> dict[str, object]:
         with blaming(file):

@@ -59,7 +59,7 @@ def _table(con: duckdb.DuckDBPyConnection, names: list[str]) -> duckdb.DuckDBPyR
     except (duckdb.CatalogException, duckdb.BinderException) as error:
         if os.path.exists(os.path.expanduser(names[0])) or set(names[0]) & set("?["):
             return None
-        cause = " ".join(str(error).splitlines()[:2])
+        cause = str(error).splitlines()[0]
         raise Error(f"{names[0]} is no file or folder, and cannot be read as a table. {cause}") from None
     except duckdb.Error as error:
         raise Error(f"Cannot read {names[0]}: {words_of(error)}") from error

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -88,7 +88,7 @@ class Job:
         written = [each.name for each in outputs] + ([self.summary] if self.summary else [])
         refuse_overlap(written, [*inputs.names, *databases, *self.also_read])
         [(threads, zone)] = con.sql("SELECT current_setting('threads'), current_setting('TimeZone')").fetchall()
-        scorer = Scorer(con, api.snapshot(con, self.model), self.settings)
+        scorer = Scorer(con, api.snapshot(con, self.model), self.settings, outputs[0].path.lower().endswith(".csv"))
 
         with claimed(output, outputs):
             outputs = inputs.saved(outputs)
@@ -135,9 +135,10 @@ class Job:
         # This thread only waits, so Ctrl-C reaches it at once.
         with ThreadPoolExecutor(engine.width, thread_name_prefix="knnsql-output") as pool:
             try:
-                return list(pool.map(settle, outputs))
+                return [_awaited(future) for future in [pool.submit(settle, output) for output in outputs]]
             except BaseException:
                 engine.stop()
+                pool.shutdown(wait=False, cancel_futures=True)
                 raise
 
     def _can_stay(self, engine: Engine, output: Output) -> bool:
@@ -153,6 +154,13 @@ class Job:
             now = {**engine.describe(), **state_of(file)}
         then = {**earlier, **earlier["inputs"][0]} if earlier else {}
         return all(then.get(key) == value for key, value in now.items())
+
+
+def _awaited(future: Future[dict[str, Any]]) -> dict[str, Any]:
+    """In short waits: once Polars is imported, Ctrl-C no longer ends an endless one."""
+    while not future.done():
+        wait([future], timeout=0.1)
+    return future.result()
 
 
 def _totals(results: list[dict[str, Any]]) -> dict[str, Any]:

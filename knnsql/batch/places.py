@@ -27,6 +27,8 @@ def is_folder(output: str) -> bool:
 
 def place(files: list[File], output: str) -> list[Output]:
     """One output for all the files or, in a folder, one for each under its path below their common folder."""
+    if output in ("", "-"):
+        raise Error(f"The output is {output!r}, but it must be a file or a folder. To print rows, use knnsql query.")
     if not is_folder(output):
         extension_of(output)
         return [Output(output, os.path.abspath(output), tuple(files))]

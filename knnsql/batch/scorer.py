@@ -28,8 +28,8 @@ BATCH_ROWS, BATCH_VALUES = 1 << 18, 1 << 22
 class Scorer:
     """It can be pickled, and the copy builds its own index."""
 
-    def __init__(self, con: DuckDBPyConnection, model: Model, settings: Settings) -> None:
-        self.model, self.settings = model, settings
+    def __init__(self, con: DuckDBPyConnection, model: Model, settings: Settings, for_csv: bool) -> None:
+        self.model, self.settings, self.for_csv = model, settings, for_csv
         self.task: Listing = "classify" if model.options.task == "classify" else "regress"
         self.ks = model.ks(settings.k)
         self.wanted = wanted_features(model.definition, dict(model.types))

@@ -16,8 +16,9 @@ from knnsql.store.quoting import identifier
 KEY = "knnsql"
 """The key of the Parquet metadata that says how a file was made."""
 
+_GROUP_BYTES = 1 << 22
 # Arrow's Parquet writer is the faster, but would refuse these types or write them as others.
-_NOT_IN_ARROW = r"\b(UUID|JSON|INTERVAL|UNION|VARIANT|GEOMETRY|TIME WITH TIME ZONE)\b"
+_NOT_IN_ARROW = r"\b(UUID|JSON|INTERVAL|UNION|GEOMETRY|TIME WITH TIME ZONE)\b"
 
 
 def write_batches(
@@ -53,12 +54,25 @@ def record_in(path: str) -> dict[str, Any] | None:
         return None
 
 
+def _row_groups(batches: Iterator[pa.Table]) -> Iterator[list[pa.Table]]:
+    """The batches of many small inputs go together, since tiny row groups make a file slow to read."""
+    group, size = [], 0
+    for batch in batches:
+        group.append(batch)
+        size += batch.nbytes
+        if size >= _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
 def _write_parquet(batches: Iterator[pa.Table], schema: pa.Schema, path: str, record: Callable[[], Any]) -> None:
     # Looking for repeats among measurements costs more than the rest of writing them, and seldom finds any.
     repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
     with pq.ParquetWriter(path, schema, use_dictionary=repeating, store_schema=False) as writer:
-        for batch in batches:
-            writer.write_table(batch)
+        for group in _row_groups(batches):
+            writer.write_table(pa.concat_tables(group))
         writer.add_key_value_metadata({KEY: json.dumps(record())})
 
 

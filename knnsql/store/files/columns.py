@@ -51,8 +51,10 @@ class Typing:
         self.marks = _marks(shape for seen in numeric for shape in seen)
 
     def column(self, i: int, wanted: str | None) -> Column:
-        """`wanted` is what the caller knows: "number", "date", "boolean", "text", "unused", or None for nothing."""
+        """`wanted` is what the caller knows: a kind that a model needs, "unused", "verbatim", or None for nothing."""
         seen, raw = self.shapes[i], f"c{i}"
+        if wanted == "verbatim":
+            return Column("VARCHAR", raw, raw)
         cell = trimmed(raw) if any(each.padded for each in seen.values()) else raw
         text = raw if wanted == "unused" else cell
         if self.cells.is_grid and "blank" in seen:

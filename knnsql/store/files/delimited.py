@@ -58,7 +58,8 @@ def open_delimited(con: "DuckDBPyConnection", file: File, options: ReadOptions) 
         rows=lambda: _of_width(records(), width, file.name, options),
         delimiter=delimiter,
     )
-    is_plain = header_line == 1 and is_utf8(options) and not options.ragged
+    # DuckDB takes the first line break for the file's line end, even one inside a quoted name, and then finds no rows.
+    is_plain = header_line == 1 and lines[0].count('"') % 2 == 0 and is_utf8(options) and not options.ragged
     return cells if is_plain else through_python(con, cells)
 
 
@@ -93,11 +94,11 @@ def _head(lines: list[str], delimiter: str) -> list[Row]:
 
 
 def _delimiter(lines: list[str]) -> str:
-    """The character that gives the most rows one width. Commas also stand in numbers and prose, so they lose a draw."""
+    """The character that best gives the rows one width. Commas also stand in numbers and prose, so they lose a draw."""
 
-    def agreement(delimiter: str) -> int:
-        widths = Counter(len(row) for _, row in _head(lines, delimiter) if len(row) > 1)
-        return max(widths.values(), default=0)
+    def agreement(delimiter: str) -> float:
+        widths = Counter(len(row) for _, row in _head(lines, delimiter) if row)
+        return max((count / widths.total() for width, count in widths.items() if width > 1), default=0)
 
     best = max("\t;,|", key=agreement)
     return best if agreement(best) else ","

@@ -62,6 +62,8 @@ def _is_data(row: list[str]) -> bool:
 
 def _after_titles(rows: list[Row]) -> int:
     """A title is a lone piece of text above a wider table. ',x' is no title: pandas leaves its index unnamed."""
+    if len(rows[0][1]) == 2 and not rows[0][1][0]:
+        return 0
     for i, (_, row) in enumerate(rows):
         if len(filled(row)) > 1 or _numbers(row):
             is_table = len(filled(row)) > 1 and not _is_data(row) and any(len(row) > 1 for _, row in rows[i + 1 :])

@@ -55,9 +55,16 @@ def blaming(file: File) -> Iterator[None]:
 
 
 def read(
-    con: duckdb.DuckDBPyConnection, file: File, options: ReadOptions, wanted: Mapping[str, str] | None = None
+    con: duckdb.DuckDBPyConnection,
+    file: File,
+    options: ReadOptions,
+    wanted: Mapping[str, str] | None = None,
+    for_csv: bool = False,
 ) -> Reading:
-    """Look at every cell of a file and settle its columns. `wanted` is as for `select`."""
+    """Look at every cell of a file and settle its columns. `wanted` is as for `select`.
+
+    With `for_csv`, the other columns of a comma-separated file stay as they are spelled, to be written out again.
+    """
     with blaming(file):
         cells, shapes = _counted(con, _OPENERS[file.format](con, file, options))
         condition = ""
@@ -67,10 +74,11 @@ def read(
 
         kinds = kinds_of(wanted)
         typing = Typing(con, cells, shapes, options)
+        others = None if not wanted else "verbatim" if for_csv and cells.delimiter == "," else "unused"
         columns = {}
         for i, name in _named(cells, shapes).items():
             if cells.types[i] is None:
-                columns[name] = typing.column(i, kinds.get(folded(name), "unused") if wanted else None)
+                columns[name] = typing.column(i, kinds.get(folded(name), others))
             else:
                 columns[name] = Column(cells.types[i], f"c{i}", f"c{i}::VARCHAR")
         return Reading(file, columns, cells.scan, len(cells.names), condition)
