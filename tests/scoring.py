@@ -10,9 +10,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+import knnsql
+
 KNNSQL = str(Path(sys.executable).with_name("knnsql"))
 TRAIN = ["--train", "train.csv", "--label", "y", "--k", "1"]
 EXAMPLES = "x,y\n2.5,a\n3,b\n"
+
+
+def fitted():
+    """A connection with the model m, fitted on train.csv in the current folder."""
+    Path("train.csv").write_text(EXAMPLES)
+    con = knnsql.connect()
+    knnsql.fit(con, "m", "train.csv", label="y", k=1)
+    return con
 
 
 def nearest(values):

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
-from scoring import EXAMPLES, files_in, nearest, save_folder, save_parquet
+from scoring import files_in, fitted, nearest, save_folder, save_parquet
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from test_files import FORMS
 
@@ -24,9 +24,7 @@ from knnsql.batch import scorer
 @pytest.fixture
 def con(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("train.csv").write_text(EXAMPLES)
-    with knnsql.connect() as con:
-        knnsql.fit(con, "m", "train.csv", label="y", k=1)
+    with fitted() as con:
         yield con
 
 

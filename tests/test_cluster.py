@@ -13,7 +13,7 @@ from pathlib import Path
 import distributed
 import pyarrow.parquet as pq
 import pytest
-from scoring import EXAMPLES, TRAIN, files_in, nearest, run, save_folder, wait_for
+from scoring import TRAIN, files_in, fitted, nearest, run, save_folder, wait_for
 
 import knnsql
 from knnsql.batch import cluster
@@ -38,9 +38,7 @@ sys.addaudithook(watch)
 @pytest.fixture
 def con(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("train.csv").write_text(EXAMPLES)
-    with knnsql.connect() as con:
-        knnsql.fit(con, "m", "train.csv", label="y", k=1)
+    with fitted() as con:
         yield con
 
 
