@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
-from knnsql.functions import managing, scalars, tables  # noqa: F401 (importing them adds their UDFs)
+from knnsql.functions import explaining, judging, managing, scalars, tables  # noqa: F401 (importing them adds their UDFs)
 from knnsql.functions.session import Database, Session
 from knnsql.functions.udfs import UDFS, Udf, template
 from knnsql.model.arrays import from_numpy
@@ -52,7 +52,7 @@ def _database(con: DuckDBPyConnection) -> Database:
 
 def macros(session: int) -> str:
     common = template("connection").substitute(session=session, **managing.fit_parameters())
-    return common + "".join(map(scalars.overloads, scalars.RESULT_TYPES))
+    return common + judging.macros(session) + "".join(map(scalars.overloads, scalars.RESULT_TYPES))
 
 
 def session_of(con: DuckDBPyConnection) -> Session | None:

@@ -1,0 +1,148 @@
+"""The rows of knn_evaluate, knn_confusion and knn_thresholds. A figure that is not defined is None."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from knnsql.errors import Error
+from knnsql.evaluation.scores import Verdicts, score
+from knnsql.evaluation.trials import Trial
+from knnsql.search.neighbours import TIE
+
+
+class Figure(NamedTuple):
+    metric: str
+    label: str | None
+    value: float | None
+
+
+class Cell(NamedTuple):
+    actual: str
+    predicted: str
+    rows: int
+
+
+class Threshold(NamedTuple):
+    threshold: float
+    flagged: int
+    precision: float
+    recall: float | None
+    false_positive_rate: float | None
+
+
+def defined(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def need_classes(trial: Trial, what: str) -> None:
+    if not trial.has_classes:
+        raise Error(
+            f"{what} is for classes, but model {trial.model.definition.name!r} does regression. "
+            "Use knn_evaluate, or fit with task := 'classify'."
+        )
+
+
+def evaluate(trial: Trial, found: Verdicts) -> list[Figure]:
+    rows, baseline = round(found.weight.sum()), guessing(trial, found)
+    if trial.has_classes:
+        classes = len(trial.classes)
+        error = score("error", found, classes)
+        scores = {"error": error, "accuracy": 1 - error, "baseline_error": baseline["error"]}
+        scores |= {
+            objective: defined(score(objective, found, classes)) for objective in ("balanced_error", "brier", "auc")
+        }
+    else:
+        scores = _of_values(found) | {"baseline_mse": baseline["mse"]}
+    overall = {"rows": rows, "unscored": trial.unscored(rows), **scores}
+    figures = [Figure(metric, None, value) for metric, value in overall.items()]
+    return figures + (_by_class(trial.classes, found) if trial.has_classes else [])
+
+
+def guessing(trial: Trial, found: Verdicts) -> dict[str, float | None]:
+    """The scores of always answering with the examples' mean, or with their commonest class and the classes' shares."""
+    examples = trial.model.examples
+    if not trial.has_classes:
+        return _of_values(found._replace(predicted=np.array(examples.values.mean())))
+    classes = len(trial.classes)
+    guess = np.bincount(examples.codes, minlength=classes) / len(examples)
+    actual = np.bincount(found.actual, found.weight, classes)
+    wrong, present = np.arange(classes) != guess.argmax(), actual > 0
+    error = float(actual[wrong].sum() / actual.sum())
+    return {
+        "error": error,
+        "accuracy": 1 - error,
+        "balanced_error": float(wrong[present].mean()),
+        "brier": float(1 + guess @ guess - 2 * guess @ actual / actual.sum()) / (2 if classes <= 2 else 1),
+        "auc": 0.5 if present.sum() > 1 else None,
+    }
+
+
+def _of_values(found: Verdicts) -> dict[str, float | None]:
+    error, mean = score("mse", found, 0), np.average(found.actual, weights=found.weight)
+    variance = score("mse", found._replace(predicted=mean), 0) if np.ptp(found.actual) else 0.0
+    r2 = 1 - error / variance if variance else float(error == 0)
+    return {
+        "mse": error,
+        "rmse": math.sqrt(error),
+        "mae": score("mae", found, 0),
+        "r2": defined(r2) if found.weight.sum() > 1 else None,
+    }
+
+
+def _by_class(classes: list[str], found: Verdicts) -> list[Figure]:
+    actual, predicted = (np.bincount(codes, found.weight, len(classes)) for codes in (found.actual, found.predicted))
+    right = np.bincount(found.actual, found.weight * (found.actual == found.predicted), len(classes))
+    wholes = {"precision": predicted, "recall": actual, "f1": (actual + predicted) / 2}
+    return [
+        Figure(metric, classes[code], float(right[code] and right[code] / whole[code]))
+        for code in np.flatnonzero(actual + predicted)
+        for metric, whole in wholes.items()
+    ]
+
+
+def confusion(trial: Trial, found: Verdicts) -> list[Cell]:
+    """The pairs that occur, in the labels' order."""
+    classes = trial.classes
+    pairs, pair_of = np.unique(found.actual.astype(np.int64) * len(classes) + found.predicted, return_inverse=True)
+    counted = zip(pairs.tolist(), np.bincount(pair_of, found.weight).tolist(), strict=True)
+    return [Cell(classes[pair // len(classes)], classes[pair % len(classes)], round(count)) for pair, count in counted]
+
+
+def rarest_class(trial: Trial) -> int:
+    sizes = np.bincount(trial.model.examples.codes)
+    return len(sizes) - 1 - int(sizes[::-1].argmin())
+
+
+def positive_class(trial: Trial, positive: object) -> int:
+    """The class that is named or, of two, the rarer."""
+    if positive is not None:
+        return trial.model.examples.code_of(positive)
+    if len(trial.model.examples.classes) > 2:
+        raise Error(
+            f"There are {len(trial.model.examples.classes):,} classes, so name the one to flag, "
+            f"as in positive := {trial.classes[0]!r}."
+        )
+    return rarest_class(trial)
+
+
+def thresholds(found: Verdicts, positive: int) -> list[Threshold]:
+    """What follows from flagging the rows whose probability is at least each one that occurs, lowest first."""
+    probability = found.probability_of(positive)
+    levels = np.unique(probability)
+    levels = levels[np.concatenate([[True], levels[1:] > levels[:-1] * (1 + TIE)])]
+    level = np.searchsorted(levels, probability, "right") - 1
+    hits, alarms = (
+        np.bincount(level, found.weight * side)[::-1].cumsum()[::-1]
+        for side in (found.actual == positive, found.actual != positive)
+    )
+    rates = ((counts / counts[0]).tolist() if counts[0] else [None] * len(levels) for counts in (hits, alarms))
+    flagged = hits + alarms
+    return list(map(Threshold, levels.tolist(), map(round, flagged.tolist()), (hits / flagged).tolist(), *rates))
+
+
+def best_possible_error(nearest_error: float, classes: int) -> tuple[float, float]:
+    """The range of the Bayes error R that Cover and Hart's R <= E <= R (2 - R c / (c - 1)) gives for a 1-NN error E."""
+    chance = (classes - 1) / classes
+    high = min(nearest_error, chance)
+    return (chance * (1 - math.sqrt(1 - high / chance)) if chance else 0.0), high

@@ -1,0 +1,78 @@
+"""Seeded, stratified ways to divide the examples. A group, where there are groups, is never divided."""
+
+import numpy as np
+
+from knnsql.errors import Error
+from knnsql.model.model import Model
+
+
+def outcomes(model: Model) -> np.ndarray:
+    """Each example's class code or value."""
+    return model.examples.codes if model.options.task == "classify" else model.examples.values
+
+
+def _shuffled_by_outcome(outcome: np.ndarray, seed: int) -> np.ndarray:
+    """Rows in order of outcome and then of chance. Values count as equal within a tenth of the rows."""
+    order = np.random.default_rng(seed).permutation(len(outcome))
+    if outcome.dtype.kind == "f":
+        outcome = np.searchsorted(np.quantile(outcome, np.arange(1, 10) / 10), outcome)
+    return order[np.argsort(outcome[order], kind="stable")]
+
+
+def _units(outcome: np.ndarray, groups: np.ndarray | None, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """What is dealt out, a row or a group: each row's unit, and the units in order of outcome."""
+    if groups is None:
+        return np.arange(len(outcome)), _shuffled_by_outcome(outcome, seed)
+    return groups, _shuffled_by_outcome(np.bincount(groups, outcome) / np.bincount(groups), seed)
+
+
+def _too_few(count: int, groups: np.ndarray | None) -> str:
+    return f"{count:,} {'usable example' if groups is None else 'group'}{'s' * (count != 1)}"
+
+
+def folds(outcome: np.ndarray, groups: np.ndarray | None, count: int, seed: int) -> list[np.ndarray]:
+    """The rows of each fold."""
+    unit_of, order = _units(outcome, groups, seed)
+    if count > len(order):
+        raise Error(
+            f"folds is {count:,}, but the model has only {_too_few(len(order), groups)}. "
+            "Choose fewer folds, or add examples."
+        )
+    fold = np.empty(len(order), np.int64)
+    fold[order] = np.arange(len(order)) % count
+    fold = fold[unit_of]
+    return np.split(np.argsort(fold, kind="stable"), np.cumsum(np.bincount(fold))[:-1])
+
+
+def holdout(outcome: np.ndarray, groups: np.ndarray | None, train_fraction: float, seed: int) -> np.ndarray:
+    """The rows that are held out."""
+    unit_of, order = _units(outcome, groups, seed)
+    held = len(order) - round(len(order) * train_fraction)
+    if not 0 < held < len(order):
+        raise Error(
+            f"train_fraction is {train_fraction:g}, which leaves nothing to {'train' if held else 'test'} on among "
+            f"{_too_few(len(order), groups)}. Choose a fraction nearer 0.5, or add examples."
+        )
+    return np.flatnonzero(np.isin(unit_of, order[_evenly(len(order), held)]))
+
+
+def _evenly(count: int, chosen: int) -> np.ndarray:
+    return (2 * np.arange(chosen) + 1) * count // (2 * chosen)
+
+
+def sample(outcome: np.ndarray, most: int, favour_rare: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """About `most` rows, in order, and how many rows each stands for.
+
+    With `favour_rare`, every class has as many rows as it can, up to the same number for all.
+    """
+    if len(outcome) <= most:
+        return np.arange(len(outcome)), np.ones(len(outcome))
+    order = _shuffled_by_outcome(outcome, 0)
+    if not favour_rare or outcome.dtype.kind == "f" or outcome.max() >= most // 10:
+        return np.sort(order[_evenly(len(order), most)]), np.full(most, len(order) / most)
+    sizes = np.bincount(outcome)
+    ascending = np.sort(sizes)
+    cap = int(((most - np.cumsum(ascending) + ascending) / np.arange(len(sizes), 0, -1)).max())
+    place_in_class = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    rows = np.sort(order[place_in_class < cap])
+    return rows, np.maximum(sizes / cap, 1)[outcome[rows]]

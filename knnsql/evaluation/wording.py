@@ -1,0 +1,81 @@
+"""Scores in words, for the terminal and for the report."""
+
+from collections.abc import Mapping, Sequence
+
+from knnsql.evaluation.figures import Figure, guessing
+from knnsql.evaluation.scores import Verdicts
+from knnsql.evaluation.trials import Trial
+
+NAMES = {
+    "error": "error",
+    "balanced_error": "balanced error",
+    "brier": "Brier score",
+    "auc": "AUC",
+    "mse": "mean squared error",
+    "mae": "mean absolute error",
+}
+
+
+def amount(value: float | None) -> str:
+    """About four digits, with no exponent at everyday sizes."""
+    if value is None:
+        return "n/a"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def percent(value: float | None) -> str:
+    """A share. One that is not quite 0 or 1 is never rounded to it."""
+    if value is None:
+        return "n/a"
+    return f"{value * 100:.2g}%" if 0 < value < 0.001 else "over 99.9%" if 0.999 < value < 1 else f"{value:.1%}"
+
+
+def shown(metric: str, value: float | None) -> str:
+    return percent(value) if metric.endswith(("error", "accuracy")) else amount(value)
+
+
+def objective_name(trial: Trial, objective: str) -> str:
+    weighted = trial.model.options.class_weights is not None and objective in ("error", "brier")
+    return "class-weighted " * weighted + NAMES[objective]
+
+
+def direction(objective: str) -> str:
+    return f"{'higher' if objective == 'auc' else 'lower'} is better"
+
+
+def beside_baseline(trial: Trial, found: Verdicts, scores: Mapping[str, float | None]) -> list[tuple[str, str, str]]:
+    """Each score's name, its value, and its value for a model that only guesses."""
+    return [
+        (metric.replace("_", " "), shown(metric, scores[metric]), shown(metric, guess))
+        for metric, guess in guessing(trial, found).items()
+    ]
+
+
+def overall(figures: Sequence[Figure]) -> dict[str, float | None]:
+    return {figure.metric: figure.value for figure in figures if figure.label is None}
+
+
+def by_label(figures: Sequence[Figure]) -> dict[str, dict[str, float | None]]:
+    found: dict[str, dict[str, float | None]] = {}
+    for metric, label, value in figures:
+        if label is not None:
+            found.setdefault(label, {})[metric] = value
+    return found
+
+
+def against_baseline(scores: Mapping[str, float | None]) -> tuple[bool, str]:
+    """Whether the model clearly beats guessing, and a sentence that says by how much."""
+    classes = "error" in scores
+    own, baseline = (scores[name + ("error" if classes else "mse")] or 0.0 for name in ("", "baseline_"))
+    guess = "always guessing the " + ("commonest class" if classes else "average")
+    if own >= baseline:
+        ranks = classes and (scores["auc"] or 0) >= 0.7
+        return False, (
+            f"The model is no better than {guess}."
+            + (f" It does rank the rows (AUC {scores['auc']:.2f}), so a threshold may still serve." if ranks else "")
+        )
+    if classes:
+        clear = baseline - own > 2 * (baseline * (1 - baseline) / (scores["rows"] or 1)) ** 0.5
+        doubt = "" if clear else " On this many rows, that could be chance."
+        return clear, f"The model makes {percent(1 - own / baseline)} fewer mistakes than {guess}.{doubt}"
+    return True, f"The model's typical miss is {percent(1 - (own / baseline) ** 0.5)} smaller than that of {guess}."

@@ -1,0 +1,163 @@
+"""Why a row got its answer: the tally, and the nearest voters with their raw values and each feature's part."""
+
+import json
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from knnsql.errors import Error
+from knnsql.model import results
+from knnsql.model.arrays import flags, from_numpy, from_texts, lists, struct, view
+from knnsql.model.ballots import Voters
+from knnsql.model.columns import DAY
+from knnsql.model.definition import Feature
+from knnsql.model.encoding import CHUNK_VALUES
+from knnsql.model.model import Model
+from knnsql.model.results import REAL, TEXT
+from knnsql.search.space import FAR, inverse_lengths
+from knnsql.search.workers import Interrupted, Workers
+
+MOST_VOTERS = 100
+
+_VOTER = pa.struct({"example": pa.int32(), "rank": pa.int64(), "distance": REAL, "vote": REAL})
+_VOTED = pa.struct({"prediction": TEXT, "votes": pa.map_(TEXT, REAL), "count": pa.int64(), "voters": pa.list_(_VOTER)})
+
+
+def ignoring(model: Model, names: Collection[str], least: int, workers: Workers) -> Model | None:
+    """The model with some features switched off. None if cosine then has fewer than `least` vectors that are not 0."""
+    significance = {**(model.options.significance or {}), **dict.fromkeys(names, 0.0)}
+    try:
+        other = model.with_options(replace(model.options, significance=significance), workers)
+    except Interrupted:
+        raise
+    except Error:
+        return None
+    if other.examples is not model.examples and model.options.task == "classify":
+        # Leaving out zero vectors may lose a class, and so change the codes.
+        least = least if other.examples.classes == model.examples.classes else len(other.examples) + 1
+    return other if len(other.examples) >= min(least, len(model.examples)) else None
+
+
+class Move(NamedTuple):
+    """A row's answer when one feature is ignored and, for classes, the probability then of the answer that it had."""
+
+    feature: str
+    prediction: Any
+    probability: float | None
+
+
+def without(model: Model, name: str, row: np.ndarray, k: int, answer: str, workers: Workers) -> Move:
+    other, ks = ignoring(model, [name], k, workers), np.array([k])
+    if other is None:
+        return Move(name, None, None)
+    if model.options.task == "regress":
+        return Move(name, results.regress(other, row, ks, workers)[0].as_py(), None)
+    prediction, shares = (ask(other, row, ks, workers)[0].as_py() for ask in (results.classify, results.proba))
+    return Move(name, prediction, None if shares is None else dict(shares).get(answer, 0.0))
+
+
+def _voted(model: Model, voters: Voters, ks: np.ndarray) -> pa.Array:
+    predictor, examples, task = model.predictor, model.examples, model.options.task
+    voters = voters._replace(outcome=(examples.codes if task == "classify" else examples.values).take(voters.entry))
+    tally, queries = predictor.tally(task, voters, ks), len(voters.offsets) - 1
+    query = np.repeat(np.arange(queries), np.diff(voters.offsets))
+    with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
+        unit = np.where(tally.nearest > 0, tally.nearest, 1.0)[query] ** predictor.rules.power
+        votes = np.where(tally.votes > 0, tally.votes / unit, 0.0)
+    leads = (np.diff(voters.distance, prepend=-1.0) != 0) | (np.diff(query, prepend=-1) != 0)
+    place = np.arange(len(query)) - voters.offsets[query]
+    rank = np.maximum.accumulate(np.arange(len(query)) * leads) - voters.offsets[query] + 1
+    shown = np.flatnonzero((tally.votes > 0) & (place < MOST_VOTERS))
+    columns = (from_numpy(column[shown]) for column in (voters.entry, rank, voters.distance, votes))
+    listed = lists(np.searchsorted(shown, voters.offsets), pa.StructArray.from_arrays(list(columns), _VOTER.names))
+    prediction, totals = from_numpy(tally.prediction), pa.nulls(queries, _VOTED.field("votes").type)
+    if task == "classify":
+        _, first, pair_of = np.unique(query * len(examples.classes) + voters.outcome, True, True)
+        by_class = np.zeros(len(query))
+        by_class[first] = np.bincount(pair_of, votes)
+        prediction = examples.class_texts.take(prediction)
+        totals = results.probability_map(model, voters, tally._replace(parts=by_class))
+    count = from_numpy(np.bincount(query[tally.votes > 0], minlength=queries))
+    return struct(prediction=prediction.cast(TEXT), votes=totals, count=count, voters=listed)
+
+
+def _parts(model: Model, queries: np.ndarray, examples: np.ndarray) -> np.ndarray:
+    """Each feature's share of the sum inside each distance, or of the largest term under chebyshev."""
+    geometry = model.predictor.geometry
+    x, a = (geometry.imputed(matrix).astype(np.float64) for matrix in (queries, examples))
+    with np.errstate(over="ignore"):
+        if geometry.cosine:
+            x, a = (np.clip((matrix - geometry.origin) * geometry.weights, -FAR, FAR) for matrix in (x, a))
+            gaps = np.abs(x * inverse_lengths(x)[:, None] - a * inverse_lengths(a)[:, None])
+        else:
+            gaps = np.minimum(np.where(geometry.categories, x != a, np.abs(x - a)) * geometry.weights, FAR)
+    widest = gaps.max(axis=1, keepdims=True)
+    terms = (gaps / np.where(widest > 0, widest, 1)) ** geometry.power
+    terms = np.add.reduceat(terms, [place.start for place in model.encoding.places], axis=1)
+    return terms / np.maximum(terms.sum(axis=1, keepdims=True), 1)
+
+
+def raw_type(feature: Feature, sql_type: str) -> str:
+    """The SQL type of a feature's raw values. A time of day or an interval is a number of days."""
+    kind = "VARCHAR" if feature.kind == "category" else "DOUBLE"
+    if feature.kind == "date" and sql_type.startswith(("DATE", "TIMESTAMP")):
+        kind = "DATE" if sql_type.startswith("DATE") else "TIMESTAMP"
+    return kind + "[]" * bool(feature.length)
+
+
+def raw_values(model: Model, matrix: np.ndarray) -> list[dict[str, Any]]:
+    """Rows of a matrix as their features' values, with dates as text."""
+    columns, encoding = [], model.encoding
+    for feature, place, codes in zip(encoding.features, encoding.places, encoding.codes, strict=True):
+        kind, present = raw_type(feature, model.types[feature.name]).rstrip("[]"), np.isfinite(matrix[:, place])
+        values = np.where(present, matrix[:, place], 0)
+        if kind == "VARCHAR":
+            values = np.array([*codes, None], object)[values.astype(np.intp)]
+        elif kind == "DOUBLE":
+            values = values / (DAY if feature.kind == "date" else 1)
+        else:
+            values = np.datetime_as_string(values.astype("M8[us]"), "D" if kind == "DATE" else "auto")
+        values = np.where(present, values.astype(object), None)  # type: ignore[call-overload]
+        columns.append((values if feature.length else values[:, 0]).tolist())
+    return [dict(zip(model.definition.feature_names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def explain(model: Model, matrix: np.ndarray, ks: np.ndarray, workers: Workers) -> pa.Array:
+    """A struct of `prediction`, `votes`, `voter_count` and `voters`. A voter's `features` are JSON."""
+    voted = model.predictor.answer(matrix, ks, "tied", lambda *block: _voted(model, *block), _VOTED, workers)
+    prediction, votes, count, listed = voted.flatten()
+    answered = flags(voted.is_valid())
+    if model.options.task == "regress" and model.predictor.places.point_of is not None:
+        prediction = results.regress(model, matrix, ks, workers).cast(TEXT)  # pooled twins round differently
+    sizes = np.where(answered, view(listed.value_lengths()), 0)
+    example, rank, distance, vote = listed.flatten().flatten()
+    rows, query, names = view(example), np.repeat(np.arange(len(matrix)), sizes), model.definition.feature_names
+
+    parts = pa.nulls(len(rows), pa.map_(TEXT, REAL))
+    if len(rows) and not model.metric:
+        step = max(1, CHUNK_VALUES // matrix.shape[1])
+        shares = workers.map(
+            lambda at: _parts(model, matrix[query[at : at + step]], model.examples.matrix[rows[at : at + step]]),
+            range(0, len(rows), step),
+        )
+        keys = from_texts(names).take(from_numpy(np.tile(np.arange(len(names)), len(rows))))
+        offsets = from_numpy(np.arange(len(rows) + 1, dtype=np.int32) * len(names))
+        parts = pa.MapArray.from_arrays(offsets, keys, from_numpy(np.concatenate(shares).ravel()))
+    distinct, place = np.unique(rows, return_inverse=True)
+    features = from_texts([json.dumps(values) for values in raw_values(model, model.examples.matrix[distinct])])
+    voters = struct(
+        rank=rank,
+        id=model.ids_of(rows).cast(TEXT),
+        label=model.examples.label.take(example).cast(TEXT),
+        distance=distance,
+        vote=vote,
+        features=features.take(from_numpy(place)),
+        parts=parts,
+    )
+    columns = [prediction, votes, count, lists(np.concatenate([[0], np.cumsum(sizes)]), voters)]
+    return pa.StructArray.from_arrays(
+        columns, ["prediction", "votes", "voter_count", "voters"], mask=from_numpy(~answered)
+    )

@@ -1,0 +1,190 @@
+"""The report's charts, drawn by Matplotlib as SVG whose text stays text."""
+
+import functools
+import io
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+
+from knnsql.evaluation.figures import Threshold
+from knnsql.evaluation.tuning import Candidate, best_of
+from knnsql.report.regions import Axis, Regions
+
+BLUE, ORANGE, GREEN, GREY, INK = "#1f6fb2", "#d9730d", "#2a9474", "#8a94a0", "#1d2733"
+COLOURS = [BLUE, ORANGE, GREEN, "#b5487f", "#7a5cc0", "#a08a00", "#3aa6c9", "#8c564b", "#c23b3b"]
+MARKERS = "o^sDvP<X>"
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 10.5,
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e7eaee",
+    "legend.frameon": False,
+    "legend.columnspacing": 1.1,
+    "legend.handletextpad": 0.4,
+    "legend.handlelength": 1.4,
+    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"], INK),
+    **dict.fromkeys(["xtick.color", "ytick.color"], GREY),
+}
+
+
+def chart(draw: Callable[..., None]) -> Callable[..., Markup]:
+    """Turn a function that draws on its first argument into one that returns an <svg> element."""
+
+    @functools.wraps(draw)
+    def svg(*arguments: Any) -> Markup:
+        text = io.StringIO()
+        with matplotlib.rc_context(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
+            matplotlib.rcdefaults()
+            matplotlib.rcParams.update(STYLE | {"svg.hashsalt": draw.__name__})
+            figure = Figure(figsize=(5, 3.6), layout="constrained")
+            draw(figure.subplots(), *arguments)
+            figure.savefig(text, format="svg", dpi=160, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+        return Markup(re.sub(r"(?s)^.*?(?=<svg)", "", text.getvalue()))
+
+    return svg
+
+
+def _short(text: str, most: int = 22) -> str:
+    text = "".join(letter if letter.isprintable() else " " for letter in text)
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def _number(value: float, _: object = None) -> str:
+    for size, letter in (1e12, "T"), (1e9, "bn"), (1e6, "M"), (1e3, "k"):
+        if max(size, 1e4) <= abs(value) < size * 1e3 and float(f"{value:.4g}") == value:
+            return f"{value / size:g}{letter}"
+    return f"{round(value, 300):.10g}" if abs(value) < 1e4 else f"{value:,.12g}"
+
+
+def _scores(objective: str) -> Any:
+    return PercentFormatter(1) if objective.endswith("error") else FuncFormatter(_number)
+
+
+def _legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
+    axes.figure.legend(handles, labels, loc="outside upper center", ncols=min(3, len(labels)))
+
+
+@chart
+def by_k(axes: Axes, candidates: Sequence[Candidate], objective: str, name: str, in_use: tuple[int, str]) -> None:
+    for weights, colour, dashes in zip(
+        dict.fromkeys(c.weights for c in candidates), COLOURS, ["-", "--", ":"], strict=False
+    ):
+        points = np.array([(c.k, c.score) for c in candidates if c.weights == weights])
+        axes.plot(*points.T, dashes, color=colour, label=weights.replace("_", " "), linewidth=1.8)
+    best = best_of(candidates)
+    for k, weights, score, _ in candidates:
+        if (k, weights) == in_use:
+            axes.plot(k, score, "o", color=INK, markerfacecolor="white", markersize=9, label=f"in use, k = {k}")
+    axes.plot(best.k, best.score, "*", color=INK, markersize=10, label=f"best, k = {best.k}")
+    axes.set(xlabel="k, the number of neighbours", ylabel=name)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.yaxis.set_major_formatter(_scores(objective))
+    _legend(axes, *axes.get_legend_handles_labels())
+
+
+@chart
+def trade_off(axes: Axes, thresholds: Sequence[Threshold], label: str) -> None:
+    rows = np.array([thresholds[i] for i in np.unique(np.linspace(0, len(thresholds) - 1, 400).astype(int))], float)
+    for column, name, colour, dashes in (
+        (3, "caught", BLUE, "-"),
+        (2, "flags right", ORANGE, "--"),
+        (4, "false alarms", GREY, ":"),
+    ):
+        axes.step(rows[:, 0], rows[:, column], dashes, where="pre", color=colour, label=name, linewidth=1.8)
+    axes.set(xlabel=f"flag at this probability of {_short(label)} or more", xlim=(0, 1), ylim=(-0.02, 1.02))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _legend(axes, *axes.get_legend_handles_labels())
+
+
+@chart
+def predicted_against_actual(axes: Axes, actual: np.ndarray, predicted: np.ndarray, label: str) -> None:
+    many = len(actual) > 300
+    dots = axes.scatter(actual, predicted, 7 if many else 20, BLUE, alpha=0.3 if many else 0.7, lw=0, rasterized=True)
+    ends = [min(actual.min(), predicted.min()), max(actual.max(), predicted.max())]
+    (line,) = axes.plot(ends, ends, color=ORANGE, linewidth=1.5)
+    axes.set(xlabel=f"actual {_short(label, 30)}", ylabel="predicted")
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_formatter(FuncFormatter(_number))
+        axis.set_major_locator(MaxNLocator(6))
+    _legend(axes, [dots, line], ["a row", "a perfect prediction"])
+
+
+@chart
+def importance(axes: Axes, names: Sequence[str], worth: Sequence[float], objective: str, name: str) -> None:
+    axes.get_figure(root=True).set_figheight(max(1.9, 0.9 + 0.27 * len(names)))  # type: ignore[union-attr]
+    axes.barh(range(len(names)), worth, 0.65, color=[BLUE if value > 0 else GREY for value in worth])
+    axes.set_yticks(range(len(names)), [_short(name) for name in names])
+    axes.axvline(0, color=GREY, linewidth=0.8)
+    axes.invert_yaxis()
+    axes.grid(False, axis="y")
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.xaxis.set_major_formatter(_scores(objective))
+    axes.figure.supxlabel(f"{'fall' if objective == 'auc' else 'rise'} in {name} without the feature", fontsize=10.5)
+
+
+def _mark(axis: Any, of: Axis) -> None:
+    axis.set_label_text(_short(of.name, 34))
+    if of.categories is not None:
+        slanted = axis.axis_name == "x" and len(of.categories) * max(map(len, of.categories)) > 36
+        style: Any = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+        axis.set_ticks(range(len(of.categories)), [_short(name, 14) for name in of.categories], **style)
+    elif of.is_date:
+        unit: Any = "D" if np.ptp(of.edges) > 4e11 else "m"
+        ticks = np.quantile(of.edges, [0.15, 0.5, 0.85])
+        axis.set_ticks(ticks, [text[-11:] for text in np.datetime_as_string(ticks.astype("M8[us]"), unit)])
+    else:
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axis.set_major_formatter(FuncFormatter(_number))
+
+
+@chart
+def decision_map(axes: Axes, found: Regions, classes: Sequence[str] | None, label: str) -> None:
+    x, y, answers, outcomes = found
+    axes.get_figure(root=True).set_figheight(4.3)  # type: ignore[union-attr]
+    box: Any = {"extent": (*x.edges[[0, -1]], *y.edges[[0, -1]]), "origin": "lower", "aspect": "auto"}
+    dot: Any = {"s": 13 if len(outcomes) > 200 else 30, "edgecolors": "white", "linewidths": 0.4}
+    if classes is None:
+        colours: Any = {"cmap": "viridis", "norm": Normalize(*np.quantile(outcomes, [0.02, 0.98]))}
+        axes.imshow(answers, alpha=0.6, interpolation="nearest", **box, **colours)
+        dots = axes.scatter(x.dots, y.dots, c=outcomes, **dot, **colours)
+        bar = axes.figure.colorbar(dots, location="top", format=FuncFormatter(_number), ticks=MaxNLocator(5), aspect=35)
+        bar.set_label(_short(label, 34))
+    else:
+        # The commonest classes get a colour each, and any others share grey.
+        sizes = np.bincount(outcomes, minlength=len(classes))
+        named = np.argsort(-sizes, kind="stable")[: len(COLOURS)]
+        slot = np.full(len(classes), len(COLOURS))
+        slot[named] = np.arange(len(named))
+        palette, markers = [*COLOURS, GREY], MARKERS + "o"
+        painted = np.ma.masked_array(slot[np.nan_to_num(answers).astype(np.intp)], np.isnan(answers))
+        limits: Any = {"vmin": -0.5, "vmax": len(palette) - 0.5}
+        axes.imshow(painted, ListedColormap(palette), alpha=0.22, interpolation="nearest", **box, **limits)
+        labels, handles = [_short(classes[code], 13) for code in named] + ["others"] * (len(classes) > len(named)), []
+        for place in range(len(labels)):
+            own = slot[outcomes] == place
+            axes.scatter(x.dots[own], y.dots[own], color=palette[place], marker=markers[place], **dot)
+            handles.append(Line2D([], [], color=palette[place], marker=markers[place], linestyle=""))
+        _legend(axes, handles, labels)
+    axes.set(xlim=x.edges[[0, -1]], ylim=y.edges[[0, -1]])
+    axes.grid(False)
+    _mark(axes.xaxis, x)
+    _mark(axes.yaxis, y)

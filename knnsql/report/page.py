@@ -1,0 +1,131 @@
+"""Gathers a model's figures and charts, and fills the page with them. The template escapes every value."""
+
+import datetime
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from knnsql import __version__
+from knnsql.evaluation import figures, scores, tuning, wording
+from knnsql.evaluation.scores import Verdicts
+from knnsql.evaluation.trials import Trial
+from knnsql.evaluation.tuning import Candidate, Importance
+from knnsql.report import charts
+from knnsql.report.regions import regions
+
+# The choice of k and the features' worth take many runs, so of more rows than this they judge a sample.
+MOST_JUDGED = 50_000
+MOST_CLASSES, MOST_FEATURES, MOST_DOTS, MOST_THRESHOLDS = 12, 15, 5_000, 9
+
+
+def page(trial: Trial, k: int, objective: str, positive: str | None = None) -> str:
+    """The whole report as HTML. `positive` is the class whose threshold is shown; by default the rarest."""
+    model, name = trial.model, wording.objective_name(trial, objective)
+    if positive is not None:
+        figures.need_classes(trial, "--positive")
+    flagged = None
+    if trial.has_classes:
+        flagged = figures.rarest_class(trial) if positive is None else figures.positive_class(trial, positive)
+    found = scores.verdicts(trial.portion(0.1), k)
+    rows = figures.evaluate(trial, found)
+    overall = wording.overall(rows)
+    sampled = replace(trial, most=MOST_JUDGED)
+    candidates = tuning.tune(sampled.portion(0.4), objective, max(tuning.DEFAULT_MAX_K, min(2 * k, 200)))
+    worth = [row for row in tuning.importance(sampled.portion(0.4), objective, k) if row.importance is not None]
+    if objective == "mse":
+        name, (candidates, worth) = "typical miss", _roots(candidates, worth)
+    names, values = [row.feature for row in worth], [row.importance for row in worth]
+    ranked = list(dict.fromkeys(names + model.definition.feature_names))
+    mapped = regions(model, ranked, k, trial.workers)
+    classes = model.examples.class_texts.to_pylist() if trial.has_classes else None
+    parts = _of_values(trial, found) if flagged is None else _of_classes(trial, found, rows, flagged)
+    return _template().render(
+        version=__version__,
+        today=datetime.date.today(),
+        model=model,
+        options=model.options,
+        trial=trial,
+        k=k,
+        overall=overall,
+        verdict=wording.against_baseline(overall),
+        beside=wording.beside_baseline(trial, found, overall),
+        objective=objective,
+        objective_name=name,
+        direction=wording.direction(objective),
+        sample=MOST_JUDGED if trial.method.name == "loo" and len(model.examples) > MOST_JUDGED else None,
+        best=tuning.best_of(candidates),
+        in_use=next((one for one in candidates if one[:2] == (k, model.options.weights)), None),
+        at_end=tuning.is_at_end(candidates, trial),
+        by_k=charts.by_k(candidates, objective, name, (k, model.options.weights)),
+        worth=worth,
+        most_features=MOST_FEATURES,
+        importance=worth and charts.importance(names[:MOST_FEATURES], values[:MOST_FEATURES], objective, name),
+        mapped=mapped,
+        decision_map=mapped and charts.decision_map(mapped, classes, model.options.label),
+        **parts,
+    )
+
+
+def _roots(candidates: list[Candidate], worth: list[Importance]) -> tuple[list[Candidate], list[Importance]]:
+    """Squared errors in the label's own units, which a reader can picture."""
+    pairs = ((name, without or 0.0, rise or 0.0) for name, without, rise in worth)
+    return (
+        [candidate._replace(score=candidate.score**0.5) for candidate in candidates],
+        [Importance(name, without**0.5, without**0.5 - max(without - rise, 0) ** 0.5) for name, without, rise in pairs],
+    )
+
+
+def _template() -> jinja2.Template:
+    loader = jinja2.PackageLoader("knnsql.report", "")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(
+        amount=wording.amount,
+        percent=wording.percent,
+        whole=lambda count: f"{count:,.0f}",
+        score=lambda value, metric: wording.shown(metric, value),
+    )
+    return environment.get_template("page.html")
+
+
+def _of_values(trial: Trial, found: Verdicts) -> dict[str, Any]:
+    chances = found.weight / found.weight.sum()
+    some: Any = slice(None)
+    if len(chances) > MOST_DOTS:
+        some = np.random.default_rng(0).choice(len(chances), MOST_DOTS, replace=False, p=chances)
+    scatter = charts.predicted_against_actual(found.actual[some], found.predicted[some], trial.model.options.label)
+    return {"scatter": scatter, "dots": MOST_DOTS if len(chances) > MOST_DOTS else None}
+
+
+def _of_classes(trial: Trial, found: Verdicts, rows: list[figures.Figure], flagged: int) -> dict[str, Any]:
+    cells, by_label = figures.confusion(trial, found), wording.by_label(rows)
+    sizes = Counter[str]()
+    for cell in cells:
+        sizes[cell.actual] += cell.rows
+    thresholds = figures.thresholds(found, flagged)
+    levels = np.array([row.threshold for row in thresholds])
+    # Where each of 10%, 20%, ... falls, or every threshold if they are few.
+    places = np.searchsorted(levels, np.arange(1, 10) / 10 * (1 - 1e-9))
+    picked = [(level / 10, thresholds[at]) for level, at in enumerate(places.tolist(), 1) if at < len(levels)]
+    if len(levels) <= MOST_THRESHOLDS:
+        picked = [(np.floor(row.threshold * 1000 + 1e-6) / 1000, row) for row in thresholds if row.threshold]
+
+    # The bound is for the plain nearest-neighbour rule.
+    plain = replace(trial.model.options, class_weights=None)
+    nearest = trial.of(trial.model.with_options(plain, trial.workers)).portion(0.1)
+    nearest_error = scores.score("error", scores.verdicts(nearest, 1), len(trial.classes))
+    return {
+        "by_label": by_label,
+        "sizes": sizes,
+        "counts": {cell[:2]: cell.rows for cell in cells} if len(by_label) <= MOST_CLASSES else None,
+        "mistakes": sorted((c for c in cells if c.actual != c.predicted), key=lambda c: -c.rows)[:MOST_CLASSES],
+        "positive": trial.classes[flagged],
+        "thresholds": picked,
+        "trade_off": charts.trade_off(thresholds, trial.classes[flagged]),
+        "nearest_error": nearest_error,
+        "bound": figures.best_possible_error(nearest_error, len(trial.classes)),
+    }
