@@ -79,7 +79,7 @@ class Job:
             source = database.attach(con, self.db, self.wait, self.train) if self.db else self.train
             api.fit(con, self.model or TRAINED, source, reading=self.reading, **self.options)
         elif self.model:
-            database.prefer(con, self.model)
+            api.session_of(con).preferred = self.model
         return con
 
     def interrupt(self) -> None:

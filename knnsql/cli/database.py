@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,7 +11,6 @@ from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
 from knnsql.functions import api
-from knnsql.functions.session import Pin
 from knnsql.store import sources
 from knnsql.store.quoting import identifier, literal
 
@@ -25,8 +23,7 @@ def opened(path: str, wait: float, write: bool, create: bool) -> DuckDBPyConnect
         return api.connect()
     if not create:
         _must_exist(path)
-    # Without the prefix, DuckDB would open a CSV or Parquet file as a database in memory, and lose what is written.
-    return _when_unlocked(path, wait, lambda: api.connect(f"duckdb:{path}", read_only=not write))
+    return _when_unlocked(path, wait, lambda: api.connect(path, read_only=not write))
 
 
 def attach(con: DuckDBPyConnection, path: str, wait: float, source: str) -> str:
@@ -38,19 +35,6 @@ def attach(con: DuckDBPyConnection, path: str, wait: float, source: str) -> str:
     con.execute("SET search_path = 'memory.main,db.main'")
     table = sources.find_table(con, source, "db", [])
     return identifier(*table) if table else source
-
-
-def prefer(con: DuckDBPyConnection, model: str) -> None:
-    """On this connection alone, and without storing anything, let a call that names no model use this one."""
-    # Weak, so that closing the connection still frees its session, and with that the file.
-    pin = weakref.WeakMethod(api.session_of(con).pin)
-
-    def preferring(transaction: int, database: str, name: str | None) -> Pin:
-        method = pin()
-        assert method
-        return method(transaction, database, name or model)
-
-    vars(api.session_of(con))["pin"] = preferring
 
 
 def _must_exist(path: str) -> None:

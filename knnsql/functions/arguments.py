@@ -74,8 +74,8 @@ def _by_position(pin: Pin, named_model: bool, given: list[str], k: str) -> list[
                 )
     if len(given) != len(wanted):
         raise Error(
-            f"Model {model!r} has {len(wanted)} feature{'s' * (len(wanted) > 1)} ({listed(wanted)}), but the call gives "
-            f"{len(given)}{' and then k' if k else ''}. Give each feature and then k, or give the table's alias."
+            f"Model {model!r} has {len(wanted)} feature{'s' * (len(wanted) > 1)} ({listed(wanted)}), but the call "
+            f"gives {len(given)}{' and then k' if k else ''}. Give each feature and then k, or the table's alias."
         )
     if set(meant) == set(wanted):
         return [meant.index(name) for name in wanted]

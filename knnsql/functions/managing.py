@@ -64,7 +64,8 @@ def fit_rows(session: Session, request: fitting.Request, rows: object, select: s
             session.side.register(_ROWS, rows)
         except duckdb.InvalidInputException:
             raise Error(
-                f"The source is a {type(rows).__name__}, but it must be a name, a path, or a pandas, Polars or Arrow table."
+                f"The source is a {type(rows).__name__}, but it must be a name, a path, "
+                "or a pandas, Polars or Arrow table."
             ) from None
         try:
             return fit(session, request, f"SELECT {select} FROM {_ROWS}")

@@ -55,7 +55,7 @@ def _result_type(session: int, transaction: int, database: str, model: str | Non
 def _row_type(session: int, transaction: int, database: str, model: str | None, kind: str, added: list[str]) -> str:
     """A row's type with the features alone, so that its other columns never reach Python."""
     if not kind.startswith("STRUCT("):
-        return json.dumps(kind)
+        return json.dumps("DOUBLE" if kind == '"NULL"' else kind)
     pin = pinned(session, transaction, database, model)
     with pin.session.lock:
         fields = dict(pin.session.side.sqltype(kind).children)

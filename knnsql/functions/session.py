@@ -141,8 +141,9 @@ class Pin:
         ).fetchall()
         if rows and not is_table:
             rows = side.execute(
-                f"SELECT database_oid FROM duckdb_tables() WHERE database_oid = {rows[0][0]} AND "
-                f"lower(schema_name) = lower({literal(table.schema)}) AND lower(table_name) = lower({literal(table.name)})"
+                f"SELECT database_oid FROM duckdb_tables() WHERE database_oid = {rows[0][0]} "
+                f"AND lower(schema_name) = lower({literal(table.schema)}) "
+                f"AND lower(table_name) = lower({literal(table.name)})"
             ).fetchall()
         return rows[0][0] if rows else None
 
@@ -154,6 +155,7 @@ class Session:
         self.side, self.database = side, database
         self.number = _numbered(self)
         self.reading = ReadOptions()
+        self.preferred: str | None = None  # the model for calls that name none, in place of the stored default
         self.lock = threading.RLock()
         self.stop = threading.Event()
         self._transaction: int | None = None
@@ -171,9 +173,11 @@ class Session:
         self.side.interrupt()
 
     def pin(self, transaction_id: int, database: str, name: str | None) -> Pin:
+        name = name or self.preferred
         with self.lock:
             if transaction_id != self._transaction:
-                self._transaction, self._pins, self._unpinned = transaction_id, {}, []
+                self.release()
+                self._transaction = transaction_id
             if (database, name) not in self._pins:
                 earlier = (pin.catalog for (other, _), pin in self._pins.items() if other == database)
                 catalog = next(earlier, None) or Catalog(self.side, database)
@@ -182,6 +186,10 @@ class Session:
                     self._pins[database, own_name] = Pin(self, catalog, own_name)
                 self._pins[database, name] = self._pins[database, own_name]
             return self._pins[database, name]
+
+    def release(self) -> None:
+        """Let go of the versions that the last transaction used."""
+        self._pins, self._unpinned = {}, []
 
     def unpin(self) -> None:
         """After its own fit, use or drop, a transaction sees the change. A statement under way keeps its pins."""

@@ -1,11 +1,12 @@
 """Between Arrow and NumPy by their buffers. Arrow's own converters import pandas, which would double a small job."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 def whole(column: Column) -> pa.Array:

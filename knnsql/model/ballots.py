@@ -22,7 +22,8 @@ class Voters(NamedTuple):
     distance: np.ndarray
     entry: np.ndarray  # its place in the ballots; for ballots by row, the example
     outcome: np.ndarray  # a class code, or a value
-    count: np.ndarray  # examples in the entry, which may be set to 0; empty when each is one
+    # Examples in the entry, which may be set to 0; empty when each is one.
+    count: np.ndarray  # type: ignore[assignment]
     variance: np.ndarray  # of the values that `outcome` is the mean of; empty when there is one
 
 
@@ -37,6 +38,7 @@ class Places:
     """The distinct points, and the one where each example stands. `point_of` is None when each has its own."""
 
     def __init__(self, points: np.ndarray) -> None:
+        self.point_of: np.ndarray | None
         self.points, self.point_of = distinct_rows(points) if _has_repeats(points) else (points, None)
         self.counts = None if self.point_of is None else np.bincount(self.point_of).astype(np.int32)
 

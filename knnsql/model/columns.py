@@ -105,7 +105,7 @@ def category_key(value: object) -> str | None:
         return (str(int(value)) if value == int(value) else repr(float(value))) if math.isfinite(value) else None
     if value is None:
         return None
-    text = str(value)
+    text = str(value).strip()
     return text.lower() if text in ("True", "TRUE", "False", "FALSE") else unicodedata.normalize("NFC", text)
 
 

@@ -101,7 +101,7 @@ class Predictor:
                 complete = np.ones(len(matrix), bool) if complete is None else complete
                 complete[complete] = shrink > 0
                 queries = queries[shrink > 0]
-        return np.require(queries, np.float64, "CW"), complete
+        return np.require(queries, np.float64, ["C", "W"]), complete
 
     def search(
         self, queries: np.ndarray, k: int, use: Callable[[slice, Neighbours], Result], workers: Workers

@@ -8,9 +8,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from knnsql.search.vectors import FEATURES, I8, I16, I32, I64, LANES, Vector, address, call, lanes, spread
+from knnsql.search.vectors import FEATURES, I8, I16, I32, I64, LANES, Vector, address, call, intrinsic, lanes, spread
 
 GROUP = 6
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 32
 ALL_LANES = (1 << LANES) - 1
@@ -23,6 +23,9 @@ I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 
 # What the code is compiled for: this processor, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES say otherwise.
 FEATURES = {name[1:] for name in cpu_target.target_context.codegen().magic_tuple()[2].split(",") if name[:1] == "+"}
+
+# Its declared types keep the typing context that numba passes first, which callers do not.
+intrinsic: Callable[..., Any] = extending.intrinsic
 
 
 class Vector(types.Type):
@@ -74,7 +77,7 @@ def _compare(b: Any, symbol: str, x: Any, y: Any) -> Any:
 def _operation(function: Any, arity: int, emit: Callable[..., Any], result: Any = None) -> Any:
     """Teach numba `function` on vectors of one type, any of which but one may be a plain number."""
 
-    def typer(_: Any) -> Callable[..., Any]:
+    def typer(_: Any) -> Any:
         def kind(*arguments: Any) -> Any:
             vectors = {argument for argument in arguments if isinstance(argument, Vector)}
             return (result or vectors.pop()) if len(vectors) == 1 else None
@@ -183,7 +186,9 @@ def convert(_: Any, x: Any, like: Any) -> Any:
 @intrinsic
 def load(_: Any, array: Any, at: Any) -> Any:
     def emit(context: Any, b: Any, signature: Any, values: Any) -> Any:
-        return b.load(address(context, b, array, *values, context.get_value_type(signature.return_type)), align=1)
+        return b.load(
+            address(context, b, array, values[0], values[1], context.get_value_type(signature.return_type)), align=1
+        )
 
     return Vector(array.dtype)(array, types.intp), emit
 
@@ -291,7 +296,15 @@ def first_lanes(_: Any, count: Any) -> Any:
 @intrinsic
 def prefetch(_: Any, array: Any, at: Any) -> Any:
     def emit(context: Any, b: Any, signature: Any, values: Any) -> None:
-        call(b, "prefetch.p0", ir.VoidType(), address(context, b, array, *values, I8), I32(0), I32(3), I32(1))
+        call(
+            b,
+            "prefetch.p0",
+            ir.VoidType(),
+            address(context, b, array, values[0], values[1], I8),
+            I32(0),
+            I32(3),
+            I32(1),
+        )
 
     return types.void(array, types.intp), emit
 

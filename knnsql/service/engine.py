@@ -84,7 +84,7 @@ class Engine:
                 self._running.remove(call)
                 kept = call.reusable and not call.stopped and not self._closing and len(self._idle) < IDLE_CURSORS
                 if kept:
-                    _release_models(call.cursor)
+                    api.session_of(call.cursor).release()  # or an idle cursor would keep an old version
                     self._idle.append(call.cursor)
             if not kept:
                 call.cursor.close()
@@ -162,13 +162,6 @@ _OUTCOMES = {
     flight.FlightUnauthorizedError: "refused",
     flight.FlightUnavailableError: "stopped",
 }
-
-
-def _release_models(cursor: DuckDBPyConnection) -> None:
-    """Or each idle cursor would keep in memory the version of a model that it last used."""
-    session = api.session_of(cursor)
-    session.unpin()
-    session._unpinned.clear()
 
 
 def _stopping() -> flight.FlightError:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from duckdb import DuckDBPyConnection
@@ -50,14 +51,14 @@ def _identifiers_and_empties(con: DuckDBPyConnection, source: str, kinds: dict[s
 
 
 def _feature(con: DuckDBPyConnection, source: str, name: str, kind: DuckDBPyType, options: Options) -> Feature:
-    length, element = None, kind
+    length = None
+    element: Any = kind
     if kind.id in ("list", "array"):
         element, column = dict(kind.children)["child"], identifier(name)
         lengths = con.execute(f"SELECT len({column}) FROM {source} WHERE len({column}) > 0 LIMIT 1").fetchall()
         if not lengths:
             raise Error(f"The list column {name!r} has no values, so its length is unknown. Exclude it.")
         length = lengths[0][0]
-    assert isinstance(element, DuckDBPyType)
     dated = element.id == "date" or element.id.startswith("timestamp")
     measured = dated or element.id in NUMBERS | {"time", "time_ns", "interval", "null"}
     if not measured and element.id not in _TEXTS | {"boolean", "enum"}:

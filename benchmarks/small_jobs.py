@@ -1,0 +1,128 @@
+"""Where fixed costs rule: whole small processes, registration, one-row queries, and many columns, labels or models."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import pyarrow.csv
+import workloads
+from speed import loaded
+
+import knnsql
+
+SCIKIT_LEARN = """
+import pandas as pd
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+examples, queries = pd.read_csv("examples.csv"), pd.read_csv("queries.csv")
+model = make_pipeline(StandardScaler(), KNeighborsClassifier(5)).fit(examples[queries.columns], examples["label"])
+print(*model.predict(queries), sep="\\n")
+"""
+PYTHON = """
+import knnsql
+con = knnsql.connect()
+knnsql.fit(con, "m", "examples.csv", label="label")
+print(*con.sql("SELECT prediction FROM knn_predict('queries.csv')").fetchall(), sep="\\n")
+"""
+COMMAND = ["-m", "knnsql", "query", "--train", "examples.csv", "--label", "label", "--table", "queries=queries.csv"]
+COMMAND += ["--format", "csv", "SELECT knn_classify(f0, f1, f2, f3, 5) FROM queries"]
+FIRST_USE = """
+import knnsql
+con = knnsql.connect()
+con.execute("CREATE TABLE ex AS SELECT [random() FOR _ IN range({d})] AS v, range % 2 AS y FROM range(100000)")
+knnsql.fit(con, "m", "ex", label="y")
+con.execute("SELECT max(knn_classify(v, 5)) FROM (FROM ex LIMIT 20000)").fetchall()
+"""
+
+
+def median_seconds(function, runs, before=lambda: None):
+    times = []
+    for _ in range(runs):
+        before()
+        began = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def show(name, seconds):
+    print(f"| {name} | {f'{seconds:.2f} s' if seconds > 0.1 else f'{seconds * 1000:.1f} ms'} |", flush=True)
+
+
+def processes(data, runs):
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("examples", "queries"):
+            pyarrow.csv.write_csv(getattr(data, name), f"{folder}/{name}.csv")
+
+        def run(*arguments, **environment):
+            command = [sys.executable, *arguments]
+            subprocess.run(command, cwd=folder, check=True, capture_output=True, env={**os.environ, **environment})
+
+        show(
+            "10,000 × 4 and 1,000 queries from CSV: a pandas and scikit-learn script",
+            median_seconds(lambda: run("-c", SCIKIT_LEARN), runs),
+        )
+        show("the same with knnsql in Python", median_seconds(lambda: run("-c", PYTHON), runs))
+        show("the same with `knnsql query`", median_seconds(lambda: run(*COMMAND), runs))
+        show("`knnsql --help`", median_seconds(lambda: run("-m", "knnsql", "--help"), runs))
+        for d in (4, 32):
+            script, cache = FIRST_USE.format(d=d), f"{folder}/cache{d}"
+            for state in ("empty", "warm"):
+                seconds = median_seconds(lambda s=script, c=cache: run("-c", s, NUMBA_CACHE_DIR=c), 1)
+                show(f"a process that searches 100k × {d}, compile cache {state}", seconds)
+
+
+def statements(shrink):
+    one_row = "SELECT knn_classify(0.5, 0.1, -1, 2, 5)"
+    show("`knnsql.connect()`", median_seconds(lambda: knnsql.connect().close(), 9))
+    for size in (10_000, 1_000_000):
+        with loaded(workloads.Workload("", size, 4, 10, workloads.clustered).data(shrink)) as con:
+
+            def run(sql, con=con):
+                return lambda: con.execute(sql).fetchall()
+
+            show(
+                f"fit, {size:,} × 4",
+                median_seconds(run("CALL knn_fit('m', 'examples', label := 'label', replace := true)"), 5),
+            )
+            show(f"one row, {size:,} × 4", median_seconds(run(one_row), 101))
+            show(
+                "the same just after an INSERT",
+                median_seconds(run(one_row), 9, run("INSERT INTO examples VALUES (0, 0, 0, 0, 1)")),
+            )
+            if size == 10_000:
+                for i in range(500 // shrink):
+                    run(f"CALL knn_fit('m{i}', 'examples', label := 'label')")()
+                show("the same, unchanged, among 500 models", median_seconds(run(one_row), 51))
+    with loaded(workloads.Workload("", 10_000, 200, 1_000, workloads.clustered).data(shrink)) as con:
+        fit = "CALL knn_fit('m', 'examples', label := 'label', replace := true)"
+        show("fit, 10,000 × 200 columns", median_seconds(lambda: con.execute(fit).fetchall(), 5))
+        for rows in (1, 1000):
+            select = f"SELECT knn_classify(q) FROM (FROM queries LIMIT {rows}) q"
+            show(f"{rows:,} of those rows", median_seconds(lambda select=select: con.execute(select).fetchall(), 9))
+        con.execute(f"CREATE TABLE many AS SELECT random() AS x, 'L' || range AS y FROM range({100_000 // shrink})")
+        select = (
+            "CALL knn_fit('l', 'many', label := 'y', replace := true); SELECT knn_proba(x, 5, model := 'l') FROM many"
+        )
+        show(
+            "fit and `knn_proba` on 100,000 rows and labels",
+            median_seconds(lambda: con.sql(select).to_arrow_table(), 5),
+        )
+
+
+def main(argv):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shrink", type=int, default=1, metavar="FACTOR")
+    shrink = parser.parse_args(argv).shrink
+    print("| job | median time |\n|---|--:|")
+    statements(shrink)
+    processes(workloads.Workload("", 10_000, 4, 1_000, workloads.clustered).data(shrink), 7)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

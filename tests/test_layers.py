@@ -1,0 +1,33 @@
+"""Imports point down the layers only."""
+
+import ast
+
+import pytest
+from conftest import ROOT
+
+LAYERS = ["dbt", "cli", "service", "report", "batch", "functions", "store", "evaluation", "model", "search", "errors"]
+FORBIDDEN = {"evaluation": {"duckdb"}, "model": {"duckdb"}, "search": {"duckdb", "pyarrow"}}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_every_module_has_a_layer():
+    names = {path.stem for path in (ROOT / "knnsql").iterdir() if not path.name.startswith(("_", ".", "py.typed"))}
+    assert names == set(LAYERS)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_those_below_it(layer):
+    allowed = {*LAYERS[LAYERS.index(layer) :], "__version__"}
+    for path in [*(ROOT / "knnsql" / layer).rglob("*.py"), *(ROOT / "knnsql").glob(f"{layer}.py")]:
+        for name in imported(path):
+            package, *rest = name.split(".")
+            assert package not in FORBIDDEN.get(layer, ()), f"{path} imports {name}"
+            assert package != "knnsql" or (rest and rest[0] in allowed), f"{path} imports {name}"
