@@ -286,3 +286,53 @@ def test_the_installed_command_is_the_module():
     command = Path(sys.executable).with_name("knnsql")
     outputs = [subprocess.check_output([*way, "--help"], env=environment()) for way in ([command], KNNSQL)]
     assert outputs[0] == outputs[1]
+
+
+@pytest.mark.parametrize("form", ["table", "csv"])
+def test_a_comment_may_follow_the_semicolon(form):
+    done = run("query", "--format", form, input="SELECT 'é;' AS a; -- one\nSELECT 2 AS b;; /* two */ -- três")
+    assert [line for line in done.stdout.split() if line.strip("-")] == ["a", "é;", "b", "2"]
+
+
+@pytest.mark.parametrize("flags", [CSV, ("-o", "out.parquet")])
+def test_a_query_that_fails_while_it_is_written_gives_its_own_error(flags):
+    done = run("query", "SELECT 1 / 'Yes'", *flags, status=1)
+    assert done.stderr.startswith("Conversion Error: Could not convert string 'Yes'")
+    assert ".partial" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["FROM 'in/it''s.csv' LIMIT 1"],
+        ['FROM "in/it\'s.csv" LIMIT 1'],
+        ["FROM read_csv(['./in/*.csv']) LIMIT 1"],
+        ["FROM t LIMIT 1", "--table", "t=in"],
+    ],
+)
+def test_no_output_replaces_a_file_that_the_query_reads(folder, arguments):
+    (folder / "in").mkdir()
+    kept = folder / "in" / "it's.csv"
+    kept.write_text("a\n1\n2\n")
+    assert "is an input" in run("query", *arguments, "-o", kept, status=1).stderr
+    assert kept.read_text() == "a\n1\n2\n"
+
+
+def test_an_earlier_output_is_replaced(folder):
+    (folder / "out.csv").write_text("old\n")
+    run("query", "SELECT concat_ws('/', id, '*') AS a FROM 'applicants.csv'", "-o", "out.csv")
+    assert (folder / "out.csv").read_text() == "a\n101/*\n102/*\n"
+
+
+def test_a_failure_leaves_no_empty_database_and_removes_none_that_holds_something(folder):
+    run("query", "INSERT INTO nothing VALUES (1)", *DB, status=1)
+    run("fit", "borrowers.csv", "--label", "nothing", *DB, status=1)
+    assert not list(folder.glob("bank.*"))
+    run("query", "CREATE TABLE t AS SELECT 1; FROM nothing", *DB, status=1)
+    assert stored("FROM t") == [(1,)]
+
+
+def test_rows_that_do_not_go_where_one_might_think_are_pointed_out(bank):
+    assert "no table borowers" in run("load", "borrowers.csv", "--table", "borowers", "--append", *DB).stderr
+    assert "nothing was saved" in run("query", "CREATE TABLE t AS SELECT 1").stderr
+    assert run("query", "CREATE TABLE t AS SELECT 1; FROM t").stderr == ""

@@ -248,3 +248,25 @@ def test_the_examples_in_the_docs(tmp_path, monkeypatch):
         assert process.wait(10) == 0
     with duckdb.connect("bank.duckdb") as con:
         assert con.execute("FROM applicants WHERE id = 900").fetchall() == [(900, 51, 40)]
+
+
+def test_a_comment_may_follow_the_semicolon(cursor):
+    assert cursor.execute(f"{MAIN_QUERY}; -- who is late").fetchall() == [(101, "Yes"), (102, "No")]
+    assert cursor.execute("SELECT ? + 1; /* next */", (1,)).fetchall() == [(2,)]
+
+
+@pytest.mark.parametrize("before", ["", "SELECT 1; "])
+def test_a_value_that_arrow_would_bend_arrives_as_text(cursor, before):
+    most = str(2**128 - 1)
+    big = f"'{most}'::UHUGEINT"
+    cursor.execute(
+        f"{before}SELECT 1 AS a, {big} AS a, '12:00:00+02'::TIMETZ, '101'::BIT, 123::BIGNUM, "
+        f"[{{'n': 1, 'b c': {big}}}], MAP {{1: {big}}}"
+    )
+    assert cursor.fetchall() == [(1, most, "12:00:00+02", "101", "123", [{"n": 1, "b c": most}], [(1, most)])]
+    assert [column[0] for column in cursor.description[:2]] == ["a", "a"]
+
+
+def test_a_large_table_is_ingested_in_batches(cursor):
+    table = pa.table({"text": ["x" * 500] * 40_000})
+    assert cursor.adbc_ingest("large", table.to_reader(max_chunksize=10_000)) == 40_000

@@ -290,3 +290,15 @@ def test_a_port_in_use(tmp_path):
 def test_unsafe_settings_are_refused_before_anything_listens(settings, words):
     with pytest.raises(knnsql.Error, match=words):
         Settings(**{"token": TOKEN} | settings)
+
+
+@pytest.mark.parametrize(
+    ("sql", "words"),
+    [
+        ("FROM knn_use('risk')", r"refuses knn_use\(\)"),
+        ("FROM knn_predict('{home}/applicants.csv')", "--allow-dir"),
+        ("CALL enable_profiling()", "server's settings"),
+    ],
+)
+def test_a_refusal_is_told_apart_from_a_failure(reader, home, sql, words):
+    refused(reader, sql.format(home=home), f"UNAUTHORIZED.*{words}")

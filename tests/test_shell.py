@@ -110,3 +110,26 @@ def test_an_error_or_ctrl_c_ends_the_statement_and_not_the_shell(terminal):
 def test_redirected_input_is_run_as_a_script():
     assert run("shell", "--format", "csv", input="CREATE TABLE t AS SELECT 1 AS a;\nFROM t;\n").stdout == "a\n1\n"
     assert "nothing" in run("shell", input="FROM nothing;", status=1).stderr
+
+
+def test_redirected_input_may_have_a_byte_order_mark_but_no_open_transaction(tmp_path):
+    assert run("shell", "--format", "csv", input="\ufeffSELECT 1 AS a;").stdout == "a\n1\n"
+    done = run("shell", "--db", tmp_path / "new.duckdb", input="BEGIN; CREATE TABLE t (a INT);", status=1)
+    assert "no COMMIT" in done.stderr
+
+
+def test_help_columns_and_leaving_with_a_transaction_open(terminal, tmp_path):
+    shell = terminal("--db", "bank.duckdb")
+    shell.type("help\r", see=".schema TABLE")
+    shell.type(".schema borrowers\r", see="overdue")
+    shell.type("BEGIN; DELETE FROM applicants RETURNING id * 3; -- both\r", see="306")
+    shell.type(CTRL_D, see="A transaction is open")
+    shell.type("COMMIT; BEGIN; DELETE FROM borrowers RETURNING age * 11;\r", see="440")
+    assert shell.leave(".quit\r.quit\r") == 0
+    with duckdb.connect(tmp_path / "bank.duckdb") as con:
+        assert [len(con.table(name).fetchall()) for name in ("applicants", "borrowers")] == [0, 6]
+
+
+def test_the_greeting_says_that_nothing_is_saved_beside_a_trained_model(terminal):
+    shell = terminal("--db", "bank.duckdb", "--train", "borrowers", "--label", "overdue")
+    assert "nothing is saved" in shell.lines()[0]

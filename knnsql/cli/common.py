@@ -15,7 +15,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -48,6 +48,7 @@ class Job:
         # None stands for the default model.
         self.model: str | None = given.get("model") or (TRAINED if self.train else None)
         self._con: DuckDBPyConnection | None = None
+        self._made: str | None = None
 
     def connect(self, write: bool = False, create: bool = False, memory: bool = False) -> "DuckDBPyConnection":
         """Open the database, with --metrics registered and any --train model fitted as the default.
@@ -70,6 +71,8 @@ class Job:
             raise typer.BadParameter("name the database file, or set KNNSQL_DB.", param_hint="--db")
 
         stored = self.db if not self.train else None
+        if stored and create and stored != ":memory:" and not os.path.lexists(path := os.path.expanduser(stored)):
+            self._made = path
         con = self._con = database.opened(stored, self.wait, write, create) if stored else api.connect()
         stopping.interrupters.append(self.interrupt)
         api.session_of(con).reading = self.reading
@@ -94,6 +97,15 @@ class Job:
         con, self._con = self._con, None
         if con:
             con.close()
+
+    def unmake(self) -> None:
+        """After a failure, remove a database that this run made and that holds nothing. The lock is still ours."""
+        if self._made and self._con:
+            with suppress(Exception):  # The failure itself is the one to report.
+                if self._con.execute("SELECT total_blocks, wal_size FROM pragma_database_size()").fetchall() == [
+                    (0, "0 bytes")
+                ]:
+                    os.remove(self._made)
 
     def show(self, result: "DuckDBPyRelation | Any") -> None:
         """Print a relation or an Arrow table as --format says, or write it to -o."""
@@ -141,6 +153,9 @@ def command(example: str, *groups: flags.Group, uses: Sequence[str] = ()) -> Cal
             printing.print_notes(job.quiet)
             try:
                 function(job, **given)
+            except Exception:
+                job.unmake()
+                raise
             finally:
                 job.close()
 

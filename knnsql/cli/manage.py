@@ -39,7 +39,10 @@ def load(
             select = files.select(scratch, paths, job.reading)
         con = job.connect(write=True, create=True)
     with loading.transaction(con):
+        unforeseen = append and tables.stored_name(con, table) is None
         rows = tables.load(con, table, select, append)
+    if unforeseen:
+        log.warning("There was no table %s to append to, so it was made.", table)
     log.info("Loaded %s into %s.", printing.counted(rows, "row"), table)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
-from knnsql.errors import words_of
+from knnsql.errors import Error, words_of
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection, DuckDBPyRelation
@@ -65,11 +65,20 @@ def show(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", form: str) -> 
 
 def write(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", path: str) -> int:
     """Write a result to a file. The writer works through a temporary view, which no list of tables should show."""
+    import duckdb
+
     from knnsql.store import outputs
 
     if re.search(r"(?i)\b(show\s|information_schema\.|duckdb_(views|columns)\b)", relation.sql_query()):
         relation = relation.materialize()
-    rows = outputs.write(con, relation, path)
+    try:
+        rows = outputs.write(con, relation, path)
+    except (Error, duckdb.Error) as error:
+        cause = error.__cause__ if isinstance(error, Error) else error
+        if not isinstance(cause, duckdb.Error) or isinstance(cause, duckdb.IOException):
+            raise
+        # The query failed, not the file. The line that DuckDB points at is the writer's, which the user never typed.
+        raise Error(words_of(cause).partition("\n\nLINE ")[0]) from error
     con.execute("DROP VIEW IF EXISTS temp.main.knnsql_output")
     return rows
 

@@ -20,6 +20,7 @@ from knnsql.store import statements
 from knnsql.store.quoting import identifier
 
 LEAVING = (".quit", ".exit", "quit", "exit", "\\q")
+ASKING = ("help", "?", "\\?")
 
 _NAMES = """
 SELECT DISTINCT function_name, 'function', NULL FROM duckdb_functions() WHERE regexp_matches(function_name, '^knn_[^_]')
@@ -30,7 +31,7 @@ UNION ALL SELECT upper(keyword_name), 'keyword', NULL FROM duckdb_keywords() WHE
 
 
 def entries(con: DuckDBPyConnection) -> Iterator[str]:
-    """What the user enters, until Ctrl-D."""
+    """What the user enters, with Ctrl-D as .quit."""
     keys = KeyBindings()
 
     @keys.add("enter", filter=~is_searching)
@@ -56,7 +57,7 @@ def entries(con: DuckDBPyConnection) -> Iterator[str]:
         except KeyboardInterrupt:
             continue
         except EOFError:
-            return
+            entry = ".quit"
         if entry:
             yield entry
 
@@ -64,7 +65,7 @@ def entries(con: DuckDBPyConnection) -> Iterator[str]:
 def is_complete(text: str) -> bool:
     """Whether Enter should run the text: a semicolon inside quotes or a comment ends nothing."""
     entry = text.strip()
-    if not entry or entry.startswith(".") or entry.lower() in LEAVING:
+    if not entry or entry.startswith(".") or entry.lower() in (*LEAVING, *ASKING):
         return True
     return statements.words(entry)[-1:] == [";"]
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +10,7 @@ import typer
 
 from knnsql.cli import flags, printing
 from knnsql.cli.app import EXAMPLE
-from knnsql.cli.common import Job, command
+from knnsql.cli.common import Job, command, log
 from knnsql.errors import Error
 
 if TYPE_CHECKING:
@@ -34,23 +35,31 @@ def query(
 
     Statements run in order and stop at the first error. With -o, the last result goes to the file.
     """
+    run_sql(job, read_sql(sql, file), table)
+
+
+def run_sql(job: Job, sql: str, table: list[str] | None, read_only: bool = False) -> None:
+    """Check a script, open the database as the script needs it, and run it."""
     import duckdb
 
     from knnsql.store import statements
 
-    script = duckdb.extract_statements(_text(sql, file))
+    script = duckdb.extract_statements(sql)
     if not script:
         raise Error("The SQL holds no statement.")
     if job.output:
         if not any(map(statements.gives_rows, script)):
             raise Error(f"No statement gives rows to write to {job.output}. End with a SELECT, or leave out -o.")
-        _check_output(job.output, [job.train or "", *(_named(entry)[1] for entry in table or [])])
-    writes = not all(map(statements.only_reads, script))
+        _check_output(job.output, [job.train or "", *(_named(entry)[1] for entry in table or [])], script)
+    writes = not read_only and not all(map(statements.only_reads, script))
     if writes and statements.leaves_open(script):
         raise Error("The SQL has a BEGIN with no COMMIT, so its changes would be lost. End it with COMMIT or ROLLBACK.")
     con = job.connect(write=writes, create=writes, memory=True)
     name_tables(job, con, table)
     run_script(job, con, script)
+    attaches = any(statement.type == duckdb.StatementType.ATTACH for statement in script)
+    if not (job.db or attaches or statements.only_reads(script[-1])):
+        log.info("This ran in memory, so nothing was saved. Add --db FILE to keep it.")
 
 
 def run_script(job: Job, con: "DuckDBPyConnection", script: list["Statement"]) -> None:
@@ -60,7 +69,7 @@ def run_script(job: Job, con: "DuckDBPyConnection", script: list["Statement"]) -
     last = max((place for place, statement in enumerate(script) if statements.gives_rows(statement)), default=None)
     shown = False
     for place, statement in enumerate(script):
-        relation = con.sql(statement.query)
+        relation = con.sql(statements.bare(statement.query))
         if place == last and job.output:
             job.show(relation)
         elif statements.gives_rows(statement):
@@ -89,16 +98,33 @@ def _named(table: str) -> tuple[str, str]:
     return name, os.path.expanduser(path)  # A shell leaves the ~ in NAME=~/FILE alone.
 
 
-def _check_output(output: str, inputs: list[str]) -> None:
+def _check_output(output: str, inputs: list[str], script: list["Statement"]) -> None:
     """Refuse a bad -o before any statement has run."""
-    from knnsql.store import outputs
+    import duckdb
+
+    from knnsql.store import files, outputs, statements
+    from knnsql.store.files.paths import expand
 
     outputs.extension_of(output)
-    if any(os.path.realpath(path) == os.path.realpath(output) for path in inputs):
-        raise Error(f"{output} is an input, and -o would replace it. Choose another output.")
+    target = os.path.expanduser(output)
+    if not os.path.exists(target):
+        return
+    # A lone sign in quotes is a separator or a pattern far more often than the root folder or every file here.
+    texts = {text for statement in script for text in statements.quoted(statement.query) if text.strip("/.*")}
+    with duckdb.connect() as scratch:
+        for name in [*filter(None, inputs), *filter(files.is_path, texts)]:
+            with suppress(Error):
+                if any(
+                    os.path.exists(file.path) and os.path.samefile(file.path, target) for file in expand(scratch, name)
+                ):
+                    break
+        else:
+            return
+    raise Error(f"{output} is an input, as {name}, and -o would replace it. Choose another output.")
 
 
-def _text(sql: str | None, file: str | None) -> str:
+def read_sql(sql: str | None, file: str | None) -> str:
+    """The SQL in the argument, in the file or else on standard input."""
     if sql is not None and file is not None:
         raise typer.BadParameter("give either the SQL or -f FILE.sql, not both.", param_hint="SQL")
     if sql is not None:
@@ -107,7 +133,7 @@ def _text(sql: str | None, file: str | None) -> str:
         return sql
     if file is None and sys.stdin.isatty():
         raise typer.BadParameter('give a statement in quotes, as in "SELECT 42", or -f FILE.sql.', param_hint="SQL")
-    content = sys.stdin.buffer.read() if file in (None, "-") else Path(file or "").read_bytes()
+    content = sys.stdin.buffer.read() if file in (None, "-") else Path(file or "").expanduser().read_bytes()
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -11,16 +11,18 @@ import typer
 from knnsql import __version__
 from knnsql.cli import flags, printing, stopping
 from knnsql.cli.common import Job, command
-from knnsql.cli.query import Tables, name_tables, run_script
-from knnsql.errors import unknown
+from knnsql.cli.query import Tables, name_tables, read_sql, run_script, run_sql
+from knnsql.errors import Error, unknown
+from knnsql.store.quoting import literal
 
 if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
+    from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
 HELP = """\
 End a statement with ; and press Enter. Tab completes names, Up and Ctrl-R search the history.
 Ctrl-C stops a statement or clears the line.
 .tables        List the tables and views.
+.schema TABLE  List a table's columns and their types.
 .models        List the models.
 .format NAME   Print results as table, csv, json or jsonl.
 .quit          Leave, as Ctrl-D does."""
@@ -38,20 +40,42 @@ def shell(
 
     Without --db it works in memory. With its input redirected, it runs that SQL as knnsql query does.
     """
+    if not sys.stdin.isatty():
+        run_sql(job, read_sql(None, "-"), table, read_only)
+        return
     from knnsql.cli import prompt
 
     write = not (read_only or job.train)
     con = job.connect(write=write, create=write, memory=True)
     name_tables(job, con, table)
-    if not sys.stdin.isatty():
-        run_script(job, con, con.extract_statements(sys.stdin.read()))
-        return
     where = job.db or "in memory, so nothing is saved"
+    if job.db and job.train:
+        where = f"reading {job.db}, and with --train nothing is saved"
     print(f"knnsql {__version__}, {where}. End each statement with ; or type .help", file=sys.stderr)
+    warned = False
     for entry in prompt.entries(con):
-        if entry.rstrip(";").lower() in prompt.LEAVING:
+        word = entry.rstrip(";").lower()
+        if word not in prompt.LEAVING:
+            warned = False
+            _attempt(job, con, ".help" if word in prompt.ASKING else entry)
+        elif warned or not _in_transaction(con):
             return
-        _attempt(job, con, entry)
+        else:
+            warned = True
+            print(
+                "A transaction is open. Type COMMIT; to keep its changes, or leave again to lose them.", file=sys.stderr
+            )
+
+
+def _in_transaction(con: "DuckDBPyConnection") -> bool:
+    """Whether two statements in a row share a transaction. One that has failed has nothing left to lose."""
+    import duckdb
+
+    try:
+        first, second = (con.execute("SELECT txid_current()").fetchall() for _ in range(2))
+    except duckdb.Error:
+        return False
+    return first == second
 
 
 def _attempt(job: Job, con: "DuckDBPyConnection", entry: str) -> None:
@@ -95,11 +119,19 @@ def _dot_command(job: Job, con: "DuckDBPyConnection", name: str, *arguments: str
         print(HELP)
     elif name == ".tables":
         job.show(con.sql("SHOW TABLES"))
+    elif name == ".schema":
+        job.show(_columns(con, " ".join(arguments)))
     elif name == ".models":
         job.show(api.models(con))
     elif name != ".format":
-        raise unknown("command", name, [".help", ".tables", ".models", ".format", ".quit"])
+        raise unknown("command", name, [".help", ".tables", ".schema", ".models", ".format", ".quit"])
     elif (form := " ".join(arguments)) in flags.FORMATS:
         job.format = form
     else:
         raise unknown("format", form, flags.FORMATS)
+
+
+def _columns(con: "DuckDBPyConnection", table: str) -> "DuckDBPyRelation":
+    if not table:
+        raise Error("Name a table, as in .schema borrowers. To list them, type .tables")
+    return con.sql(f"SELECT column_name, column_type FROM (DESCRIBE FROM query_table({literal(table)}))")

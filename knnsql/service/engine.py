@@ -97,10 +97,12 @@ class Engine:
             return error
         # gRPC drops a status whose text is long.
         words = words_of(error).encode(errors="replace")[:1500].decode(errors="ignore")
-        if isinstance(error, Refused):
+        if isinstance(error, Refused) or "outside the allowed folders" in words:
             return flight.FlightUnauthorizedError(words)
         if isinstance(error, duckdb.PermissionException) or "disabled by configuration" in words:
             return flight.FlightUnauthorizedError(f"Clients reach only files under the server's --allow-dir. {words}")
+        if "the configuration has been locked" in words:
+            return flight.FlightUnauthorizedError(f"Clients cannot change the server's settings. {words}")
         if isinstance(error, duckdb.OutOfMemoryException):
             cause = words.partition("\n")[0]
             return flight.FlightServerError(f"The query needs more than the server's --memory-limit. {cause}")

@@ -6,10 +6,11 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
-from duckdb import Statement, StatementType
+from duckdb import DuckDBPyRelation, Statement, StatementType
 
 from knnsql.errors import Error
 from knnsql.service import rules
+from knnsql.service.columns import sendable
 from knnsql.service.engine import Call, Engine
 from knnsql.store import statements, tables
 from knnsql.store.quoting import identifier
@@ -41,7 +42,7 @@ def stream(engine: Engine, context: Any, sql: str, parameters: pa.Table | None) 
         if not rules.is_plain_query(script):
             raise Error("This ticket is not for a query. Use the ticket that the server gave out.")
         values = next(_rows(script[0], [] if parameters is None else [parameters]), None)
-        with call.cursor.sql(script[0].query, params=values).to_arrow_reader(BATCH_ROWS) as reader:
+        with _relation(call, script[0], values).to_arrow_reader(BATCH_ROWS) as reader:
             yield reader.schema
             for batch in reader:
                 call.check()
@@ -79,7 +80,7 @@ def result_schema(call: Call, script: list[Statement]) -> pa.Schema:
         return pa.schema([])
     if len(script) == 1 and last.type == StatementType.SELECT and rules.is_plain_query(script):
         try:
-            relation = call.cursor.sql(last.query, params=dict.fromkeys(last.named_parameters) or None)
+            relation = _relation(call, last, dict.fromkeys(last.named_parameters) or None)
             return relation.limit(0).to_arrow_table().schema
         except duckdb.Error:
             if not last.named_parameters:
@@ -126,9 +127,13 @@ def _rows(statement: Statement, parameters: Iterable[Any]) -> Iterator[Values]:
             yield dict(zip(batch.schema.names, row, strict=True)) if by_name else list(row)
 
 
+def _relation(call: Call, statement: Statement, values: Values) -> DuckDBPyRelation:
+    return sendable(call.cursor.sql(statements.bare(statement.query), params=values))
+
+
 def _result(call: Call, statement: Statement, values: Values, wanted: bool) -> pa.Table:
     call.check()
-    with call.cursor.sql(statement.query, params=values).to_arrow_reader(BATCH_ROWS) as reader:
+    with _relation(call, statement, values).to_arrow_reader(BATCH_ROWS) as reader:
         batches = _within_limit(batch for batch in reader if wanted or not statements.gives_rows(statement))
         result = pa.Table.from_batches(batches, reader.schema)
     if statements.gives_rows(statement):

@@ -7,12 +7,13 @@ import duckdb
 from duckdb import Statement, StatementType
 
 _MANAGING = {"knn_fit", "knn_use", "knn_drop"}
-_WRITING_FUNCTIONS = _MANAGING | {"checkpoint", "force_checkpoint", "nextval", "setval"}
+WRITING_FUNCTIONS = _MANAGING | {"checkpoint", "force_checkpoint", "nextval", "setval"}
 _LEAVING_THE_DATABASE_ALONE = {"SELECT", "CALL", "PRAGMA", "SET", "VARIABLE_SET", "TRANSACTION", "LOAD", "EXPORT"}
 _LEAVING_THE_DATABASE_ALONE |= {"ATTACH", "DETACH", "EXECUTE"}
 _GIVING_ROWS = {"SELECT", "CALL", "PRAGMA", "EXPLAIN", "EXECUTE"}
 _CHANGING_WORDS = {"insert", "update", "delete", "merge"}
 _TOKEN = re.compile(rb'"(?:[^"]|"")*"|[\w$\x80-\xff]+|.', re.DOTALL)
+_QUOTED = re.compile(rb"'(?:[^']|'')*'" rb'|"(?:[^"]|"")*"')
 # The parser takes these for spaces, as in SQL pasted from a web page. The tokenizer does not.
 _SPACES = re.compile("[\u00a0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]")
 
@@ -28,6 +29,25 @@ def words(sql: str) -> list[str]:
         elif kind != duckdb.token_type.comment and (token := _TOKEN.match(encoded, start)):
             found.append(token[0].decode().lower())
     return list(dropwhile(";".__eq__, found))
+
+
+def bare(sql: str) -> str:
+    """A statement without its closing semicolon and the comments after it, which would break a query built on it."""
+    encoded = sql.encode()
+    end = len(encoded)
+    for start, kind in reversed(duckdb.tokenize(sql)):
+        if kind != duckdb.token_type.comment:
+            if encoded[start : start + 1] != b";":
+                break
+            end = start
+    return encoded[:end].decode()
+
+
+def quoted(sql: str) -> list[str]:
+    """What stands in single or double quotes, where a statement names the files that it reads."""
+    encoded = sql.encode()
+    found = (match for start, _ in duckdb.tokenize(sql) if (match := _QUOTED.match(encoded, start)))
+    return [match[0][1:-1].replace(match[0][:1] * 2, match[0][:1]).decode() for match in found]
 
 
 def called(sql: str) -> set[str]:
@@ -46,7 +66,7 @@ def is_pivot(statement: Statement) -> bool:
 def only_reads(statement: Statement) -> bool:
     """Whether a read-only database will do. Temporary objects and COPY to a file leave the database alone."""
     found, kind = words(statement.query), statement.type.name
-    if called(statement.query) & _WRITING_FUNCTIONS or found[0] in ("checkpoint", "force", "import"):
+    if called(statement.query) & WRITING_FUNCTIONS or found[0] in ("checkpoint", "force", "import"):
         return False
     if found[0] == "create":
         return found[3 if found[1] == "or" else 1] in ("temp", "temporary")
