@@ -63,3 +63,12 @@ def test_an_unknown_format_and_an_impossible_place_are_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(Error, match="Cannot write .*file/o.csv"):
         write(con, con.sql("SELECT 1"), tmp_path / "file" / "o.csv")
+
+
+def test_writing_leaves_no_view_behind(tmp_path):
+    con = duckdb.connect()
+    write(con, con.sql("SELECT 1"), tmp_path / "o.csv")
+    assert con.sql("SHOW ALL TABLES").fetchall() == []
+    with pytest.raises(duckdb.Error, match="broken"):
+        write(con, con.sql("SELECT if(range, error('broken'), 0) FROM range(2)"), tmp_path / "o.csv")
+    assert con.sql("SHOW ALL TABLES").fetchall() == []

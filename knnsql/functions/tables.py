@@ -11,6 +11,7 @@ from knnsql.model import results
 from knnsql.model.definition import Definition
 from knnsql.model.options import whole_k
 from knnsql.store import files, sources
+from knnsql.store.files import wanted_kind
 from knnsql.store.quoting import identifier, literal
 
 NEIGHBOUR_COLUMNS = ["rank", "distance", "neighbor_id", "neighbor_label"]
@@ -24,15 +25,8 @@ add_scalar("nearest", _NEIGHBOURS, results.neighbours)
 add_scalar("tied", _NEIGHBOURS, functools.partial(results.neighbours, with_ties=True))
 
 
-def wanted_kind(sql_type: str) -> str:
-    """What the file reader should take a column for, given its type in the examples."""
-    if sql_type.startswith(("VARCHAR", "ENUM", "UUID", "BLOB")):
-        return "text"
-    return "boolean" if sql_type == "BOOLEAN" else "date" if sql_type.startswith(("DATE", "TIMESTAMP")) else "number"
-
-
 def wanted_features(definition: Definition, types: dict[str, str]) -> dict[str, str]:
-    return {feature.name: wanted_kind(types[feature.name]) for feature in definition.features if not feature.length}
+    return {feature.name: wanted_kind(types[feature.name]) for feature in definition.features}
 
 
 def source_sql(pin: Pin, schemas: list[str], source: object, wanted: dict[str, str] | None = None) -> str:

@@ -102,13 +102,20 @@ def write(
 
 def write_into(relation: "DuckDBPyRelation", partial: str, extension: str, metadata: Mapping[str, str] | None) -> int:
     """Like `write`, into a file that `whole` gave."""
+    import duckdb
+
     if extension == ".xlsx":
         return _write_sheet(relation, partial)
     options = _COPY[extension] + (f", KV_METADATA {literal(metadata)}" if metadata and extension == ".parquet" else "")
     copy = f"COPY knnsql_output TO {literal(partial)} ({options}, USE_TMP_FILE false)"
-    counted = relation.query("knnsql_output", copy)
-    assert counted is not None
-    return int(counted.fetchall()[0][0])
+    try:
+        counted = relation.query("knnsql_output", copy)
+        assert counted is not None
+        return int(counted.fetchall()[0][0])
+    finally:
+        # In an aborted transaction this fails, and the view goes with the rollback.
+        with suppress(duckdb.Error):
+            relation.query("knnsql_output", "DROP VIEW temp.main.knnsql_output")
 
 
 def _write_sheet(relation: "DuckDBPyRelation", path: str) -> int:

@@ -7,12 +7,9 @@ from duckdb import DuckDBPyConnection
 from knnsql.errors import Error, listed
 from knnsql.model.names import find, resolve
 from knnsql.store import files
-from knnsql.store.loading import NUMBERS
 from knnsql.store.quoting import identifier, literal
 from knnsql.store.sources import column_types
 
-_KINDS = dict.fromkeys(NUMBERS, "number") | dict.fromkeys(["date", "timestamp"], "date")
-_KINDS |= {"boolean": "boolean", "varchar": "text", "enum": "text"}
 _STAGED = "temp.main.knn__incoming"
 
 
@@ -52,7 +49,7 @@ def select_to_append(con: DuckDBPyConnection, table: str, paths: list[str], read
     """A SELECT that reads files as the table's columns ask: 1.50 bound for a text column stays 1.50."""
     existing = stored_name(con, table)
     types = column_types(con, f"FROM {identifier(existing)}") if existing else {}
-    wanted = {name: _KINDS[kind.id] for name, kind in types.items() if kind.id in _KINDS}
+    wanted = {name: files.wanted_kind(str(kind)) for name, kind in types.items()}
     if numbers := [name for name, kind in wanted.items() if kind == "number"]:
         # Where a number is wanted, the reader takes 0042 for 42.
         as_text = files.select(con, paths, reading, dict.fromkeys(wanted, "text"))

@@ -3,6 +3,7 @@
 Each cell of a text file or a sheet is looked at before its column gets a type, so that no value is bent to a guess.
 """
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -12,9 +13,22 @@ from knnsql.store.files.paths import Paths, expand, is_path
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-__all__ = ["ReadOptions", "is_path", "select"]
+__all__ = ["ReadOptions", "is_path", "select", "wanted_kind"]
 
 _DEFAULTS = ReadOptions()
+_NUMBER = r"(U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\))"
+_KINDS = {
+    "number": _NUMBER,
+    "list": _NUMBER + r"\[\d*\]",
+    "date": r"DATE|TIMESTAMP[\w ]*",
+    "boolean": "BOOLEAN",
+    "text": r"VARCHAR[\w .]*|ENUM\(.*\)|UUID|BLOB",
+}
+
+
+def wanted_kind(sql_type: str) -> str:
+    """What `select` should take a file's column for, when it is bound for a column of this type."""
+    return next((kind for kind, types in _KINDS.items() if re.fullmatch(types, sql_type, re.DOTALL)), "unused")
 
 
 def select(
@@ -22,7 +36,7 @@ def select(
 ) -> str:
     """A SELECT statement that reads files, globs or folders, and that any connection of the database can run.
 
-    `wanted` names the columns that a model uses, each as "number", "date", "boolean" or "text". It settles what a file
+    `wanted` names the columns that a model uses, each by its `wanted_kind`. It settles what a file
     alone cannot, such as a column that holds only NA. Other columns then stay text wherever they are in doubt.
     """
     from knnsql.store.files.reading import read

@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -71,6 +72,11 @@ class Cells:
         """Where a value first stands, for a message."""
         line = next((line for line, row in self.rows() if row[column].strip() == value.strip()), None)
         return f"{self.file.name}{f', {self.unit} {line}' if line else ''}, column {self.names[column]!r}"
+
+
+def exact_number(value: float) -> str:
+    """A number as text that can be read in one way only."""
+    return repr(value) + "e0" * bool(re.fullmatch(THREE_PLACES, repr(value)))
 
 
 @contextmanager

@@ -9,23 +9,19 @@ from knnsql.model.names import folded
 from knnsql.store.files.cells import THREE_PLACES, Cells
 from knnsql.store.files.dates import read_dates
 from knnsql.store.files.options import ReadOptions
-from knnsql.store.files.shapes import GAPS, Shapes, trimmed
+from knnsql.store.files.shapes import ABSENT, DATES, GAPS, NUMBERS, PLAIN, WHOLE, Shapes, trimmed
 from knnsql.store.quoting import literal
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-_ABSENT = {"blank", "missing"}
 _BOOLEANS = {"boolean", "cased_boolean"}
-_PLAIN = {"whole", "point", "point_or_group", "float"}
-_WHOLE = {"whole", "signed", "comma_groups", "point_groups", "long"}
-_NUMBERS = _PLAIN | _WHOLE | {"grouped_point", "comma", "comma_or_group"}
-_DATES = {"date", "timestamp", "zoned", "spelled_date"}
 # For each kind that a model can need: the shapes that serve, and the way out for a cell of another.
 _NEEDS = {
-    "number": (_NUMBERS | {"code"}, "Write it as a plain number"),
-    "date": (_DATES, "Write it as 2024-01-31, or give its pattern with --date-format"),
+    "number": (NUMBERS | {"code"}, "Write it as a plain number"),
+    "date": (DATES, "Write it as 2024-01-31, or give its pattern with --date-format"),
     "boolean": (_BOOLEANS, "Write it as true or false"),
+    "list": ({"list"}, "Write all of its numbers, as in [1.5, 2]"),
 }
 _EVIDENCE = {"point": ".", "grouped_point": ".", "comma_groups": ".", "comma": ",", "point_groups": ","}
 
@@ -47,7 +43,7 @@ class Typing:
 
     def __init__(self, con: "DuckDBPyConnection", cells: Cells, shapes: dict[int, Shapes], options: ReadOptions):
         self.con, self.cells, self.shapes, self.options = con, cells, shapes, options
-        numeric = [seen for seen in shapes.values() if seen.keys() <= _NUMBERS | _ABSENT]
+        numeric = [seen for seen in shapes.values() if seen.keys() <= NUMBERS | ABSENT]
         self.marks = _marks(shape for seen in numeric for shape in seen)
 
     def column(self, i: int, wanted: str | None) -> Column:
@@ -61,8 +57,8 @@ class Typing:
             text = f"nullif({text}, '')"
         if self.cells.file.format == "workbook" and "point" in seen:
             text = f"regexp_replace({text}, '^({THREE_PLACES})e0$', '\\1')"
-        found = seen.keys() - _ABSENT
-        if not seen.keys() <= _PLAIN | {"blank"}:
+        found = seen.keys() - ABSENT
+        if not seen.keys() <= PLAIN | {"blank"}:
             # DuckDB moves the try_cast of a bare column into its CSV reader, where a failure is an error.
             cell = f"nullif({cell}, '')"
         if not found:
@@ -73,7 +69,7 @@ class Typing:
         if wanted == "unused":
             # A column that is only carried along is never a reason to stop.
             with suppress(Error):
-                typed = self._typed(i, cell, found, None) if self.cells.is_grid else None
+                typed = self._typed(i, cell, found, None) if self.cells.is_grid and "list" not in found else None
         elif wanted != "text":
             typed = self._typed(i, cell, found, wanted)
         if typed is None and wanted in _NEEDS:
@@ -86,12 +82,14 @@ class Typing:
     def _typed(self, i: int, cell: str, found: set[str], wanted: str | None) -> tuple[str, str] | None:
         values = sum(self.shapes[i][shape].cells for shape in found)
         has_pattern = "%" in (self.options.date_format or "")
-        if wanted in (None, "date") and (found <= _DATES or has_pattern):
+        if wanted in (None, "date") and (found <= DATES or has_pattern):
             dates = read_dates(self.con, self.cells, i, cell, found, values, self.options)
             if dates:
                 return dates
-        if wanted in (None, "number") and found <= _NUMBERS | ({"code"} if wanted == "number" else set()):
+        if wanted in (None, "number") and found <= NUMBERS | ({"code"} if wanted == "number" else set()):
             return self._number(i, cell, found, wanted)
+        if wanted in (None, "list") and found == {"list"}:
+            return "DOUBLE[]", _list(cell)
         if found <= {None: {"boolean"}, "boolean": _BOOLEANS}.get(wanted, set()):
             return "BOOLEAN", f"try_cast({cell} AS BOOLEAN)"
         return None
@@ -105,9 +103,9 @@ class Typing:
 
         unsure = found & {"point_or_group", "comma_or_group"}
         mark = self._mark(i, found, min(unsure)) if unsure else "."
-        is_whole = found <= _WHOLE | {"point_or_group" if mark == "," else "comma_or_group"}
+        is_whole = found <= WHOLE | {"point_or_group" if mark == "," else "comma_or_group"}
         cell = f"replace({cell}, '−', '-')" if found & {"point_or_group", "float"} else cell
-        if not (found <= _PLAIN and mark == "."):
+        if not (found <= PLAIN and mark == "."):
             cell = _plain(cell, mark)
         if is_whole and "long" in found:
             too_long = f"SELECT count_if(try_cast({cell} AS BIGINT) IS NULL AND length({cell}) > 18)"
@@ -139,6 +137,13 @@ class Typing:
 
 def _marks(shapes: Iterable[str]) -> set[str]:
     return {_EVIDENCE[shape] for shape in shapes if shape in _EVIDENCE}
+
+
+def _list(cell: str) -> str:
+    """SQL for a list of numbers as DuckDB, JSON, Python or NumPy prints it."""
+    bare = f"regexp_replace(lower({cell}), 'np\\.\\w+\\(', '', 'g')"
+    items = f"regexp_extract_all({bare}, '[^][,)\\s]+')"
+    return f"CASE WHEN starts_with({cell}, '[') THEN try_cast({items} AS DOUBLE[]) END"
 
 
 def _digits(value: str, mark: str) -> str:

@@ -44,9 +44,25 @@ def read_dates(
     if values not in (first_count, last_count):
         return None
     sql = first if first_count == values else last
+    if "spelled_date" in found or "%y" in (options.date_format or ""):
+        sql = _in_century(con, cells, i, cell, sql, options)
     if has_time or found & {"timestamp", "zoned"}:
         return type_, f"{sql}::{type_}"
     return "DATE", f"{sql}::DATE"
+
+
+def _in_century(con: "DuckDBPyConnection", cells: Cells, i: int, cell: str, date: str, options: ReadOptions) -> str:
+    """A spreadsheet takes the years 30 to 68 for 1930 to 1968, and strptime for 2030 to 2068."""
+    is_unsure = f"year({date}) BETWEEN 2030 AND 2068 AND NOT contains({cell}, year({date})::VARCHAR)"
+    if options.century == "1900":
+        return f"({date} - to_years(CASE WHEN {is_unsure} THEN 100 ELSE 0 END))"
+    if options.century is None:
+        for (value,) in con.sql(f"SELECT {cell} FROM {cells.source} WHERE {is_unsure} LIMIT 1").fetchall():
+            raise Error(
+                f"{cells.place(i, value)} has {value!r}, whose year could be in either century. "
+                "Give --century 1900 or --century 2000."
+            )
+    return date
 
 
 def _spelled(cell: str, iso: str, order: str, options: ReadOptions) -> str:

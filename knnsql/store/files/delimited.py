@@ -45,6 +45,8 @@ def open_delimited(con: "DuckDBPyConnection", file: File, options: ReadOptions) 
     if options.ragged == "pad":
         names += [""] * (max((len(row) for _, row in records()), default=0) - len(names))
     width = len(names)
+    # A header may end in a separator that its rows lack.
+    least = max((i for i, name in enumerate(names, 1) if name), default=width)
     arguments = (
         f", auto_detect = false, header = true, strict_mode = true, delim = {literal(delimiter)}, quote = '\"', "
         f"escape = '\"', compression = {literal(file.compression or 'none')}, "
@@ -55,7 +57,7 @@ def open_delimited(con: "DuckDBPyConnection", file: File, options: ReadOptions) 
         names,
         [None] * width,
         Scan("read_csv", (file.path,), arguments),
-        rows=lambda: _of_width(records(), width, file.name, options),
+        rows=lambda: _of_width(records(), width, least, file.name, options),
         delimiter=delimiter,
     )
     # DuckDB takes the first line break for the file's line end, even one inside a quoted name, and then finds no rows.
@@ -104,7 +106,7 @@ def _delimiter(lines: list[str]) -> str:
     return best if agreement(best) else ","
 
 
-def _of_width(records: Iterator[Row], width: int, name: str, options: ReadOptions) -> Iterator[Row]:
+def _of_width(records: Iterator[Row], width: int, least: int, name: str, options: ReadOptions) -> Iterator[Row]:
     """Rows with one cell for each column. With one column, an empty line between values is a missing value."""
     gap: list[Row] = []
     skipped = []
@@ -114,7 +116,7 @@ def _of_width(records: Iterator[Row], width: int, name: str, options: ReadOption
                 gap.append((line, [""]))
             continue
         if len(row) != width:
-            if (len(row) < width and filled(row) and options.ragged != "pad") or filled(row[width:]):
+            if (len(row) < least and filled(row) and options.ragged != "pad") or filled(row[width:]):
                 if options.ragged != "skip":
                     raise _other_width(name, line, row, width)
                 skipped.append(line)

@@ -34,7 +34,7 @@ def find_header(head: list[Row], name: str, unit: str, options: ReadOptions) -> 
         )
     for next_line, row in rows[start + 1 : start + 2]:
         unnamed = [i for i, (above, cell) in enumerate(zip(names, row, strict=False)) if filled([cell]) and not above]
-        if any(unnamed) and not _numbers(row):
+        if any(unnamed) and not numbers(row):
             raise Error(
                 f"{name}, {unit} {line} names only some columns, and {unit} {next_line} could be the header too. "
                 f"Choose with --header-line {line} or --header-line {next_line}."
@@ -44,16 +44,16 @@ def find_header(head: list[Row], name: str, unit: str, options: ReadOptions) -> 
     return line, [cell.strip() for cell in names]
 
 
-def _numbers(row: list[str]) -> list[str]:
+def numbers(row: list[str]) -> list[str]:
     return [cell for cell in filled(row) if re.fullmatch(r"[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?", cell)]
 
 
 def _is_data(row: list[str]) -> bool:
     """Numbers pass for names when they are few and whole, or count up as column positions and years do."""
-    numbers = _numbers(row)
-    if not all(number.isdecimal() for number in numbers):
+    found = numbers(row)
+    if not all(number.isdecimal() for number in found):
         return True
-    whole = [int(number) for number in numbers]
+    whole = [int(number) for number in found]
     counts_up = whole and whole == list(range(whole[0], whole[0] + len(whole)))
     if counts_up and len(whole) > 1 and (whole[0] == 0 or whole[0] >= 1900 or len(whole) > 3):
         return False
@@ -65,7 +65,7 @@ def _after_titles(rows: list[Row]) -> int:
     if len(rows[0][1]) == 2 and not rows[0][1][0]:
         return 0
     for i, (_, row) in enumerate(rows):
-        if len(filled(row)) > 1 or _numbers(row):
+        if len(filled(row)) > 1 or numbers(row):
             is_table = len(filled(row)) > 1 and not _is_data(row) and any(len(row) > 1 for _, row in rows[i + 1 :])
             return i if is_table else 0
     return 0
@@ -78,5 +78,5 @@ def _after_details(rows: list[Row], start: int) -> int:
         (above, details), (line, row) = rows[i - 1], rows[i]
         widest = max(widest, len(filled(details)))
         if len(filled(row)) > widest:
-            return i if line > above + 1 and not _numbers(row) else start
+            return i if line > above + 1 and not numbers(row) else start
     return start

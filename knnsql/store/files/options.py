@@ -20,8 +20,10 @@ class ReadOptions:
     delimiter: str | None = _option("The character between the columns of a text file, or tab.")
     decimal: str | None = _option("The decimal mark in numbers such as 34.500: '.' or ','.", ".", ",")
     date_format: str | None = _option("How dates are written: dmy, mdy, or a pattern such as %d%m%Y.")
+    century: str | None = _option("The century of two-digit years from 30 to 68: 1900 or 2000.", "1900", "2000")
     header_line: str | None = _option("The line or row, from 1, that holds the column names. 0 if there is none.")
     totals: str | None = _option("What to do with a last row of totals: drop or keep.", "drop", "keep")
+    notes: str | None = _option("What to do with rows of units or footnotes: drop or keep.", "drop", "keep")
     ragged: str | None = _option("What to do with rows of another width: pad or skip.", "pad", "skip")
 
     def __post_init__(self) -> None:

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
 import duckdb
 
 from knnsql.errors import Error
-from knnsql.model.names import folded
+from knnsql.model.names import find, folded
 from knnsql.store.files.cells import Cells, Scan, note
 from knnsql.store.files.columns import Column, Typing, kinds_of
 from knnsql.store.files.delimited import open_delimited, through_python
 from knnsql.store.files.header import filled
+from knnsql.store.files.notes import find_notes
 from knnsql.store.files.options import ReadOptions
 from knnsql.store.files.paths import File
 from knnsql.store.files.records import open_json, open_parquet
@@ -22,6 +22,7 @@ from knnsql.store.files.totals import find_totals
 from knnsql.store.files.workbook import open_workbook
 
 _OPENERS = {"parquet": open_parquet, "json": open_json, "csv": open_delimited, "workbook": open_workbook}
+_ARCHIVES = (".zip", ".bz2", ".xz", ".7z", ".tar", ".tar.gz", ".tgz")
 
 
 @dataclass(frozen=True)
@@ -65,14 +66,17 @@ def read(
 
     With `for_csv`, the other columns of a comma-separated file stay as they are spelled, to be written out again.
     """
+    if file.name.lower().endswith(_ARCHIVES):
+        raise Error(f"{file.name} is packed in a way that knnsql does not read. Unpack it, or pack it as .gz or .zst.")
     with blaming(file):
         cells, shapes = _counted(con, _OPENERS[file.format](con, file, options))
-        condition = ""
+        condition, kinds = "", kinds_of(wanted)
         if cells.is_grid:
+            if notes := find_notes(con, cells, shapes, options, kinds):
+                cells, shapes = _without(con, cells, notes, "what is no data")
             cells, shapes = _without_totals(con, cells, shapes, options)
             condition = _without_empty_rows(con, cells, shapes)
 
-        kinds = kinds_of(wanted)
         typing = Typing(con, cells, shapes, options)
         others = None if not wanted else "verbatim" if for_csv and cells.delimiter == "," else "unused"
         columns = {}
@@ -102,18 +106,25 @@ def _counted(con: duckdb.DuckDBPyConnection, cells: Cells) -> tuple[Cells, dict[
 def _without_totals(
     con: duckdb.DuckDBPyConnection, cells: Cells, shapes: dict[int, Shapes], options: ReadOptions
 ) -> tuple[Cells, dict[int, Shapes]]:
-    totals = None if options.totals == "keep" else find_totals(cells, shapes)
-    if totals is None:
+    totals = [] if options.totals == "keep" else find_totals(cells, shapes)
+    if not totals:
         return cells, shapes
-    line, row = totals
+    line, row = totals[-1]
     if options.totals != "drop":
         raise Error(
             f"{cells.file.name}, {cells.unit} {line} looks like a row of totals: {', '.join(filled(row)[:6])}. "
             "Give --totals drop to leave it out, or --totals keep if it is a row like the others."
         )
-    note("%s: left out the totals in %s %d.", cells.file.name, cells.unit, line)
-    above = through_python(con, replace(cells, rows=lambda: takewhile(lambda row: row[0] < line, cells.rows())))
-    return above, count_shapes(con, above)
+    return _without(con, cells, {line for line, _ in totals}, "the totals")
+
+
+def _without(
+    con: duckdb.DuckDBPyConnection, cells: Cells, lines: set[int], what: str
+) -> tuple[Cells, dict[int, Shapes]]:
+    more = f" and {len(lines) - 1:,} more" * (len(lines) > 1)
+    note("%s: left out %s in %s %d%s.", cells.file.name, what, cells.unit, min(lines), more)
+    rest = through_python(con, replace(cells, rows=lambda: (row for row in cells.rows() if row[0] not in lines)))
+    return rest, count_shapes(con, rest)
 
 
 def _without_empty_rows(con: duckdb.DuckDBPyConnection, cells: Cells, shapes: dict[int, Shapes]) -> str:
@@ -129,11 +140,17 @@ def _without_empty_rows(con: duckdb.DuckDBPyConnection, cells: Cells, shapes: di
     return f" WHERE {joined} <> ''"
 
 
+def _first_name(cells: Cells, shapes: dict[int, Shapes]) -> str:
+    """pandas and R put row numbers in a first column with no name. Called row_id, they are taken for no feature."""
+    is_index = not cells.names[0] and any(cells.names) and shapes[0].keys() == {"whole"}
+    return "row_id" if is_index and not find("row_id", cells.names) else cells.names[0]
+
+
 def _named(cells: Cells, shapes: dict[int, Shapes]) -> dict[int, str]:
     """The columns that have a name or a value. One with no name is called by its position, as DuckDB calls it."""
     names: dict[int, str] = {}
     taken: dict[str, int] = {}
-    for i, name in enumerate(cells.names):
+    for i, name in enumerate([_first_name(cells, shapes), *cells.names[1:]]):
         if name or shapes[i].keys() - {"blank"}:
             names[i] = (name.strip() if cells.is_grid else name) or f"column{i}"
             if taken.setdefault(folded(names[i]), i) != i:

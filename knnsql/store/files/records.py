@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from knnsql.errors import Error
 from knnsql.store.files.cells import Cells, Row, Scan, is_utf8, scratch_file, text_of
+from knnsql.store.files.documents import open_document
 from knnsql.store.files.options import ReadOptions
-from knnsql.store.files.paths import File, exact
+from knnsql.store.files.paths import File, exact, split_extension
 from knnsql.store.quoting import identifier, literal
 
 if TYPE_CHECKING:
@@ -39,6 +40,10 @@ def open_json(con: "DuckDBPyConnection", file: File, options: ReadOptions) -> Ce
             f"{file.name} starts with {start.strip()[:20]!r}, but it must hold a JSON array of objects, or one object "
             "a line. Remove what comes before them or, if the text is not UTF-8, give --encoding."
         )
+
+    is_document = opening[0] == "{" and split_extension(file.name)[1] == ".json"
+    if is_document and (table := open_document(con, file, options)):
+        return table
 
     arguments = (
         f", format = '{'array' if opening == '[{' else 'auto'}', records = true, case_insensitive_keys = true, "

@@ -17,6 +17,15 @@ GAPS = "[\u00a0\u202f\u2009'’ ]"
 _TIME = "[T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\\.[0-9]{1,6}0*)?)?"
 ISO_DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
 TOTAL = "(?i)((grand |sub-?)?totals?|sum|summe|gesamt(summe|ergebnis)?|totale|totaal|total général|итого|合计|合計) ?:?"
+MEAN = "(?i)(average|avg|mean|mittelwert|durchschnitt|moyenne) ?:?"
+
+_ITEM = r"(np\.\w+\()?([-+]?(0|[1-9][0-9]{0,14})(\.[0-9]*)?([eE][-+]?[0-9]{1,3})?|-?inf|nan|null|none)\)?"
+
+ABSENT = {"blank", "missing"}
+PLAIN = {"whole", "point", "point_or_group", "float"}
+WHOLE = {"whole", "signed", "comma_groups", "point_groups", "long"}
+NUMBERS = PLAIN | WHOLE | {"grouped_point", "comma", "comma_or_group"}
+DATES = {"date", "timestamp", "zoned", "spelled_date"}
 
 # A cell has the first shape that it matches.
 _PATTERNS = {
@@ -28,6 +37,8 @@ _PATTERNS = {
     "boolean": "true|false",
     "cased_boolean": "(?i)true|false",
     "total": TOTAL,
+    "mean": MEAN,
+    "list": rf"(?i)\[\s*({_ITEM}((\s*,\s*|\s+){_ITEM})*\s*)?\]",
     "text": "(?i)[^0-9i]*",
     "comma_or_group": f"{_SIGN}{_LEAD},[0-9]{{3}}",
     "comma": f"{_SIGN}({_WHOLE}?,[0-9]+{_EXPONENT}?|{_LEAD}((\\.|{GAPS})[0-9]{{3}})+,[0-9]+)",
@@ -50,16 +61,25 @@ _PATTERNS = {
 
 
 class Seen(NamedTuple):
-    """The cells of one shape in one column. `total` and `most` are of those that are plain numbers."""
+    """The cells of one shape in one column. `total` and `most` are of those that are plain numbers.
+
+    `named` is whether one of them is the column's own name.
+    """
 
     cells: int
     example: str
     padded: bool
     total: float | None
     most: float | None
+    named: bool
 
 
 Shapes = dict[str, Seen]
+
+
+def pattern_of(shapes: set[str]) -> str:
+    """A regular expression for the cells of any of these shapes."""
+    return "|".join(f"(?:{pattern})" for shape, pattern in _PATTERNS.items() if shape in shapes)
 
 
 def trimmed(cell: str) -> str:
@@ -78,10 +98,11 @@ def count_shapes(con: "DuckDBPyConnection", cells: Cells) -> dict[int, Shapes]:
     )
     counted = con.sql(f"""
         WITH written AS (
-            SELECT unnest({columns}) AS position, unnest([{", ".join(f"c{i}" for i in columns)}]) AS raw
+            SELECT unnest({columns}) AS position, unnest([{", ".join(f"c{i}" for i in columns)}]) AS raw,
+                unnest({literal([cells.names[i] for i in columns])}) AS name
             FROM {cells.source}
         ), bare AS (
-            SELECT position, raw, CASE
+            SELECT position, raw, name, CASE
                 WHEN raw IS NULL THEN ''
                 WHEN ascii(raw) BETWEEN 33 AND 126 AND ascii(right(raw, 1)) BETWEEN 33 AND 126 THEN raw
                 ELSE {trimmed("raw")} END AS cell
@@ -91,7 +112,8 @@ def count_shapes(con: "DuckDBPyConnection", cells: Cells) -> dict[int, Shapes]:
         ), valued AS (
             SELECT *, CASE WHEN shape < 3 THEN try_cast(cell AS DOUBLE) END AS value FROM shaped
         )
-        SELECT position, shape, count(*), any_value(cell), count_if(raw <> cell) > 0, sum(value), max(value)
+        SELECT position, shape, count(*), any_value(cell), count_if(raw <> cell) > 0, sum(value), max(value),
+            bool_or(cell = name AND name <> '')
         FROM valued GROUP BY ALL
     """).fetchall()
     names = list(_PATTERNS)

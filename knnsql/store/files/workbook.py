@@ -2,12 +2,14 @@
 
 import datetime
 import re
+import zipfile
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from xml.etree import ElementTree
 
 from knnsql.errors import Error, listed, require
 from knnsql.model.names import find, resolve
-from knnsql.store.files.cells import THREE_PLACES, Cells, held
+from knnsql.store.files.cells import Cells, exact_number, held
 from knnsql.store.files.header import HEAD, find_header
 from knnsql.store.files.options import ReadOptions
 from knnsql.store.files.paths import File
@@ -26,6 +28,11 @@ def open_workbook(con: "DuckDBPyConnection", file: File, options: ReadOptions) -
         raise Error(f"Cannot read {file.name} as a workbook: {error}. It may be empty, cut short or locked.") from None
 
     grid = [[_text(value) for value in row] for row in sheet.to_python(skip_empty_area=False)]
+    if any("" in row for row in grid) and (cell := _unsaved_formula(file.path, sheet.name)):
+        raise Error(
+            f"{file.name}, cell {cell} has a formula with no saved value, as when a program wrote the workbook. "
+            "Open it in a spreadsheet and save it again."
+        )
     head = list(enumerate(grid[: HEAD + int(options.header_line or 0)], 1))
     header_line, names = find_header(head, file.name, "row", options)
     # A cell merged downwards holds its value for each of its rows.
@@ -55,6 +62,25 @@ def _sheet(book: Any, name: str, options: ReadOptions) -> Any:
     return tables[0] if tables else load(book.sheet_names[0])
 
 
+def _unsaved_formula(path: str, sheet: str) -> str | None:
+    """The first cell with a formula that was never calculated. calamine gives it as an empty cell."""
+    try:
+        with zipfile.ZipFile(path) as book:
+            sheets = ElementTree.fromstring(book.read("xl/workbook.xml")).iterfind(".//{*}sheet")
+            links = ElementTree.fromstring(book.read("xl/_rels/workbook.xml.rels"))
+            keys = next(each.attrib for each in sheets if each.get("name") == sheet)
+            link = next(value for key, value in keys.items() if key.endswith("}id"))
+            target = next(each.attrib["Target"] for each in links if each.get("Id") == link)
+            xml = book.read(target[1:] if target.startswith("/") else f"xl/{target}")
+    except (zipfile.BadZipFile, KeyError, StopIteration, ElementTree.ParseError):
+        return None  # Not xlsx. Only spreadsheets write the older formats.
+    for found in re.finditer(rb"<c ([^>]*)><f\b[^>]*(/>|>[^<]*</f>)(<v ?/>|<v></v>)?</c>", xml):
+        # An empty text is a value.
+        if b't="str"' not in found[1] and (place := re.search(rb'\br="(\w+)"', found[1])):
+            return place[1].decode()
+    return None
+
+
 def _text(value: object) -> str:
     """A cell's value as text that can be read in one way only."""
     if isinstance(value, bool):
@@ -62,7 +88,7 @@ def _text(value: object) -> str:
     if isinstance(value, float):
         if value.is_integer() and abs(value) < 1e15:
             return str(int(value))
-        return repr(value) + "e0" * bool(re.fullmatch(THREE_PLACES, repr(value)))
+        return exact_number(value)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
     return str(value)
