@@ -255,3 +255,26 @@ def test_an_unknown_table_is_named(con):
     with pytest.raises(knnsql.Error, match="nowhere"):
         knnsql.score(con, "nowhere", "out.csv")
     assert duckdb.sql("FROM glob('out*')").fetchall() == []
+
+
+@pytest.mark.parametrize("new_only", [False, True])
+def test_another_folder_does_not_take_over_an_output(con, new_only):
+    save_parquet("monday/part.parquet", x=[1.0])
+    save_parquet("tuesday/part.parquet", x=[9.0])
+    knnsql.score(con, "monday/", "out/")
+    with pytest.raises(
+        knnsql.Error, match="out/part.parquet holds the scores of .*monday/part.parquet, not of tuesday"
+    ):
+        knnsql.score(con, "tuesday/", "out/", new_only=new_only)
+    assert pq.read_table("out/part.parquet")["x"].to_pylist() == [1.0]
+    os.rename("monday", "moved")
+    assert knnsql.score(con, "moved/", "out/", new_only=new_only)["skipped"] == 1
+
+
+def test_codes_that_look_like_numbers_are_carried_as_they_are(con):
+    Path("in.csv").write_text("x,part,account,n\n1E0,12E3,12345678901234567,12345678901234567\n3,7,0.5,1\n")
+    knnsql.score(con, "in.csv", "out.parquet")
+    assert con.sql("SELECT x, part, account, n FROM 'out.parquet'").fetchall() == [
+        (1, "12E3", "12345678901234567", 12345678901234567),
+        (3, "7", "0.5", 1),
+    ]

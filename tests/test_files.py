@@ -78,6 +78,7 @@ FORMS = {
     "empty column": CLEAN.replace("\n", ",\n"),
     "spaces": CLEAN.replace(",", " , "),
     "quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
+    "spaces around quotes": "".join('"' + line.replace(",", '" , "') + '" \n' for line in CLEAN.splitlines()),
     "NA": CLEAN.replace(",,", ",NA,"),
     "n/a": CLEAN.replace(",,", ",n/a,"),
     "spreadsheet error": CLEAN.replace(",,", ",#DIV/0!,"),

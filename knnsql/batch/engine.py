@@ -15,7 +15,7 @@ import pyarrow as pa
 from knnsql import __version__
 from knnsql.batch.counts import Counts
 from knnsql.batch.overlap import ahead
-from knnsql.batch.places import Output, state_of
+from knnsql.batch.places import Output, origin_of, state_of
 from knnsql.batch.scorer import Scorer
 from knnsql.batch.sinks import write_batches
 from knnsql.errors import Error
@@ -113,7 +113,7 @@ class Engine:
                     raise Error(f"{output.inputs[0].name} has no rows to score.{others}")
 
             def record() -> dict[str, Any]:
-                inputs = [{"name": file.name, **state} for file, state in zip(output.inputs, states, strict=True)]
+                inputs = [origin_of(file) | state for file, state in zip(output.inputs, states, strict=True)]
                 return {**self.record(), "inputs": inputs, **(total.as_json() if total.rows else {})}
 
             with closing(batches()) as stream:

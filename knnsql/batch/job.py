@@ -16,7 +16,16 @@ from duckdb import DuckDBPyConnection
 from knnsql.batch.counts import Counts
 from knnsql.batch.engine import Engine
 from knnsql.batch.inputs import Inputs, estimated_rows
-from knnsql.batch.places import Output, claimed, is_folder, place, refuse_overlap, state_of
+from knnsql.batch.places import (
+    Output,
+    claimed,
+    is_folder,
+    origin_of,
+    place,
+    refuse_other_origin,
+    refuse_overlap,
+    state_of,
+)
 from knnsql.batch.scorer import Scorer
 from knnsql.batch.settings import Settings
 from knnsql.batch.sinks import record_in
@@ -145,15 +154,18 @@ class Job:
         """Whether an earlier run has made this output from the same input, options and examples."""
         if not os.path.exists(output.path):
             return False
-        if self.new_only or not is_folder(self.output):
+        if not is_folder(self.output):
             return self.new_only
         earlier, [file] = record_in(output.path), output.inputs
-        if earlier == {}:
+        if earlier == {} and not self.new_only:
             raise Error(f"{output.name} was not written by knnsql score, and is left as it is. Move it away first.")
+        if not earlier:
+            return self.new_only
         with blaming(file):
-            now = {**engine.describe(), **state_of(file)}
-        then = {**earlier, **earlier["inputs"][0]} if earlier else {}
-        return all(then.get(key) == value for key, value in now.items())
+            state = state_of(file)
+        refuse_other_origin(output, earlier["inputs"][0], origin_of(file) | state)
+        then, now = earlier | earlier["inputs"][0], engine.describe() | state
+        return self.new_only or all(then.get(key) == value for key, value in now.items())
 
 
 def _awaited(future: Future[dict[str, Any]]) -> dict[str, Any]:

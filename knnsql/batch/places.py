@@ -63,6 +63,20 @@ def refuse_overlap(written: Iterable[str], read: Iterable[str]) -> None:
                 raise Error(f"The output {name} is inside the input folder {folder_name}. Write to a place outside it.")
 
 
+def origin_of(file: File) -> dict[str, object]:
+    """Where an input lies. A table has no path of its own."""
+    return {"name": file.name, "path": None if file.known_format else file.path}
+
+
+def refuse_other_origin(output: Output, then: dict[str, object], now: dict[str, object]) -> None:
+    """monday/part.csv and tuesday/part.csv, scored in turn, have one output. A file that has only moved keeps it."""
+    if then.get("path", now["path"]) != now["path"] and any(then[key] != now[key] for key in ("bytes", "end_sha256")):
+        raise Error(
+            f"{output.name} holds the scores of {then['path'] or then['name']}, not of {now['name']}, and is left as "
+            "it is. Give each input folder its own output folder, score the folder above them, or remove that output."
+        )
+
+
 def state_of(file: File) -> dict[str, object]:
     """Enough to tell that a file has changed, without reading all of it. A Parquet file's end describes the rest."""
     with open(file.path, "rb") as stream:

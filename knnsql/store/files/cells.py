@@ -58,6 +58,7 @@ class Cells:
     rows: Callable[[], Iterator[Row]] = lambda: iter(())
     unit: str = "line"
     delimiter: str | None = None
+    pads_quotes: bool = False  # Whether spaces follow quoted cells, as in "1" , "2".
 
     @property
     def source(self) -> str:

@@ -58,7 +58,7 @@ class Typing:
         if self.cells.file.format == "workbook" and "point" in seen:
             text = f"regexp_replace({text}, '^({THREE_PLACES})e0$', '\\1')"
         found = seen.keys() - ABSENT
-        if not seen.keys() <= PLAIN | {"blank"}:
+        if self.cells.pads_quotes or not seen.keys() <= PLAIN | {"blank"}:
             # DuckDB moves the try_cast of a bare column into its CSV reader, where a failure is an error.
             cell = f"nullif({cell}, '')"
         if not found:
@@ -69,7 +69,7 @@ class Typing:
         if wanted == "unused":
             # A column that is only carried along is never a reason to stop.
             with suppress(Error):
-                typed = self._typed(i, cell, found, None) if self.cells.is_grid and "list" not in found else None
+                typed = self._typed(i, cell, found, None) if self.cells.is_grid and not _in_doubt(seen) else None
         elif wanted != "text":
             typed = self._typed(i, cell, found, wanted)
         if typed is None and wanted in _NEEDS:
@@ -133,6 +133,12 @@ class Typing:
             f"{self.cells.place(i, value)} has {value!r}, which could be {float(_digits(value, '.')):g} or "
             f"{_digits(value, '')}. Give --decimal '{written}' for the first, or --decimal '{other}' for the second."
         )
+
+
+def _in_doubt(seen: Shapes) -> bool:
+    """Whether a type could change what cells mean: the part number 12E3, or 17 digits in a column of fractions."""
+    is_long = "whole" in seen and (seen["whole"].most or 0) >= 2**53
+    return bool(seen.keys() & {"list", "float_or_code"}) or (is_long and not seen.keys() <= WHOLE | ABSENT)
 
 
 def _marks(shapes: Iterable[str]) -> set[str]:

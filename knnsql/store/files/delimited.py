@@ -59,6 +59,7 @@ def open_delimited(con: "DuckDBPyConnection", file: File, options: ReadOptions) 
         Scan("read_csv", (file.path,), arguments),
         rows=lambda: _of_width(records(), width, least, file.name, options),
         delimiter=delimiter,
+        pads_quotes=any(re.search(f'" +({re.escape(delimiter)}|\r?$)', line) for line in lines),
     )
     # DuckDB takes the first line break for the file's line end, even one inside a quoted name, and then finds no rows.
     is_plain = header_line == 1 and lines[0].count('"') % 2 == 0 and is_utf8(options) and not options.ragged

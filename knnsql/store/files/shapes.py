@@ -22,7 +22,7 @@ MEAN = "(?i)(average|avg|mean|mittelwert|durchschnitt|moyenne) ?:?"
 _ITEM = r"(np\.\w+\()?([-+]?(0|[1-9][0-9]{0,14})(\.[0-9]*)?([eE][-+]?[0-9]{1,3})?|-?inf|nan|null|none)\)?"
 
 ABSENT = {"blank", "missing"}
-PLAIN = {"whole", "point", "point_or_group", "float"}
+PLAIN = {"whole", "point", "point_or_group", "float", "float_or_code"}
 WHOLE = {"whole", "signed", "comma_groups", "point_groups", "long"}
 NUMBERS = PLAIN | WHOLE | {"grouped_point", "comma", "comma_or_group"}
 DATES = {"date", "timestamp", "zoned", "spelled_date"}
@@ -48,6 +48,7 @@ _PATTERNS = {
     "signed": f"\\+(0|[1-9][0-9]{{0,6}})|−[0-9]{{1,18}}|{_SIGN}{_LEAD}([\u00a0\u202f\u2009'’][0-9]{{3}}){{1,5}}",
     "long": "-?[1-9][0-9]{18,}",
     "code": f"{_SIGN}([0-9]+(\\.[0-9]+)?|{_LEAD}( [0-9]{{3}})+)",
+    "float_or_code": "[1-9][0-9]*E[0-9]{1,3}",
     "float": f"(?i){_SIGN}({_WHOLE}(\\.|\\.?{_EXPONENT})|inf|infinity)",
     "date": ISO_DATE,
     "timestamp": ISO_DATE + _TIME,
