@@ -1,6 +1,7 @@
 """The command that says why one row gets its answer."""
 
 import json
+import re
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -47,9 +48,8 @@ def _row_sql(run: Judging, pairs: list[str]) -> str:
     for feature in definition.features:
         own, text = run.pin.loader.types[feature.name], given[feature.name]
         # A number is not bent to the column's type, and a category need not be one that its ENUM has.
-        loose = own.startswith("ENUM") or (feature.kind == "number" and not own.startswith(("FLOAT", "BOOLEAN")))
-        loose |= feature.kind == "category" and "INT" in own and "." in text
-        kind = raw_type(feature, own) if loose else own
+        rounds = re.match(r"\w*INT(EGER)?\b|DECIMAL", own) and (feature.kind != "category" or "." in text)
+        kind = raw_type(feature, own) if rounds or own.startswith("ENUM") else own
         value = f"CAST({literal(text or None)} AS {kind})"
         if text and run.con.execute(f"SELECT TRY_{value} IS NULL").fetchall()[0][0]:
             wanted = f"a list of {feature.length}, as in [1, 2]" if feature.length else f"a {feature.kind}"

@@ -1,9 +1,11 @@
 """The commands that say how good a model is: evaluate, tune and report."""
 
+import inspect
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from inspect import Parameter
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -23,16 +25,26 @@ if TYPE_CHECKING:
 MOST_CLASSES_SHOWN = 12
 
 
-def _option(metavar: str, meaning: str) -> Any:
-    return typer.Option(metavar=metavar, help=meaning, rich_help_panel="Judging options")
+_TRIAL_FLAGS = {
+    "method": (str, "NAME", "How rows are held out: loo, holdout or kfold. Default: loo."),
+    "test": (str, "SOURCE", "Judge on these labelled rows: a table, a view or a file."),
+    "train_fraction": (float, "FRACTION", "The share that a holdout trains on. Default: 0.7."),
+    "folds": (int, "N", "The number of folds. Default: 5."),
+    "seed": (int, "N", "The seed of a holdout or of the folds. Default: 0."),
+    "group_by": (str, "COLUMN", "Judge no row by rows that share its value in this column."),
+}
 
 
-Method = Annotated[str | None, _option("NAME", "How rows are held out: loo, holdout or kfold. Default: loo.")]
-Test = Annotated[str | None, _option("SOURCE", "Judge on these labelled rows: a table, a view or a file.")]
-Fraction = Annotated[float | None, _option("FRACTION", "The share that a holdout trains on. Default: 0.7.")]
-Folds = Annotated[int | None, _option("N", "The number of folds. Default: 5.")]
-Seed = Annotated[int | None, _option("N", "The seed of a holdout or of the folds. Default: 0.")]
-GroupBy = Annotated[str | None, _option("COLUMN", "Judge no row by rows that share its value in this column.")]
+def _with_trial_flags(function: Callable[..., None]) -> Callable[..., None]:
+    """Spell out a command's last parameter, **given, as the flags that say which rows are judged."""
+    *parameters, _ = inspect.signature(function).parameters.values()
+    for name, (kind, metavar, meaning) in _TRIAL_FLAGS.items():
+        option = typer.Option(metavar=metavar, help=meaning, rich_help_panel="Judging options")
+        parameters.append(
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option])
+        )
+    vars(function)["__signature__"] = inspect.Signature(parameters)
+    return function
 
 
 class Judging:
@@ -71,15 +83,8 @@ class Judging:
 
 
 @command("knnsql evaluate --train data/borrowers.csv --label overdue", flags.PREDICTING, flags.RESULT, uses=["k"])
-def evaluate(
-    job: Job,
-    method: Method = None,
-    test: Test = None,
-    train_fraction: Fraction = None,
-    folds: Folds = None,
-    seed: Seed = None,
-    group_by: GroupBy = None,
-) -> None:
+@_with_trial_flags
+def evaluate(job: Job, **given: Any) -> None:
     """Say how well a model does on rows that it has not seen, beside the baseline of guessing.
 
     --k tries another k on a stored model. With -o or --format, the result is the rows of knn_evaluate.
@@ -87,9 +92,7 @@ def evaluate(
     from knnsql.evaluation import figures, scores, wording
     from knnsql.functions.judging import k_of
 
-    run = Judging(
-        job, method=method, test=test, train_fraction=train_fraction, folds=folds, seed=seed, group_by=group_by
-    )
+    run = Judging(job, **given)
     with run.trial("Evaluating") as trial:
         k = k_of(trial.model, run.given.get("k"))
         found = scores.verdicts(trial, k)
@@ -108,20 +111,16 @@ def evaluate(
             counts = {cell[:2]: cell.rows for cell in figures.confusion(trial, found)}
             lines = [(actual, *(f"{counts.get((actual, other), 0):,}" for other in labels)) for actual in labels]
             drawing.table([("actual \\ predicted", *labels), *lines])
-    print(f"\n{wording.against_baseline(overall)[1]}")
+    print(f"\n{wording.against_baseline(trial, found, overall)[1]}")
 
 
 @command("knnsql tune --db bank.duckdb --apply", flags.PREDICTING, flags.RESULT, uses=["objective"])
+@_with_trial_flags
 def tune(
     job: Job,
     max_k: Annotated[int, typer.Option(metavar="K", help="The largest k to try.")] = 50,
     apply: Annotated[bool, typer.Option("--apply", help="Store the best k and weights in the model.")] = False,
-    method: Method = None,
-    test: Test = None,
-    train_fraction: Fraction = None,
-    folds: Folds = None,
-    seed: Seed = None,
-    group_by: GroupBy = None,
+    **given: Any,
 ) -> None:
     """Score every k and weighting, draw the curve and name the best.
 
@@ -133,9 +132,7 @@ def tune(
 
     if apply and job.train:
         raise typer.BadParameter("a model from --train is not stored. Use knnsql fit --k auto.", param_hint="--apply")
-    run = Judging(
-        job, method=method, test=test, train_fraction=train_fraction, folds=folds, seed=seed, group_by=group_by
-    )
+    run = Judging(job, **given)
     definition = run.pin.definition
     objective = scores.objective_of(definition.options, run.given.get("objective"))
     with run.trial("Tuning") as trial:
@@ -158,18 +155,14 @@ def tune(
 
 
 @command("knnsql report --db bank.duckdb -o risk.html", flags.PREDICTING, uses=["k", "objective"])
+@_with_trial_flags
 def report(
     job: Job,
     output: Annotated[str, typer.Option("-o", "--output", metavar="FILE.html", help="The page to write.")],
     positive: Annotated[
         str | None, typer.Option(metavar="LABEL", help="The class whose threshold is shown. By default the rarest.")
     ] = None,
-    method: Method = None,
-    test: Test = None,
-    train_fraction: Fraction = None,
-    folds: Folds = None,
-    seed: Seed = None,
-    group_by: GroupBy = None,
+    **given: Any,
 ) -> None:
     """Write one self-contained page on how good a model is and what it relies on."""
     from knnsql.errors import require
@@ -183,9 +176,7 @@ def report(
     from knnsql.functions.judging import k_of
     from knnsql.report.page import page
 
-    run = Judging(
-        job, method=method, test=test, train_fraction=train_fraction, folds=folds, seed=seed, group_by=group_by
-    )
+    run = Judging(job, **given)
     with outputs.whole(output) as partial, run.trial("Writing the report") as trial:
         k, objective = k_of(trial.model, run.given.get("k")), run.given.get("objective")
         text = page(trial, k, objective_of(trial.model.options, objective), positive)

@@ -83,7 +83,8 @@ def sums(objective: str, found: Verdicts, classes: int) -> np.ndarray:
     lost = losses(objective, found, classes) * found.weight
     if objective == "balanced_error":
         return np.array([np.bincount(found.actual, values, classes) for values in (lost, found.weight)])
-    return np.array([[lost.sum()], [found.weight.sum()]])
+    # With spare digits, so that where the blocks happen to end does not show in the score.
+    return np.array([[values.sum(dtype=np.longdouble)] for values in (lost, found.weight)])
 
 
 def mean_of(summed: np.ndarray) -> float:

@@ -15,6 +15,7 @@ from knnsql.model.columns import DAY
 from knnsql.model.geometry import statistics
 from knnsql.model.model import Model
 from knnsql.model.predictor import Predictor
+from knnsql.search.neighbours import TIE
 from knnsql.search.workers import Workers
 
 # The sample: examples, values in their matrix, and examples that are judged by the others.
@@ -25,6 +26,8 @@ ROUNDS = ((1024, 16, 1 / 16, 4), (4, 1 / 4), (4, 1 / 4), (2, 1 / 2))
 MOST_TRIES = 400
 # The standard errors that a step must gain.
 EVIDENCE = 2.0
+# The share of the loss that may be given up in all, to switch off features that have fallen far behind.
+TOLERANCE = 0.03
 LIMIT = 2.0**200
 
 
@@ -38,9 +41,9 @@ class _Search:
         self.k, self.guide = k, "brier" if self.classes else objective
         self.weight = self.times
         if self.classes:
-            option = "balanced" if objective in ("balanced_error", "auc") else model.options.class_weights
+            option = "balanced" if objective == "balanced_error" else model.options.class_weights
             self.weight = self.times * self.examples.class_weights(option)[self.outcome[self.rows]]
-        self.tries, self.tried = 0, set[bytes]()
+        self.tried: set[bytes] = set()
         self.stretch = np.ones(len(model.definition.features))
         self.losses = self._losses(self.stretch)
 
@@ -62,21 +65,20 @@ class _Search:
         leaving.judge(self.rows, self.times, self.k, judge, self.workers)
         return lost[leaving.stand_ins(self.rows)] * self.weight
 
-    def step(self, stretch: np.ndarray, evidence: float = EVIDENCE) -> bool:
-        """Move to this stretching if it gains that many standard errors."""
-        key = stretch.tobytes() + bytes([evidence > 0])
-        if not stretch.any() or key in self.tried:
+    def step(self, stretch: np.ndarray, simpler: bool = False) -> bool:
+        """Move to this stretching if it clearly gains or, when it is simpler, if it loses next to nothing."""
+        if not stretch.any() or (stretch.tobytes() in self.tried and not simpler):
             return False
-        self.tried.add(key)
-        self.tries += 1
+        self.tried.add(stretch.tobytes())
         losses = self._losses(stretch)
         if np.isinf(losses).any():
             return False
-        gains = np.ones(1) if np.isinf(self.losses).any() else self.losses - losses
-        gains = gains / (np.abs(gains).max() or 1)
-        error = gains.std() / len(gains) ** 0.5
-        if gains.mean() <= evidence * error + 1e-12 if evidence > 0 else gains.mean() < evidence * error - 1e-12:
-            return False
+        if np.isfinite(self.losses).all():
+            unit = max(self.losses.mean(), losses.mean()) or 1
+            gains = (self.losses - losses) / unit
+            error = gains.std() / len(gains) ** 0.5
+            if gains.mean() <= (-max(error, TOLERANCE / len(stretch)) if simpler else EVIDENCE * error + TIE):
+                return False
         self.stretch, self.losses = stretch, losses
         return True
 
@@ -106,7 +108,7 @@ def learn(model: Model, k: int, objective: str, workers: Workers) -> dict[str, f
     search = _Search(model, k, objective, workers)
     search.step(search.standardising())
     for factors in ROUNDS:
-        if search.tries > MOST_TRIES:
+        if len(search.tried) > MOST_TRIES:
             break
         for j in range(len(names)):
             for factor in factors:
@@ -114,8 +116,6 @@ def learn(model: Model, k: int, objective: str, workers: Workers) -> dict[str, f
                     while search.step(search.times_by(j, factor)):
                         pass
                     break
-    # A feature is switched off if that gains, or if it has fallen far behind and that loses nothing.
     for j in np.argsort(search.stretch, kind="stable").tolist():
-        behind = search.stretch[j] * 16 <= search.stretch.max()
-        search.step(search.times_by(j, 0), 0 if behind else EVIDENCE)
+        search.step(search.times_by(j, 0), simpler=search.stretch[j] * 16 <= search.stretch.max())
     return dict(zip(names, search.stretch.tolist(), strict=True))

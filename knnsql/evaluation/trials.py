@@ -114,6 +114,8 @@ def _key(text: str, kind: pa.DataType) -> str | None:
 def group_numbers(model: Model) -> np.ndarray:
     """A number from 0 for each example's group, given a model whose ids are the groups. Each NULL is a group."""
     assert model.ids is not None
+    if pa.types.is_nested(model.ids.type):
+        raise Error(f"group_by is {model.options.id!r}, which is a list feature. Name a column of single values.")
     ids = model.ids.dictionary_decode() if pa.types.is_dictionary(model.ids.type) else model.ids
     codes = view(ids.dictionary_encode(null_encoding="encode").indices)
     codes = np.where(flags(ids.is_valid()), codes, -1 - np.arange(len(ids)))

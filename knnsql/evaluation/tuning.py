@@ -1,7 +1,8 @@
 """An objective's score for many values of k and weightings from one search, and for each feature left out."""
 
+import threading
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,11 +72,14 @@ def scored(trial: Trial, objective: str, candidates: Sequence[tuple[int, str]]) 
         turns = [candidates[at : at + turn] for at in range(0, len(candidates), turn)]
         return [score for some in turns for score in scored(trial.portion(1 / len(turns)), objective, some)]
     by_class, backwards = row_weights(trial), candidates[::-1]
+    totals = np.zeros((len(candidates), 2, classes if objective == "balanced_error" else 1), np.longdouble)
+    lock = threading.Lock()
 
-    def judge(block: Block) -> list[Any]:
+    def judge(block: Block) -> list[Verdicts]:
         actual, predictor, results = trial.outcome[block.rows], block.predictor, []
         weight = block.times if by_class is None else block.times * by_class[actual]
-        for (k, weights), voters in zip(backwards, _trimmed(block.voters, [k for k, _ in backwards]), strict=True):
+        trimmed = _trimmed(block.voters, [k for k, _ in backwards])
+        for (k, weights), voters, total in zip(backwards, trimmed, totals[::-1], strict=True):
             trial.workers.check()
             ks, rules = np.array([k]), predictor.rules._replace(power=WEIGHTS.index(weights))
             if classes:
@@ -83,12 +87,17 @@ def scored(trial: Trial, objective: str, candidates: Sequence[tuple[int, str]]) 
             else:
                 tally = vote.regress(voters, ks, rules)
             found = Verdicts.of(actual, weight, voters, tally, objective in ("brier", "auc"))
-            results.append(found if objective == "auc" else scores.sums(objective, found, classes))
+            if objective == "auc":
+                results.append(found)
+                continue
+            summed = scores.sums(objective, found, classes)
+            with lock:
+                total += summed
         return results[::-1]
 
     by_candidate = zip(*trial.run(candidates[-1][0], judge), strict=True)
     if objective != "auc":
-        return [scores.mean_of(np.sum(blocks, axis=0)) for blocks in by_candidate]
+        return [scores.mean_of(total) for total in totals]
     areas = [scores.auc(Verdicts.joined(blocks), classes) for blocks in by_candidate]
     if np.isnan(areas[0]):
         raise Error("The objective 'auc' needs rows of two classes or more, but these have one. Use 'error'.")

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from knnsql.evaluation.figures import Figure, guessing
 from knnsql.evaluation.scores import Verdicts
 from knnsql.evaluation.trials import Trial
@@ -27,7 +29,7 @@ def percent(value: float | None) -> str:
     """A share. One that is not quite 0 or 1 is never rounded to it."""
     if value is None:
         return "n/a"
-    return f"{value * 100:.2g}%" if 0 < value < 0.001 else "over 99.9%" if 0.999 < value < 1 else f"{value:.1%}"
+    return f"{value * 100:.2g}%" if 0 < value < 0.01 else "over 99.9%" if 0.999 < value < 1 else f"{value:.1%}"
 
 
 def shown(metric: str, value: float | None) -> str:
@@ -63,19 +65,19 @@ def by_label(figures: Sequence[Figure]) -> dict[str, dict[str, float | None]]:
     return found
 
 
-def against_baseline(scores: Mapping[str, float | None]) -> tuple[bool, str]:
+def against_baseline(trial: Trial, found: Verdicts, scores: Mapping[str, float | None]) -> tuple[bool, str]:
     """Whether the model clearly beats guessing, and a sentence that says by how much."""
-    classes = "error" in scores
-    own, baseline = (scores[name + ("error" if classes else "mse")] or 0.0 for name in ("", "baseline_"))
-    guess = "always guessing the " + ("commonest class" if classes else "average")
+    own, baseline = (scores[name + ("error" if trial.has_classes else "mse")] or 0.0 for name in ("", "baseline_"))
+    guess = "always guessing the " + ("commonest class" if trial.has_classes else "average")
+    auc = scores.get("auc") or 0.0
+    ranks = f" It does rank the rows (AUC {auc:.2f}), so a threshold may still serve." * (auc >= 0.7)
     if own >= baseline:
-        ranks = classes and (scores["auc"] or 0) >= 0.7
-        return False, (
-            f"The model is no better than {guess}."
-            + (f" It does rank the rows (AUC {scores['auc']:.2f}), so a threshold may still serve." if ranks else "")
-        )
-    if classes:
-        clear = baseline - own > 2 * (baseline * (1 - baseline) / (scores["rows"] or 1)) ** 0.5
-        doubt = "" if clear else " On this many rows, that could be chance."
-        return clear, f"The model makes {percent(1 - own / baseline)} fewer mistakes than {guess}.{doubt}"
-    return True, f"The model's typical miss is {percent(1 - (own / baseline) ** 0.5)} smaller than that of {guess}."
+        return False, f"The model is no better than {guess}.{ranks}"
+    if not trial.has_classes:
+        return True, f"The model's typical miss is {percent(1 - (own / baseline) ** 0.5)} smaller than that of {guess}."
+    # McNemar's test, at two standard errors: only the rows where just one of the two is right count.
+    commonest = np.bincount(trial.model.examples.codes).argmax()
+    decisive = found.weight[(found.predicted == found.actual) != (found.actual == commonest)].sum()
+    clear = bool((baseline - own) * found.weight.sum() > 2 * decisive**0.5)
+    doubt = "" if clear else f" On this many rows, that could be chance.{ranks}"
+    return clear, f"The model makes {percent(1 - own / baseline)} fewer mistakes than {guess}.{doubt}"

@@ -69,7 +69,7 @@ def _short(text: str, most: int = 22) -> str:
 
 def _number(value: float, _: object = None) -> str:
     for size, letter in (1e12, "T"), (1e9, "bn"), (1e6, "M"), (1e3, "k"):
-        if max(size, 1e4) <= abs(value) < size * 1e3 and float(f"{value:.4g}") == value:
+        if size <= abs(value) < size * 1e3 and value % (size / 100 if abs(value) >= 1e4 else 2500) == 0:
             return f"{value / size:g}{letter}"
     return f"{round(value, 300):.10g}" if abs(value) < 1e4 else f"{value:,.12g}"
 
@@ -79,7 +79,7 @@ def _scores(objective: str) -> Any:
 
 
 def _legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
-    axes.figure.legend(handles, labels, loc="outside upper center", ncols=min(3, len(labels)))
+    axes.figure.legend(handles, labels, loc="outside upper center", ncols=5 if max(map(len, labels)) < 5 else 3)
 
 
 @chart
@@ -136,7 +136,7 @@ def importance(axes: Axes, names: Sequence[str], worth: Sequence[float], objecti
     axes.axvline(0, color=GREY, linewidth=0.8)
     axes.invert_yaxis()
     axes.grid(False, axis="y")
-    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(_scores(objective))
     axes.figure.supxlabel(f"{'fall' if objective == 'auc' else 'rise'} in {name} without the feature", fontsize=10.5)
 
@@ -171,7 +171,8 @@ def decision_map(axes: Axes, found: Regions, classes: Sequence[str] | None, labe
     else:
         # The commonest classes get a colour each, and any others share grey.
         sizes = np.bincount(outcomes, minlength=len(classes))
-        named = np.argsort(-sizes, kind="stable")[: len(COLOURS)]
+        named = np.argsort(-sizes, kind="stable")[: len(COLOURS) + (len(classes) == len(COLOURS) + 1)]
+        named = np.sort(named) if len(named) > 2 else named
         slot = np.full(len(classes), len(COLOURS))
         slot[named] = np.arange(len(named))
         palette, markers = [*COLOURS, GREY], MARKERS + "o"

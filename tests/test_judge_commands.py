@@ -1,0 +1,112 @@
+"""knnsql evaluate, tune and explain. The six borrowers are listed in programs.py."""
+
+import json
+import re
+
+import duckdb
+import pytest
+from programs import ROOT, make_bank, run
+
+import knnsql
+from knnsql.functions import api, judging
+
+SAMPLE = ["--train", ROOT / "data" / "borrowers.csv"]
+
+
+@pytest.fixture
+def db(tmp_path):
+    return make_bank(tmp_path / "bank.duckdb")
+
+
+def lines(done):
+    return [" ".join(line.split()) for line in done.stdout.splitlines()]
+
+
+def stored(db):
+    with duckdb.connect(db, read_only=True) as con:
+        return con.execute("FROM knn_models").fetchall()
+
+
+def test_evaluate_puts_the_baseline_beside_the_error(db):
+    # At k = 3, borrowers 1 and 3 are outvoted by two of No, and borrower 2 by two of Yes.
+    shown = lines(run("evaluate", "--db", db))
+    assert {"error 50.0% 33.3%", "No 3 1", "Yes 2 0"} <= set(shown)
+    assert shown[-1].startswith("The model is no better than always guessing the commonest class.")
+
+
+def test_evaluate_gives_rows_for_a_test_file_and_another_k(db):
+    done = run("evaluate", "--db", db, "--test", db.parent / "borrowers.csv", "--k", 1, "--format", "json")
+    assert {"metric": "error", "label": None, "value": 0} in json.loads(done.stdout)
+    assert "no column 'overdue'" in run("evaluate", "--db", db, "--test", "applicants", status=1).stderr
+
+
+def test_evaluate_a_regression_from_a_file():
+    shown = lines(run("evaluate", *SAMPLE, "--label", "income", "--folds", 3))
+    assert "3-fold cross-validation: 60 rows" in shown[0]
+    assert [line.split()[0] for line in shown[3:7]] == ["mse", "rmse", "mae", "r2"]
+
+
+def test_tune_draws_the_curve_and_says_when_the_range_is_too_short():
+    done = run("tune", *SAMPLE, "--label", "overdue", "--max-k", 2, "--objective", "auc")
+    assert len(re.findall(r"\| .*\*", done.stdout)) == 1
+    assert "Best: k = 2" in done.stdout and "end of the range" in done.stderr
+
+
+def test_apply_stores_the_best_and_a_failure_changes_nothing(db):
+    before = stored(db)
+    assert "does not suit" in run("tune", "--db", db, "--apply", "--objective", "mae", status=1).stderr
+    run("tune", "--db", db, "--apply", "-o", db.parent / "curve.unknown", status=1)
+    assert stored(db) == before
+    run("tune", "--db", db, "--apply")
+    with knnsql.connect(db) as con:
+        # At k = 1 only borrower 2 is wrong, and no k does better.
+        assert (api.snapshot(con).options.k, api.snapshot(con).options.scale) == (1, "none")
+    assert "--k auto" in run("tune", *SAMPLE, "--label", "overdue", "--apply", status=2).stderr
+
+
+def test_a_model_that_changed_meanwhile_is_left_alone(bank):
+    tuned = api.snapshot(bank).definition
+    knnsql.fit(bank, "risk", "borrowers", label="overdue", k=7, replace=True)
+    with pytest.raises(knnsql.Error, match="changed while it was tuned"):
+        judging.adopt(api.session_of(bank), "memory", tuned, 1, "distance")
+    assert api.snapshot(bank).options.k == 7
+
+
+def test_explain_shows_the_voters_the_tally_and_each_feature_ignored(db):
+    shown = lines(run("explain", "Income=34", "age=42", "--db", db))
+    assert shown[0] == "overdue: Yes, with 66.7% of the vote of 3 voters (k = 3)."
+    voters = ["this row 42 34", "1 2 45 36 No 3.606 1", "1 3 44 31 Yes 3.606 1", "3 1 40 30 Yes 4.472 1"]
+    assert shown[3:7] == voters and "Yes 2 66.7%" in shown
+    # By age alone borrower 1 is nearest, and by income alone borrower 2.
+    shown = lines(run("explain", "age=39.5", "income=36", "--db", db, "--k", 1))
+    assert shown[0].startswith("overdue: No") and shown[-2:] == ["age No 100.0%", "income Yes 0.0% changes"]
+
+
+def test_explain_reads_each_kind_of_value(tmp_path):
+    with knnsql.connect(db := tmp_path / "kinds.duckdb") as con:
+        con.execute("""CREATE TABLE ex AS SELECT
+            2 AS "a=b", DATE '2024-02-29' AS d, TIME '06:00' AS t, [1, 2] AS l, true AS b, 'x'::ENUM('x') AS e, 1.5 AS y
+        """)
+        knnsql.fit(con, "m", "ex", label="y", scale="none", k=1)
+    pairs = ["a=b=2.5", "d=2024-03-01", "t=18:00", "l=[1,2.5]", "b=true", "e=new"]
+    # The gaps are 0.5, a day, half a day, 0.5, 0 and 1.
+    assert f"1 1 2 2024-02-29 0.25 [1, 2] true x 1.5 {2.75**0.5:.3f} 1" in lines(run("explain", *pairs, "--db", db))
+
+
+def test_explain_as_json(db):
+    (found,) = json.loads(run("explain", "age=39.5", "income=36", "--db", db, "--k", 1, "--format", "json").stdout)
+    assert found["voters"][0]["features"] == {"age": 45, "income": 36}
+    assert found["without"][1] == {"feature": "income", "prediction": "Yes", "probability": 0}
+
+
+@pytest.mark.parametrize(
+    ("pairs", "words"),
+    [
+        (["age=42"], "also needs 'income'"),
+        (["age=42", "incme=3"], "Did you mean 'income'"),
+        (["age=old", "income=3"], "'age' is 'old', but it must be a number"),
+        (["age=", "income=3"], "gets no answer"),
+    ],
+)
+def test_explain_names_what_is_wrong(db, pairs, words):
+    assert words in run("explain", *pairs, "--db", db, status=1).stderr
