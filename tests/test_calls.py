@@ -30,6 +30,11 @@ def test_the_applicant_aged_42_is_overdue_by_two_votes_to_one(bank):
         "knn_classify(age, income, 3) AS v FROM applicants GROUP BY v, id ORDER BY id",
         "knn_classify(age, income, 3) AS v FROM applicants QUALIFY count(*) OVER (PARTITION BY v) > 0 ORDER BY id",
         "list_transform([income], lambda i: knn_classify(age, i, 3))[1] FROM applicants",
+        "v FROM (SELECT 3 AS k, knn_classify(age, income, k) AS v FROM applicants)",
+        "knn_classify(age, income, k := 3) FROM applicants",
+        "knn_classify(age, income, count(*) OVER () - 3) FROM applicants",
+        "knn_classify(income, age, 3) FROM applicants NATURAL FULL JOIN applicants b ORDER BY id",
+        "knn_classify(s.income, s.age, 3) FROM (SELECT a AS s FROM applicants a)",
         "prediction FROM knn_predict('applicants', k := 3)",
         "prediction FROM knn_predict('memory.main.\"applicants\"', k := 3, model := 'risk')",
         "prediction FROM (WITH few AS (FROM applicants) FROM knn_predict('few', k := 3))",
@@ -87,6 +92,9 @@ def test_another_models_features_need_that_model_named(con):
         ("SELECT knn_classify(age, income, 1, 3) FROM applicants", ["2 features", "gives 3"]),
         ("SELECT knn_classify(age, income, id) FROM applicants", ["the column 'id'", "call it k"]),
         ("SELECT knn_classify(1, 2, 2.5)", ["k is 2.5", "whole number"]),
+        ("SELECT knn_classify(age, id::TEXT) FROM applicants", ["2 features", "gives 1 and then k"]),
+        (f"SELECT knn_classify({', '.join('1' * 18)})", ["more than 16 features"]),
+        ("SELECT knn_classify(1, 2, 'three')", ["'k' is a number", "'three'"]),
         ("SELECT knn_classify(1, 2, 0)", ["k is 0", "from 1"]),
         ("SELECT knn_classify(1, 2, 'nan'::DOUBLE)", ["k is nan"]),
         ("SELECT knn_classify(1, 2, 10001)", ["10,000"]),
@@ -146,6 +154,7 @@ def test_odd_names_stay_names(con):
 def test_neighbours_ranks_and_ties(con):
     fitted(con, "id, x, y", "('p',3,'a'), ('q',1,'b'), ('r',-3,'c'), ('s',3,'d'), ('t',9,'e')", "scale := 'none'")
     con.execute("CREATE TABLE q AS FROM (VALUES (0), (NULL), (9)) t(x)")
+    con.execute("SET default_order = 'desc'")
     rows = con.execute("FROM knn_neighbors('q', k := 2)").fetchall()
     assert rows == [(0, 1, 1, "q", "b"), (0, 2, 3, "p", "a"), (None,) * 5, (9, 1, 0, "t", "e"), (9, 2, 6, "p", "a")]
     tied = con.execute("SELECT rank, neighbor_id FROM knn_neighbors('q', k := 2, with_ties := true) WHERE x = 0")

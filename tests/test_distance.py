@@ -52,6 +52,18 @@ def test_cosine_leaves_out_zero_vectors(con):
     assert distances(con, "-1 AS u, 0 AS v", 1) == approx([1 + sqrt(0.5)])
 
 
+def test_a_zero_vector_is_imputed_like_any_missing_value(con):
+    fitted(con, "u, v, y", "(0,0,'z'), (4,0,'a'), (1,1,'b'), (0,5,'c')", "metric := 'cosine', missing := 'impute'")
+    assert one(con, "knn_proba(0, 0, 2)") == {"a": 0, "b": 0.5, "c": 0, "z": 0.5}
+
+
+def test_a_distance_does_not_depend_on_the_sizes_in_other_rows(con):
+    rows = "(VALUES ([3, 4], [0, 0]), ([0, 0], [1e-200, 0]), ([0, 0], [1e-80, 0])) t(a, b)"
+    assert column(con, f"knn_distance(a, b) FROM {rows} LIMIT 1") == [5]
+    rows = "(VALUES ([0], [1e-80]), ([0], [1e90]), ([0], [-1e90])) t(a, b)"
+    assert column(con, f"knn_distance(a, b) FROM {rows}") == [1e-80, 1e90, 1e90]
+
+
 def test_numbers_mixed_with_categories(con):
     fitted(con, "x, zone, y", "(0,10,'a'), (2,90,'b')", "categorical := ['zone']")
     assert one(con, "knn_classify(1.2, 10, 1), knn_classify(1.3, 10, 1), knn_classify(1.8, 11, 1)") == ("a", "b", "b")

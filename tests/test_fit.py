@@ -35,6 +35,64 @@ def test_swapping_two_labels_is_noticed(con):
     assert one(con, "knn_classify(0, 1)") == 0
 
 
+@pytest.mark.parametrize(
+    ("kind", "old", "new"),
+    [
+        ("HUGEINT", 0, -1),
+        ("DECIMAL(38, 2)", 0, -0.01),
+        ("VARCHAR COLLATE NOCASE", "'a'", "'A'"),
+        ("INTERVAL", "'3 days'", "'3 months'"),
+    ],
+)
+def test_a_change_that_duckdbs_hash_ignores_is_noticed(con, kind, old, new):
+    con.execute(f"CREATE TABLE ex (x INT, y {kind}); INSERT INTO ex VALUES (0, {old})")
+    refit(con)
+    con.execute(f"UPDATE ex SET y = {new}")
+    assert one(con, "knn_classify(0, 1)") == one(con, "y FROM ex")
+
+
+def test_a_view_is_read_in_the_callers_time_zone(con):
+    con.execute("""SET TimeZone = 'Asia/Tokyo';
+        CREATE TABLE t AS FROM (VALUES (TIMESTAMPTZ '2020-01-01 01:00+09', 'a'), ('2020-01-01 10:00+09', 'b')) t(w, y);
+        CREATE VIEW ex AS SELECT hour(w) AS h, y FROM t;
+        CALL knn_fit('zoned', 't', label := 'y')""")
+    refit(con)
+    assert column(con, "knn_classify(h, 1, model := 'm') FROM ex") == ["a", "b"]
+    assert one(con, "knn_classify(TIMESTAMP '2020-01-01 01:00', 1)") == "a"
+    con.execute("SET TimeZone = 'UTC'")
+    assert one(con, "knn_classify(TIMESTAMP '2020-01-01 01:00', 1)") == "b"
+
+
+@pytest.mark.parametrize(
+    ("view", "then", "words"),
+    [
+        ("FROM t", "CREATE TEMP VIEW ex AS FROM t WHERE x > 0", "'temp.'"),
+        ("FROM t", "BEGIN; DELETE FROM t WHERE x = 0", "uncommitted"),
+        ("FROM t WHERE x >= coalesce(getvariable('cut'), 0)", "SET VARIABLE cut = 1", "getvariable"),
+        ("SELECT x, knn_distance([x], [0]) AS y FROM t", "SELECT 1", "CREATE TABLE"),
+    ],
+)
+def test_a_view_that_others_see_differently_is_refused(con, view, then, words):
+    con.execute(f"CREATE TABLE t AS SELECT range AS x, 'a' AS y FROM range(3); CREATE VIEW ex AS {view}; {then}")
+    refused(con, "CALL knn_fit('m', 'ex', label := 'y')", words)
+
+
+def test_a_refusal_in_python_leaves_the_transaction_open(con):
+    con.execute("CREATE TABLE ex AS SELECT 0 AS x, 'a' AS y; BEGIN; INSERT INTO ex VALUES (1, 'b')")
+    with pytest.raises(knnsql.Error, match="uncommitted"):
+        knnsql.fit(con, "m", "ex", label="y")
+    con.execute("COMMIT")
+    assert knnsql.fit(con, "m", "ex", label="y")["examples_used"] == 2
+
+
+def test_a_name_in_another_cyrillic_case_is_another_table(con):
+    frame = pd.DataFrame({"x": [0], "y": ["a"]})
+    knnsql.fit(con, "риск", frame, label="y")
+    con.execute("CREATE TABLE Риск_examples AS SELECT 1 AS precious")
+    with pytest.raises(knnsql.Error, match="did not make it"):
+        knnsql.fit(con, "Риск", frame, label="y", replace=True)
+
+
 def test_a_view_over_parquet_is_followed(con, tmp_path):
     con.execute(
         f"COPY (SELECT 0 AS x, 'a' AS y) TO '{tmp_path}/1.parquet'; CREATE VIEW ex AS FROM '{tmp_path}/*.parquet'"
@@ -47,10 +105,11 @@ def test_a_view_over_parquet_is_followed(con, tmp_path):
 
 def test_a_transaction_sees_one_version(con):
     fitted(con, "x, y", "(0, 'a')")
-    con.execute("BEGIN")
+    con.execute("CREATE TABLE ex_too AS FROM ex; BEGIN")
     assert one(con, "knn_classify(9, 1)") == "a"
     con.cursor().execute("INSERT INTO ex VALUES (9, 'b')")
-    assert one(con, "knn_classify(9, 1, model := 'M')") == "a"
+    con.execute("CALL knn_fit('unrelated', 'ex_too', label := 'y')")
+    assert one(con, "knn_classify(9, 1), knn_classify(9, 1, model := 'M')") == ("a", "a")
     con.execute("COMMIT")
     assert one(con, "knn_classify(9, 1)") == "b"
 

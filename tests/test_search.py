@@ -152,6 +152,14 @@ def test_every_path_of_an_index_gives_the_same_bits(shape, d, monkeypatch):
     np.testing.assert_array_equal(distances, slow_distances)
 
 
+@pytest.mark.parametrize("name", ["plain", "tree", "tiles"])
+@pytest.mark.parametrize(("n", "d", "k"), [(300, 4096, 3), (12_000, 4, 10_000)])
+def test_at_the_stated_limits(name, n, d, k):
+    _, x, queries = problem(2, "normal", n, d)
+    space = space_of(x)
+    check(FILTERS[name](space, Workers(2)), space, queries[:4], k, lambda i: reference.distances(x, queries[i]))
+
+
 def test_a_tree_of_four_levels_built_on_several_threads():
     _, x, queries = problem(1, "normal", 1_100_000, 2)
     space = space_of(x)

@@ -17,7 +17,7 @@ from knnsql.model.model import Model
 from knnsql.model.names import find
 from knnsql.model.options import METRICS
 from knnsql.search.space import Metric
-from knnsql.store import files, fitting, sources
+from knnsql.store import files, fitting
 from knnsql.store.catalog import Catalog
 from knnsql.store.files import ReadOptions
 
@@ -81,27 +81,50 @@ def fit(
     """
     session = session_of(con)
     with _our_errors():
-        database, schemas = con.execute("SELECT current_database(), current_schemas(false)").fetchall()[0]
+        _, database, schemas = con.execute("SELECT knn__now(), current_database(), current_schemas(false)").fetchall()[
+            0
+        ]
         request = fitting.Request(database, name, options, replace)
         checked = request.options()
-        if isinstance(source, duckdb.DuckDBPyRelation):
-            source = source.to_arrow_table()
         if not isinstance(source, str | os.PathLike):
-            return managing.fit_rows(session, request, source)
-        with session.lock:
-            is_table = isinstance(source, str) and sources.find_table(session.side, source, database, schemas)
-            if not is_table and (not isinstance(source, str) or files.is_path(source) or os.path.isdir(source)):
+            return managing.fit_rows(session, request, _frame(source))
+        if isinstance(source, str) and (found := managing.followed(session, source, database, schemas)):
+            table, is_view, checksum = found
+            return managing.fit(
+                session, request, fitting.Followed(table, is_view, con.execute(checksum).fetchall()[0][0])
+            )
+        if not isinstance(source, str) or files.is_path(source):
+            with session.lock:
                 return managing.fit(session, request, files.select(session.side, source, reading or session.reading))
         given = {option: getattr(checked, option) for option, value in options.items() if value is not None}
-        result = con.execute(managing.fit_sql(session.number, 0, database, schemas, name, source, given, replace))
+        try:
+            result = con.execute(managing.fit_sql(session.number, 0, database, schemas, name, source, given, replace))
+        except duckdb.CatalogException as error:
+            raise Error(
+                f"{str(error).split(chr(10) * 2)[0]}\nFor a folder write '{source}/'; for a data frame, pass it."
+            ) from None
         return dict(zip(fitting.FINDINGS, result.fetchall()[0], strict=True))
+
+
+def _frame(source: Any) -> Any:
+    """A table that DuckDB can read more than once."""
+    if isinstance(source, duckdb.DuckDBPyRelation):
+        return source.to_arrow_table()
+    if isinstance(source, pa.RecordBatchReader):
+        return source.read_all()
+    if not any(hasattr(type(source), mark) for mark in ("columns", "schema")):
+        raise Error(
+            f"The source is a {type(source).__name__}, but it must be a name, a path, "
+            "or a pandas, Polars or Arrow table."
+        )
+    return source
 
 
 def snapshot(con: DuckDBPyConnection, model: str | None = None) -> Model:
     """A model as it is now. It needs the database no more."""
     session = session_of(con)
     with _our_errors():
-        transaction, database = con.execute("SELECT txid_current(), current_database()").fetchall()[0]
+        transaction, database = con.execute("SELECT knn__now(), current_database()").fetchall()[0]
         return session.pin(transaction, database, model).model
 
 

@@ -1,65 +1,79 @@
 """From a scalar call's arguments to the model's features: by position, with a safety net for plain columns."""
 
-import enum
 import re
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error, listed
 from knnsql.functions.session import Pin
+from knnsql.model.definition import Definition
 from knnsql.model.model import match_features
 from knnsql.model.names import find, folded
+from knnsql.store.quoting import identifier
 
+MOST = 16
+# The type of an argument that was not given. No feature can have it.
+ABSENT = "BIT"
 SEPARATOR = "\x1f"
 # How DuckDB names an argument that is not a plain column: a literal, a parameter or an expression.
 _NOT_A_COLUMN = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?|[#$].*|['(\[{].*|\S+\(.*|CASE .*|SUBQUERY|NULL|true|false|", re.S)
+# How it names a column that a FULL JOIN merged, and a struct's field.
+_WRAPPED_COLUMN = re.compile(r"COALESCE\((.+), \1\)|struct_extract\(.+, '(.+)'\)", re.S)
 
 
-class Choice(enum.IntEnum):
-    """How a call chose its model."""
+def given_type(definition: Definition, arguments: Any, added: list[str]) -> str:
+    """The type of a call's arguments as they should reach Python. `added` are the columns that a result would add."""
 
-    DEFAULT, NAMED, NULL = range(3)
+    def narrowed(kind: Any) -> str:
+        if not str(kind).startswith("STRUCT("):
+            return "DOUBLE" if kind.id in ("null", '"null"', "uhugeint") else str(kind)
+        fields = dict(kind.children)
+        for name in added:
+            if clash := find(name, fields):
+                raise Error(
+                    f"The source already has a column {clash!r}, which the result would add. "
+                    f"Rename it or leave it out, as in SELECT * EXCLUDE ({identifier(clash)})."
+                )
+        return struct({name: fields[name] for name in match_features(definition, fields)})
 
-    @classmethod
-    def of(cls, model: str | None) -> "Choice":
-        return cls.NULL if model is None else cls.NAMED if model else cls.DEFAULT
+    def struct(fields: dict[str, Any]) -> str:
+        return f"STRUCT({', '.join(f'{identifier(name)} {narrowed(kind)}' for name, kind in fields.items())})"
+
+    return struct({name: kind for name, kind in arguments.children if name == "f1" or str(kind) != ABSENT})
 
 
-def features(pin: Pin, choice: int, names: str, arguments: pa.StructArray) -> np.ndarray:
-    """The matrix for a call, with no columns if its k is a bare NULL.
-
-    `names` has DuckDB's name for each argument and then for k, which may be empty.
-    """
+def features_and_k(pin: Pin, named_model: bool, names: str, arguments: pa.Array) -> tuple[np.ndarray, pa.Array | None]:
+    """`names` has DuckDB's name for each argument. The last of several arguments is k."""
     model, columns = pin.model, arguments.flatten()
-    is_row = len(columns) == 1 and pa.types.is_struct(columns[0].type)
-    if is_row:
-        fields, columns = columns[0].type.names, columns[0].flatten()
-    elif choice == Choice.NULL and len(columns) + 1 == len(model.definition.features):
-        # DuckDB takes a bare NULL in k's place for the model's name, and the last feature for k.
-        return np.empty((len(arguments), 0))
-    named_model, key = choice == Choice.NAMED, f"{choice}{names}{fields if is_row else ''}"
+    k = columns.pop() if len(columns) > 1 else None
+    fields = columns[0].type.names if len(columns) == 1 and pa.types.is_struct(columns[0].type) else None
+    if fields:
+        columns = columns[0].flatten()
+    key = f"{named_model}{names}{fields}"
     if key not in pin.orders:
-        *given, k = names.split(SEPARATOR)
-        if not is_row:
-            order = _by_position(pin, named_model, given, k)
+        given = [_column_name(name) for name in names.removesuffix(SEPARATOR).split(SEPARATOR)]
+        k_name = "" if k is None else given.pop()
+        if not fields:
+            order = _by_position(pin, named_model, (given + [""] * len(columns))[: len(columns)], k_name)
         elif fields == [f"element{i + 1}" for i in range(len(fields))]:  # a tuple
-            order = _by_position(pin, named_model, [""] * len(fields), k)
+            order = _by_position(pin, named_model, [""] * len(fields), k_name)
         else:
             order = [fields.index(name) for name in match_features(model.definition, fields)]
-        _check_k(k)
+        if not _NOT_A_COLUMN.fullmatch(k_name) and folded(k_name) != "k":
+            raise Error(
+                f"The last argument is k, the number of neighbours, but it is the column {k_name!r}. "
+                f"Add k after the features. If that column does hold k, call it k or write {k_name} + 0."
+            )
         pin.orders[key] = order
-    return model.encoding.matrix([columns[i] for i in pin.orders[key]])
+    return model.encoding.matrix([columns[i] for i in pin.orders[key]]), k
 
 
-def _check_k(name: str) -> None:
-    while cast := re.fullmatch(r"CAST\((.*) AS \w+\)", name, re.S):
-        name = cast[1]
-    if not _NOT_A_COLUMN.fullmatch(name) and folded(name.strip('"')) != "k":
-        raise Error(
-            f"The last argument is k, the number of neighbours, but it is the column {name!r}. "
-            f"Add k after the features. If that column does hold k, call it k or write {name} + 0."
-        )
+def _column_name(name: str) -> str:
+    while wrapped := _WRAPPED_COLUMN.fullmatch(name):
+        name = wrapped[1] or wrapped[2]
+    return name
 
 
 def _by_position(pin: Pin, named_model: bool, given: list[str], k: str) -> list[int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
@@ -17,7 +18,7 @@ from knnsql.model.definition import Table
 from knnsql.model.options import Options
 from knnsql.store import files, fitting, sources
 from knnsql.store.catalog import Catalog
-from knnsql.store.loading import checksum_query, transaction
+from knnsql.store.loading import check_size, checksum_query, transaction
 from knnsql.store.quoting import identifier, literal
 
 _ROWS = "knn__rows"
@@ -33,7 +34,7 @@ def fit_parameters() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def writing(session: Session, database: str) -> Iterator[None]:
+def writing(session: Session, database: str, model: str | None = None) -> Iterator[None]:
     """One change to the models at a time, so that two never conflict."""
     with session.lock, session.database.writing:
         query = f"FROM duckdb_databases() WHERE readonly AND database_name = {literal(database)}"
@@ -47,11 +48,11 @@ def writing(session: Session, database: str) -> Iterator[None]:
             raise Error(f"{error}\nNothing was changed.") from error
         except MemoryError:
             raise Error("The examples do not fit in memory. Fit on a view with fewer rows or features.") from None
-        session.unpin()
+        session.unpin(model)
 
 
 def fit(session: Session, request: fitting.Request, source: fitting.Followed | str) -> dict[str, Any]:
-    with writing(session, request.database):
+    with writing(session, request.database, request.name):
         model, found = fitting.fit(session.side, request, source, session.database.metric, session.workers())
         session.database.keep(request.database, request.name, model)
     return found
@@ -60,17 +61,22 @@ def fit(session: Session, request: fitting.Request, source: fitting.Followed | s
 def fit_rows(session: Session, request: fitting.Request, rows: object, select: str = "*") -> dict[str, Any]:
     """Fit on a copy of a data frame or an Arrow table."""
     with session.lock:
-        try:
-            session.side.register(_ROWS, rows)
-        except duckdb.InvalidInputException:
-            raise Error(
-                f"The source is a {type(rows).__name__}, but it must be a name, a path, "
-                "or a pandas, Polars or Arrow table."
-            ) from None
+        session.side.register(_ROWS, rows)
         try:
             return fit(session, request, f"SELECT {select} FROM {_ROWS}")
         finally:
             session.side.unregister(_ROWS)
+
+
+def followed(session: Session, source: str, database: str, schemas: list[str]) -> tuple[Table, bool, str] | None:
+    """The committed table of that name, whether it is a view, and SQL for its checksum as the caller sees it."""
+    with session.lock:
+        if not (table := sources.find_table(session.side, source, database, schemas)):
+            return None
+        is_view = sources.comment_of(session.side, table) is None
+        check_size(session.side, identifier(*table), 1)  # before the checksum reads every row
+    parts = [source] if table.name == source else sources.name_parts(source)
+    return table, is_view, checksum_query(identifier(*parts), is_view)
 
 
 @on_constants("fit_sql")
@@ -79,34 +85,32 @@ def fit_sql(
 ) -> str:
     """The statement that fits. It hands over what only the caller's own transaction can see."""
     session: Session = known(number)
-    if not isinstance(source, str):
-        raise Error(f"The source is {source!r}, but it must be the name of a table, a view or a file, in quotes.")
+    source = sources.check_text(source)
     if not isinstance(replace, bool):
         raise Error(f"replace is {replace!r}, but it must be true or false.")
     request = fitting.Request(database, name, given, replace)
     request.options()
-    with session.lock:
-        table = sources.find_table(session.side, source, database, schemas)
-        is_view = table is not None and sources.is_view(session.side, table)
-    parts = [source] if table and table.name == source else sources.name_parts(source)
-    seen = identifier(*parts)
-    if table:
-        # A view may give its rows in another order each time, so its checksums cannot be compared.
-        checksum = "NULL" if is_view else f"({checksum_query(seen)})"
-        call = f"knn__fit_table({number}, {literal(json.dumps([request, table]))}, {checksum})"
+    parts = sources.name_parts(source)
+    if found := followed(session, source, database, schemas):
+        table, is_view, checksum = found
+        call = f"knn__fit_table({number}, {literal(json.dumps([request, table, is_view]))}, ({checksum}))"
     elif files.is_path(source):
         call = f"knn__fit_file({number}, {literal(json.dumps([request, source]))})"
     else:
         call = template("fit_rows").substitute(
-            session=number, request=literal(json.dumps([request, source])), source=seen, name=literal(parts[-1])
+            session=number,
+            request=literal(json.dumps([request, source])),
+            source=identifier(*parts),
+            name=literal(parts[-1]),
+            anywhere=len(parts) > 1 and parts[0].lower() != "temp",
         )
     return template("fit").substitute(call=call, findings=literal(json.dumps(fitting.FINDINGS)))
 
 
 @on_constants("fit_table", side_effects=True)
-def _fit_table(number: int, text: str, checksum: str | None) -> str:
-    request, table = json.loads(text)
-    return json.dumps(fit(known(number), fitting.Request(*request), fitting.Followed(Table(*table), checksum)))
+def _fit_table(number: int, text: str, checksum: str) -> str:
+    request, table, is_view = json.loads(text)
+    return json.dumps(fit(known(number), fitting.Request(*request), fitting.Followed(Table(*table), is_view, checksum)))
 
 
 @on_constants("fit_file", side_effects=True)
@@ -120,7 +124,11 @@ def _fit_file(number: int, text: str) -> str:
 def _fit_rows(number: pa.Array, text: pa.Array, uncommitted: pa.Array, kind: pa.Array, rows: pa.Array) -> pa.Array:
     (request, source), session = json.loads(text[0].as_py()), known(number[0].as_py())
     if uncommitted[0].as_py():
-        raise Error(f"The table {source!r} is not committed, or is in another database. COMMIT, or give its full name.")
+        raise Error(f"The table {source!r} is not committed. {fitting.COMMIT_FIRST}")
+    if lossy := re.search(r" (BIT|BIGNUM|UHUGEINT|TIME WITH TIME ZONE)(\[\d*\])*[,)]", kind[0].as_py()):
+        raise Error(
+            f"{source!r} has a {lossy[1]} column, which cannot be copied whole. Cast it, or fit on a stored table."
+        )
     with session.lock:
         # Arrow has no ENUM or HUGEINT, so the rows get their SQL types back.
         select = f"unnest(r::{session.side.sqltype(kind[0].as_py())})"
@@ -133,7 +141,7 @@ def _change(number: int, database: str, action: str, name: object) -> str:
     session: Session = known(number)
     if not isinstance(name, str):
         raise Error(f"The model's name is {name!r}, but it must be some text, such as 'risk'.")
-    with writing(session, database):
+    with writing(session, database, name):
         catalog = Catalog(session.side, database)
         with transaction(session.side):
             if action == "use":

@@ -13,7 +13,7 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
 from knnsql.functions import explaining, judging, managing, scalars, tables  # noqa: F401 (importing them adds their UDFs)
-from knnsql.functions.session import Database, Session
+from knnsql.functions.session import SHARED_SETTINGS, Database, Session
 from knnsql.functions.udfs import UDFS, Udf, template
 from knnsql.model.arrays import from_numpy
 
@@ -50,9 +50,20 @@ def _database(con: DuckDBPyConnection) -> Database:
     return _databases.setdefault(number, Database())
 
 
+def _hold(con: DuckDBPyConnection, session: Session) -> None:
+    """A connection holds its UDFs until it closes, so one that is never called owns the session."""
+    first, second = (con.execute("SELECT txid_current()").fetchall() for _ in range(2))
+    if first != second:  # no transaction is open, so one of ours can keep the function out of the catalog
+        con.execute("BEGIN")
+    _create(con, f"knn__keep_{next(_numbers)}", Udf(lambda *_: session, "BIGINT", True))
+    if first != second:
+        con.execute("ROLLBACK")
+
+
 def macros(session: int) -> str:
-    common = template("connection").substitute(session=session, **managing.fit_parameters())
-    return common + judging.macros(session) + "".join(map(scalars.overloads, scalars.RESULT_TYPES))
+    settings = ", ".join(f"current_setting('{name}')" for name in SHARED_SETTINGS)
+    common = template("connection").substitute(session=session, settings=settings, **managing.fit_parameters())
+    return common + judging.macros(session) + "".join(map(scalars.macro, scalars.RESULT_TYPES))
 
 
 def session_of(con: DuckDBPyConnection) -> Session | None:
@@ -65,9 +76,8 @@ def register(con: DuckDBPyConnection) -> Session:
         if (session := session_of(con)) is None:
             # The side cursor makes the UDFs, so that no ROLLBACK of the caller's takes them from other connections.
             side = con.cursor()
-            owned = session = Session(side, _database(side))
-            # Never called. The connection holds this closure, and so the session, until it closes.
-            _create(con, f"knn__keep_{next(_numbers)}", Udf(lambda *_: owned, "BIGINT", True))
+            session = Session(side, _database(side))
+            _hold(con, session)
             _sessions[con] = weakref.ref(session)
     con.execute(macros(session.number))
     return session

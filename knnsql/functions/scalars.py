@@ -9,12 +9,8 @@ from knnsql.functions import arguments
 from knnsql.functions.session import Pin, known
 from knnsql.functions.udfs import on_constants, over_rows, plain, template
 from knnsql.model import distances, results
-from knnsql.model.model import match_features
-from knnsql.model.names import find
 from knnsql.model.options import Options
-from knnsql.store.quoting import identifier, literal
-
-MOST_ARGUMENTS = 16
+from knnsql.store.quoting import literal
 
 # For each function that takes features or a row: the SQL type of its result, given the model.
 RESULT_TYPES = {
@@ -34,16 +30,26 @@ def id_type(pin: Pin) -> str:
 
 def pinned(session: int, transaction: int, database: str, model: object) -> Pin:
     if not isinstance(model, str | None):
-        raise Error(f"model is {model!r}, but it must be a model's name, in quotes.")
-    pin: Pin = known(session).pin(transaction, database, model or None)
+        raise Error(
+            f"model is {model!r}, but it must be a model's name, in quotes. "
+            f"For more than {arguments.MOST} features, give the table's alias instead of its columns."
+        )
+    pin: Pin = known(session).pin(transaction, database, model)
     return pin
+
+
+@on_constants("settings", "BIGINT")
+def _settings(session: int, transaction: int, *values: object) -> int:
+    known(session).adopt(values)
+    return transaction
 
 
 @on_constants("pin", "BIGINT")
 def _pin(session: int, transaction: int, database: str, model: str | None) -> int:
+    """The pin's number, and in the lowest bit whether the call named the model."""
     pin = pinned(session, transaction, database, model)
     _ = pin.model  # now, on one thread, and not when DuckDB's threads are waiting
-    return pin.number * len(arguments.Choice) + arguments.Choice.of(model)
+    return 2 * pin.number + (model is not None)
 
 
 @on_constants("result_type")
@@ -51,36 +57,22 @@ def _result_type(session: int, transaction: int, database: str, model: str | Non
     return json.dumps(RESULT_TYPES[function](pinned(session, transaction, database, model)))
 
 
-@on_constants("row_type")
-def _row_type(session: int, transaction: int, database: str, model: str | None, kind: str, added: list[str]) -> str:
-    """A row's type with the features alone, so that its other columns never reach Python."""
-    if not kind.startswith("STRUCT("):
-        return json.dumps("DOUBLE" if kind == '"NULL"' else kind)
+@on_constants("given_type")
+def _given_type(session: int, transaction: int, database: str, model: str | None, kind: str, added: list[str]) -> str:
     pin = pinned(session, transaction, database, model)
     with pin.session.lock:
-        fields = dict(pin.session.side.sqltype(kind).children)
-    for name in added:
-        if clash := find(name, fields):
-            raise Error(
-                f"The source already has a column {clash!r}, which the result would add. "
-                f"Rename it or leave it out, as in SELECT * EXCLUDE ({identifier(clash)})."
-            )
-    wanted = match_features(pin.definition, fields)
-    return json.dumps(f"STRUCT({', '.join(f'{identifier(name)} {fields[name]}' for name in wanted)})")
+        return json.dumps(arguments.given_type(pin.definition, pin.session.side.sqltype(kind), added))
 
 
 def add_scalar(name: str, returns: str, answer: results.Answer) -> None:
-    """Make knn__<name>(pin, argument names, k, arguments). Without a name for k, the model's own is used."""
+    """Make knn__<name>(pin, the arguments' names, the arguments)."""
 
     @over_rows(name, returns)
-    def call(number: pa.Array, names: pa.Array, k: pa.Array, given: pa.Array) -> pa.Array:
-        (key, choice), text = divmod(number[0].as_py(), len(arguments.Choice)), names[0].as_py()
+    def call(number: pa.Array, names: pa.Array, given: pa.Array) -> pa.Array:
+        key, named_model = divmod(number[0].as_py(), 2)
         pin: Pin = known(key)
-        matrix = arguments.features(pin, choice, text, given)
-        if not matrix.shape[1]:
-            return pa.nulls(len(matrix))
-        ks = pin.model.ks(None if text.endswith(arguments.SEPARATOR) else k)
-        return answer(pin.model, matrix, ks, pin.workers())
+        matrix, k = arguments.features_and_k(pin, bool(named_model), names[0].as_py(), given)
+        return answer(pin.model, matrix, pin.model.ks(k), pin.workers())
 
 
 add_scalar("classify", "VARCHAR", results.classify)
@@ -88,23 +80,17 @@ add_scalar("regress", "DOUBLE", results.regress)
 add_scalar("proba", "MAP(VARCHAR, DOUBLE)", results.proba)
 
 
-def overloads(function: str) -> str:
-    """The macro knn_<function>, for a row with or without k, and for up to 16 features and k."""
-
-    def form(parameters: list[str], given: str, names: list[str], k: str) -> str:
-        named = f"concat_ws({literal(arguments.SEPARATOR)}, {', '.join(names)})"
-        return f"({', '.join(parameters)}, model VARCHAR := '') AS knn__as_{function}({given}, {named}, {k}, model)"
-
-    forms = [
-        form(["r"], "knn__one(r, model)", ["knn__name(r)", "''"], "NULL"),
-        form(["f1", "k DOUBLE"], "knn__one(f1, model)", ["knn__name(f1)", "alias(k)"], "k"),
-    ]
-    for count in range(2, MOST_ARGUMENTS + 1):
-        given = [f"f{i + 1}" for i in range(count)]
-        names = [f"alias({name})" for name in [*given, "k"]]
-        forms.append(form([*given, "k DOUBLE"], f"row({', '.join(given)})", names, "k"))
-    common = template("scalar").substitute(function=function)
-    return f"{common}CREATE OR REPLACE TEMP MACRO knn_{function}{', '.join(forms)};"
+def macro(function: str) -> str:
+    """The SQL that makes knn_<function>."""
+    later = [f"f{i + 1}" for i in range(1, arguments.MOST)]
+    return template("scalar").substitute(
+        function=function,
+        absent=f"NULL::{arguments.ABSENT}",
+        separator=literal(arguments.SEPARATOR),
+        later_parameters=", ".join(f"{name} := NULL::{arguments.ABSENT}" for name in [*later, "k"]),
+        later_names=", ".join(f"alias({name})" for name in later),
+        arguments=", ".join(f"{name} := {name}" for name in ["f1", *later, "k"]),
+    )
 
 
 @over_rows("distance", "DOUBLE")

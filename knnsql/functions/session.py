@@ -7,7 +7,7 @@ import secrets
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from duckdb import DuckDBPyConnection
@@ -19,10 +19,16 @@ from knnsql.model.names import find, folded
 from knnsql.model.options import METRICS
 from knnsql.search.space import Metric
 from knnsql.search.workers import Workers
+from knnsql.store import sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.files import ReadOptions
 from knnsql.store.loading import Loader, transaction
 from knnsql.store.quoting import literal
+
+# Settings of a connection that can change what a view holds, and that the side cursor therefore copies.
+SHARED_SETTINGS = ("TimeZone", "Calendar", "integer_division", "ieee_floating_point_ops", "file_search_path")
+_NO_VARIABLES = """CREATE TEMP MACRO getvariable(name) AS
+    error('A view of examples cannot use getvariable, as a model belongs to every connection. Write the value in.')"""
 
 # SQL knows sessions and pins by these numbers. They are random, so that one client cannot guess another's.
 _known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -110,6 +116,8 @@ class Pin:
             model = shared.models.get(key)
             if not model or (model.definition, model.metric) != (self.definition, metric):
                 return None
+            if not set(model.encoding.zones) <= {None, self.session.settings.get("TimeZone")}:
+                return None
             if key in shared.frozen and shared.frozen[key] == self._read_only_oid(is_table=True):
                 return model
             return model if model.fingerprint == fingerprint() else None
@@ -139,13 +147,7 @@ class Pin:
             "SELECT database_oid FROM duckdb_databases() "
             f"WHERE readonly AND type = 'duckdb' AND lower(database_name) = lower({literal(table.catalog)})"
         ).fetchall()
-        if rows and not is_table:
-            rows = side.execute(
-                f"SELECT database_oid FROM duckdb_tables() WHERE database_oid = {rows[0][0]} "
-                f"AND lower(schema_name) = lower({literal(table.schema)}) "
-                f"AND lower(table_name) = lower({literal(table.name)})"
-            ).fetchall()
-        return rows[0][0] if rows else None
+        return rows[0][0] if rows and (is_table or sources.comment_of(side, table) is not None) else None
 
 
 class Session:
@@ -161,6 +163,17 @@ class Session:
         self._transaction: int | None = None
         self._pins: dict[tuple[str, str | None], Pin] = {}
         self._unpinned: list[Pin] = []
+        self._catalogs: dict[str, Catalog] = {}
+        self.settings: dict[str, object] = {}
+
+    def adopt(self, values: Sequence[object]) -> None:
+        """Give the side cursor the connection's SHARED_SETTINGS."""
+        settings = dict(zip(SHARED_SETTINGS, values, strict=True))
+        with self.lock:
+            changes = [f"SET SESSION {n} = {literal(v)}" for n, v in settings.items() if v != self.settings.get(n)]
+            if changes:
+                self.side.execute(";".join(changes + [_NO_VARIABLES] * (not self.settings)))
+                self.settings = settings
 
     def workers(self) -> Workers:
         """As many threads as DuckDB has, stopped by the next interrupt."""
@@ -179,8 +192,9 @@ class Session:
                 self.release()
                 self._transaction = transaction_id
             if (database, name) not in self._pins:
-                earlier = (pin.catalog for (other, _), pin in self._pins.items() if other == database)
-                catalog = next(earlier, None) or Catalog(self.side, database)
+                if database not in self._catalogs:
+                    self._catalogs[database] = Catalog(self.side, database)
+                catalog = self._catalogs[database]
                 own_name = catalog.row(name).name
                 if (database, own_name) not in self._pins:
                     self._pins[database, own_name] = Pin(self, catalog, own_name)
@@ -189,9 +203,11 @@ class Session:
 
     def release(self) -> None:
         """Let go of the versions that the last transaction used."""
-        self._pins, self._unpinned = {}, []
+        self._pins, self._unpinned, self._catalogs = {}, [], {}
 
-    def unpin(self) -> None:
-        """After its own fit, use or drop, a transaction sees the change. A statement under way keeps its pins."""
+    def unpin(self, changed: str | None) -> None:
+        """A transaction sees its own fit, use or drop of a model. A statement under way keeps its pins."""
         self._unpinned += self._pins.values()
-        self._pins = {}
+        kept = [(key, pin) for key, pin in self._pins.items() if key[1]]
+        self._pins = {key: pin for key, pin in kept if changed and folded(pin.definition.name) != folded(changed)}
+        self._catalogs = {}

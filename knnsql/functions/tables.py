@@ -31,10 +31,9 @@ def wanted_features(definition: Definition, types: dict[str, str]) -> dict[str, 
 
 def source_sql(pin: Pin, schemas: list[str], source: object, wanted: dict[str, str] | None = None) -> str:
     """What follows FROM. A name that is no committed table or file is left to the caller, who may have such a CTE."""
-    if not isinstance(source, str):
-        raise Error(f"The source is {source!r}, but it must be the name of a table, a view or a file, in quotes.")
+    source = sources.check_text(source)
     session, parts = pin.session, sources.name_parts(source)
-    if len(parts) == 1 and source and not files.is_path(source):
+    if len(parts) == 1 and not files.is_path(source):
         return identifier(*parts)
     with session.lock:
         if table := sources.find_table(session.side, source, pin.catalog.database, schemas):
@@ -48,9 +47,11 @@ def source_sql(pin: Pin, schemas: list[str], source: object, wanted: dict[str, s
 def _answer(udf: str, pin: Pin, k: object, added: list[str]) -> str:
     """The call that answers each row of the source, which is known as "knn source"."""
     model = literal(pin.definition.name)
-    name, value = ("", "NULL") if k is None else ("k", whole_k("k", k))
-    features = f'knn__narrowed("knn source", {model}, {literal(added)})'
-    return f"knn__{udf}(knn__token({model}), {literal(SEPARATOR + name)}, {value}::DOUBLE, row({features}))"
+    given = '"knn source"' if k is None else f'"knn source", k := {whole_k("k", k)}'
+    names = literal(SEPARATOR + ("" if k is None else "k"))
+    return (
+        f"knn__{udf}(knn__token({model}), {names}, knn__given(struct_pack(f1 := {given}), {model}, {literal(added)}))"
+    )
 
 
 @on_constants("predict_sql")

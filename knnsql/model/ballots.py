@@ -108,7 +108,7 @@ class Ballots:
     def by_class(cls, places: Places, codes: np.ndarray, classes: int) -> "Ballots":
         """An entry for each class at each point, in order of class."""
         if places.point_of is None:
-            return cls(None, codes)
+            return cls(None, codes.astype(np.uint8) if classes <= 256 else codes)  # so that more stay in the cache
         keys = places.point_of.astype(np.int64) * classes + codes
         if len(places.points) * classes <= 4 * len(codes):
             sizes = np.bincount(keys)
@@ -155,4 +155,5 @@ class Ballots:
         outcome, count, variance = (
             values.take(entry) if len(values) else values for values in (self.outcome, self.count, self.variance)
         )
+        outcome = outcome.astype(np.int32) if outcome.dtype == np.uint8 else outcome
         return Voters(offsets, distance, entry, outcome, count, variance)

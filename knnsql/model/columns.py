@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from knnsql.errors import Error
 from knnsql.model.arrays import flags, from_numpy, view
@@ -50,7 +51,21 @@ def _microseconds(array: pa.Array) -> np.ndarray:
     return np.where(np.abs(ticks) == np.iinfo(ticks.dtype).max, np.nan, ticks * float(per_tick))
 
 
-def numbers(array: pa.Array, feature: Feature) -> np.ndarray:
+def _on_the_same_clock(array: pa.Array, zone: str | None) -> pa.Array:
+    """As DuckDB compares them: a timestamp without a zone is local time."""
+    if not (pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)):
+        return array
+    given = getattr(array.type, "tz", None)
+    if bool(given) == bool(zone) or (given or zone) in ("UTC", "Etc/UTC"):
+        return array
+    if given:
+        return pc.local_timestamp(array)
+    return pc.assume_timezone(
+        array.cast(pa.timestamp("us"), safe=False), zone, ambiguous="latest", nonexistent="latest"
+    )
+
+
+def numbers(array: pa.Array, feature: Feature, zone: str | None = None) -> np.ndarray:
     """The values of a number or date feature, with NaN for NULL. They keep their own type where they can."""
     kind = array.type
     if array.null_count == len(array):
@@ -62,10 +77,10 @@ def numbers(array: pa.Array, feature: Feature) -> np.ndarray:
     elif pa.types.is_boolean(kind):
         values = flags(array)
     elif pa.types.is_temporal(kind):
-        values = _microseconds(array) / (1 if feature.kind == "date" else DAY)
+        values = _microseconds(_on_the_same_clock(array, zone)) / (1 if feature.kind == "date" else DAY)
     elif feature.kind == "date" and pa.types.is_string(kind):
         try:
-            return numbers(array.cast(pa.timestamp("us")), feature)
+            return numbers(array.cast(pa.timestamp("us")), feature, zone)
         except pa.ArrowInvalid as error:
             raise Error(f"{feature.name!r} is a date, but it was given text ({error}). Cast it to DATE.") from None
     else:

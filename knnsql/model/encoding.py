@@ -31,6 +31,7 @@ class Encoding:
         self.places = [slice(stop - width, stop) for width, stop in zip(widths, np.cumsum(widths), strict=True)]
         self.feature_of = np.repeat(np.arange(len(widths)), widths)
         self.codes: list[dict[str | None, int]] = [{} for _ in features]
+        self.zones: list[str | None] = [None] * len(features)  # of timestamps with a time zone
 
     def spread(self, values: Sequence[object]) -> np.ndarray:
         """One value a feature, repeated for each of its places in the matrix."""
@@ -69,8 +70,10 @@ class Encoding:
         feature, codes = self.features[j], self.codes[j]
         if feature.length:
             array = elements(array, feature)
+        if learn:
+            self.zones[j] = getattr(array.type, "tz", None)
         if feature.kind != "category":
-            return numbers(array, feature).reshape(-1, feature.width)
+            return numbers(array, feature, self.zones[j]).reshape(-1, feature.width)
         keys, places = category_keys(array, feature)
         found = [codes.setdefault(key, len(codes)) if learn else codes.get(key, UNSEEN) for key in keys]
         return np.array(found, np.float64)[places].reshape(-1, feature.width)

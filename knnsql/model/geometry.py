@@ -95,7 +95,12 @@ class Geometry:
         return np.where(finite, matrix, self.medians)
 
     def place(self, matrix: np.ndarray) -> np.ndarray:
-        matrix = self.imputed(matrix)
+        points = self._placed(self.imputed(matrix))
+        if self.cosine and self.medians is not None and not (directed := points.any(axis=1)).all():
+            return np.where(directed[:, None], points, self._placed(self.medians[None]))  # a zero vector is missing
+        return points
+
+    def _placed(self, matrix: np.ndarray) -> np.ndarray:
         if self.transforms:
             with np.errstate(over="ignore"):
                 matrix = np.clip((matrix - self.origin) * self.weights, -1e150, 1e150)

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error, listed, unknown
-from knnsql.model.arrays import flags, from_numpy, view, whole
-from knnsql.model.definition import Definition
+from knnsql.model.arrays import flags, from_numpy, whole
+from knnsql.model.columns import numbers
+from knnsql.model.definition import Definition, Feature
 from knnsql.model.encoding import Encoding
 from knnsql.model.examples import Examples
 from knnsql.model.names import find
@@ -101,10 +102,6 @@ class Model:
     def label_type(self) -> str:
         return self.types[self.options.label]
 
-    @property
-    def id_type(self) -> str:
-        return self.types[self.options.id] if self.options.id else "BIGINT"
-
     def ids_of(self, examples: np.ndarray) -> pa.Array:
         rows = self.examples.table_rows(examples)
         return from_numpy(rows.astype(np.int64) + 1) if self.ids is None else self.ids.take(from_numpy(rows))
@@ -119,7 +116,9 @@ class Model:
         """A checked k for each row, or one for all. It is the model's own if none is given, and 0 for a NULL."""
         if not isinstance(k, pa.Array):
             return np.array([self._checked(self.options.k if k is None else k)])
-        values = view(k)
+        if k.null_count == len(k):
+            return np.zeros(1, np.int64)
+        values = numbers(k, Feature("k", "number"))
         if not k.null_count and values.min() == values.max():
             return np.array([self._checked(float(values[0]))])
         given = flags(k.is_valid())

@@ -14,13 +14,17 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip().lower())
 
 
+def same(one: str, other: str) -> bool:
+    """Whether DuckDB takes two names for one. It folds ASCII letters only."""
+    return one.translate(_ASCII_LOWER) == other.translate(_ASCII_LOWER)
+
+
 def find(name: str, names: Iterable[str]) -> str | None:
-    """The one of `names` that is meant. DuckDB folds ASCII letters only, so a match of that kind comes first."""
-    loose = None
-    strict, wanted = name.translate(_ASCII_LOWER), folded(name)
+    """The one of `names` that is meant. One that DuckDB would match comes first."""
+    loose, wanted = None, folded(name)
     for candidate in names:
         if folded(candidate) == wanted:
-            if candidate.translate(_ASCII_LOWER) == strict:
+            if same(candidate, name):
                 return candidate
             loose = loose or candidate
     return loose

@@ -61,7 +61,7 @@ def one_of(*choices: str) -> Check:
 
 def _name(name: str, value: Any) -> str:
     if not isinstance(value, str):
-        raise Error(f"{name} is {value!r}, but it must be a name. Write it as text, in quotes.")
+        raise Error(f"{name} is {value!r:.60}, but it must be a name. Write it as text, in quotes.")
     return value
 
 

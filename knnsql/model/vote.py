@@ -38,6 +38,10 @@ class Tally(NamedTuple):
 def _weigh(voters: Voters, i: int, k: int, rules: Rules, votes: np.ndarray) -> float:
     """Give query i's entries count x share x weight, and return the nearest voter's distance."""
     at, stop, left, nearest = voters.offsets[i], voters.offsets[i + 1], k, np.nan
+    if stop - at == k and not len(voters.count) and not rules.power:  # the usual case: k voters, all alike
+        for entry in range(at, stop):
+            votes[entry] = 1.0
+        return voters.distance[at]
     while at < stop:
         distance, end, tied = voters.distance[at], at + 1, count_of(voters.count, at)
         while rules.ties != FIRST and end < stop and voters.distance[end] == distance:
@@ -54,6 +58,17 @@ def _weigh(voters: Voters, i: int, k: int, rules: Rules, votes: np.ndarray) -> f
     return nearest
 
 
+@helper
+def _settle_draw(voters: Voters, i: int, rules: Rules, votes: np.ndarray, totals: np.ndarray, most: float) -> int:
+    """Of the classes with the most votes: the one with the nearest voter, then the one that sorts first."""
+    winner, nearest = len(totals), np.inf
+    for at in range(voters.offsets[i], voters.offsets[i + 1]):
+        drawn = votes[at] > 0 and totals[voters.outcome[at]] * (1 + TIE) >= most
+        if drawn and (rules.ties == FIRST or voters.distance[at] <= nearest):
+            winner, nearest = min(winner, voters.outcome[at]), voters.distance[at]
+    return winner
+
+
 @Kernel
 def _classify(
     voters: Voters, ks: np.ndarray, rules: Rules, class_weights: np.ndarray, totals: np.ndarray, tally: Tally
@@ -61,25 +76,28 @@ def _classify(
     votes, code = tally.votes, voters.outcome
     for i in range(len(voters.offsets) - 1):
         tally.nearest[i] = _weigh(voters, i, ks[i] if len(ks) > 1 else ks[0], rules, votes)
-        start, stop = voters.offsets[i], voters.offsets[i + 1]
+        # Unsigned, so that compiled code has no negative index to wrap around.
+        entries = range(np.uintp(voters.offsets[i]), np.uintp(voters.offsets[i + 1]))
         everything = most = 0.0
-        for at in range(start, stop):
-            votes[at] *= class_weights[code[at]]
-            totals[code[at]] += votes[at]
+        for at in entries:
+            label = np.uintp(code[at])
+            votes[at] *= class_weights[label]
+            totals[label] += votes[at]
             everything += votes[at]
-            most = max(most, totals[code[at]])
-        # Among the classes with the most votes: the one with the nearest voter, then the one that sorts first.
-        winner, winner_distance = len(totals), np.inf
-        for at in range(start, stop):
-            drawn = (totals[code[at]] * (1 + TIE) >= most) & (votes[at] > 0)
-            eligible = drawn & ((rules.ties == FIRST) | (voters.distance[at] <= winner_distance))
-            winner = min(winner, code[at] if eligible else len(totals))
-            winner_distance = min(winner_distance, voters.distance[at] if eligible else np.inf)
+            most = max(most, totals[label])
+        # The first and the last class with the most votes are the same, unless the vote is drawn.
+        winner, last = len(totals), -1
+        for at in entries:
+            behind = -int(totals[np.uintp(code[at])] * (1 + TIE) < most)
+            winner, last = min(winner, code[at] | (behind & 0x7FFFFFFF)), max(last, code[at] | behind)
+        if everything and winner != last:
+            winner = _settle_draw(voters, i, rules, votes, totals, most)
         tally.prediction[i] = winner if everything else -1
         tally.support[i] = totals[winner] / everything if everything else np.nan
-        for at in range(start, stop):
-            tally.parts[at] = totals[code[at]] / everything if everything else 0.0
-            totals[code[at]] = 0.0
+        for at in entries:
+            label = np.uintp(code[at])
+            tally.parts[at] = totals[label] / everything if everything else 0.0
+            totals[label] = 0.0
 
 
 @helper

@@ -14,9 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
-from numba.extending import register_jitable
+from numba.extending import lower_builtin, register_jitable, type_callable
 
 from knnsql.search import kernels
 
@@ -81,6 +84,20 @@ class _Cache(FunctionCache):
     def save_overload(self, sig: Any, data: Any) -> None:
         with contextlib.suppress(OSError):
             super().save_overload(sig, data)
+
+
+@type_callable(kernels.prefetch)
+def _prefetch_type(_: Any) -> Any:
+    return lambda array, at: types.void
+
+
+@lower_builtin(kernels.prefetch, types.Array, types.Integer)
+def _prefetch(context: Any, b: Any, signature: Any, values: Any) -> Any:
+    place = b.gep(context.make_array(signature.args[0])(context, b, values[0]).data, [values[1]])
+    arguments = [b.bitcast(place, cgutils.voidptr_t), *map(cgutils.int32_t, (0, 3, 1))]  # to read, keep, data
+    kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    b.call(cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0"), arguments)
+    return context.get_dummy_value()
 
 
 def inlined(function: kernels.Function) -> kernels.Function:

@@ -141,8 +141,12 @@ class Index:
             return
         try:
             if self.rivals and self.spent > self.rivals[0].due and self.pace:
-                rival, self.rivals = self.rivals[0], self.rivals[1:]
-                pace = self._start(rival, workers)
+                rival = self.rivals[0]
+                try:
+                    pace = self._start(rival, workers)
+                except MemoryError:
+                    pace = self.pace
+                self.rivals = [other for other in self.rivals if other is not rival]
                 for count in (pace.finder.least_step, 64):
                     pace.known = False
                     self._step(pace, queries[:count], k)

@@ -27,6 +27,10 @@ def helper(function: Function) -> Function:
     return function
 
 
+def prefetch(array: Any, at: int) -> None:
+    """In compiled code, ask for the cache line of flat element `at`, which need not exist."""
+
+
 class Kernel:
     """A loop that is interpreted until that has cost more than compiling it would. Both give the same bits."""
 

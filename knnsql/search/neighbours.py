@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knnsql.search.kernels import Kernel, helper
+from knnsql.search.kernels import Kernel, helper, prefetch
 from knnsql.search.space import Space, count_of, distance, shrink_of
 
 # Distances, and vote totals, this close in relative terms are tied.
 TIE = 1e-9
+# Candidates lie all over memory, so each is asked for this many places before it is measured.
+AHEAD = 48
 
 
 class Neighbours(NamedTuple):
@@ -27,8 +29,12 @@ class Neighbours(NamedTuple):
 @helper
 def sort_by_key(keys: np.ndarray, items: np.ndarray, start: int, stop: int) -> None:
     """Shell sort by key, then item. It needs no memory, and is linear on the nearly sorted lists that filters give."""
-    gap = 1
-    while gap * 40 < stop - start:
+    gap, descents = 1, 0
+    for i in range(start + 1, stop):
+        descents += (keys[i - 1] > keys[i]) | ((keys[i - 1] == keys[i]) & (items[i - 1] > items[i]))
+    if not descents:
+        return
+    while gap * 8 < descents or gap * 256 < stop - start:
         gap = 3 * gap + 1
     while gap:
         for i in range(start + gap, stop):
@@ -63,10 +69,12 @@ def _settle(offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, count
 def _measure_and_settle(
     space: Space, queries: np.ndarray, offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, k: int
 ) -> int:
-    # A loop of its own: with no branch on the distances, the processor fetches many points at once.
+    d = queries.shape[1]
     for i in range(len(offsets) - 1):
-        for at in range(offsets[i], offsets[i + 1]):
-            distances[at] = distance(space, queries[i], space.points[point[at]], shrink_of(space, point[at]))
+        for at in range(np.uintp(offsets[i]), np.uintp(offsets[i + 1])):
+            prefetch(space.points, d * point[min(np.intp(at) + AHEAD, len(point) - 1)])
+            row = np.uintp(point[at])
+            distances[at] = distance(space, queries[i], space.points[row], shrink_of(space, row))
     return _settle(offsets, point, distances, space.counts, k)
 
 

@@ -51,20 +51,20 @@ def distance(space: Space, x: Any, a: Any, shrink: Any) -> Any:
         for j in range(len(weights)):
             gap = _gap(x[j], a[j], weights[j], caps[j])
             total = total + gap * gap
-        return np.sqrt(total) / space.unit
+        return np.sqrt(total) * (1 / space.unit)
     if space.kind == MANHATTAN:
         for j in range(len(weights)):
             total = total + _gap(x[j], a[j], weights[j], caps[j])
-        return total / space.unit
+        return total * (1 / space.unit)
     widest: Any = 0.0
     for j in range(len(weights)):
         widest = np.maximum(widest, _gap(x[j], a[j], weights[j], caps[j]))
     if space.kind == CHEBYSHEV:
-        return widest / space.unit
+        return widest * (1 / space.unit)
     # Powers of gap / widest lie in [0, 1], so no p overflows.
     for j in range(len(weights)):
         total = total + np.float_power(_gap(x[j], a[j], weights[j], caps[j]) / (widest + (widest == 0)), space.p)
-    return widest * np.float_power(total, 1 / space.p) / space.unit
+    return widest * np.float_power(total, 1 / space.p) * (1 / space.unit)
 
 
 @helper
@@ -116,7 +116,9 @@ def space_of(
         if not spread.any():
             spread = sample[-1] - sample[0]
         typical = float(np.clip((spread * weights).max() or 1.0, 1e-290, 1e290))
-        unit = 1.0 if shrink is not None else 2.0 ** -round(np.log2(typical))
+        # Never so large that a gap of 2e100 would reach FAR, nor so small that ordinary gaps would underflow.
+        headroom = max(0, int(164 - np.log2(max(weights.max(), 1e-250))))
+        unit = 1.0 if shrink is not None else 2.0 ** min(max(-round(np.log2(typical)), -60), headroom)
         weights = np.minimum(weights * unit, 1e300)
     return Space(
         kind=kind_of(p) if shrink is None else COSINE,

@@ -11,11 +11,13 @@ Where the type may overflow, the limit is infinite and every point is proposed.
 """
 
 import functools
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from knnsql.search.compiler import compiled, inlined
+from knnsql.search.kernels import prefetch
 from knnsql.search.neighbours import TIE, Neighbours
 from knnsql.search.shortlist import SORTED_UP_TO, kth_bound, next_review, write_sorted
 from knnsql.search.space import FAR, Space
@@ -23,6 +25,7 @@ from knnsql.search.tree_build import Boxes, build, coordinate
 from knnsql.search.vectors import (
     ALL_LANES,
     LANES,
+    aligned,
     bit_count,
     choose,
     least,
@@ -40,6 +43,8 @@ from knnsql.search.workers import Workers
 
 # How the filter adds gaps up: their squares, themselves, the largest, or a power that is a whole number of 64ths.
 SQUARES, SUM, LARGEST, POWERS = range(4)
+# Queries that descend together, and how many leaves each asks for early unless the tree stays in the cache anyway.
+TOGETHER, LEAVES_AHEAD, CACHED_VALUES = 16, 3, 1 << 17
 
 
 class Filter(NamedTuple):
@@ -53,6 +58,18 @@ class Filter(NamedTuple):
     floor: float  # what underflow may hide
     edge: float  # coordinates stop here
     horizon: float  # distances beyond this are not trusted
+
+
+class Walks(NamedTuple):
+    """Where each of a few queries is in the tree, and the candidates of the one being finished."""
+
+    x: np.ndarray  # (query, feature): its coordinates, and then their error
+    bounds: np.ndarray  # (query, level, lane): how far the boxes of its node at each level are
+    path: np.ndarray  # (query, level): that node
+    unseen: np.ndarray  # (query, level): the lanes that it has yet to enter
+    near: np.ndarray
+    point: np.ndarray
+    keys: np.ndarray
 
 
 @inlined
@@ -136,35 +153,73 @@ def _keep_within(near: np.ndarray, point: np.ndarray, held: int, limit: Any) -> 
     return kept
 
 
+@inlined
+def _nearest(boxes: Any, mask: int) -> int:
+    return lowest(choose(mask, tagged(boxes, 0), 0x7FFFFFFF)) & (LANES - 1)
+
+
+@inlined
+def _fetch(array: np.ndarray, at: int, vectors: int) -> None:
+    for line in range(at, at + min(vectors, 16) * LANES, 64 // array.itemsize):
+        prefetch(array, line)
+
+
+@inlined
+def _fetch_leaves(boxes: Boxes, node: int, mask: int, d: int) -> None:
+    while mask:
+        leaf = node * LANES + bit_count((mask & -mask) - 1)
+        _fetch(boxes.leaves, leaf * d * LANES, d)
+        _fetch(boxes.point, leaf * LANES, 1)
+        mask &= mask - 1
+
+
+@inlined
+def _descend(boxes: Boxes, how: Filter, queries: np.ndarray, walks: Walks, norm: int, capped: bool) -> None:
+    """Take a few queries down to their nearest leaves together, so that their cache misses overlap."""
+    d, depth = queries.shape[1], len(boxes.levels)
+    for i in range(len(queries)):
+        walks.x[i, d] = _place(queries[i], how, walks.x[i, :d])
+        walks.path[i, 0] = 0
+    for level in range(depth):
+        for i in range(len(queries)):
+            node = walks.path[i, level]
+            near_boxes = _to_boxes(boxes.nodes, boxes.levels[level] + node, walks.x[i, :d], how, norm, capped)
+            store(walks.bounds[i], level * LANES, near_boxes)
+            waiting = walks.unseen[i, level] = near_boxes <= np.inf
+            if level + 1 < depth:
+                lane = _nearest(near_boxes, waiting)
+                walks.unseen[i, level], walks.path[i, level + 1] = waiting ^ (1 << lane), node * LANES + lane
+                _fetch(boxes.nodes, (boxes.levels[level + 1] + node * LANES + lane) * d * 2 * LANES, 2 * d)
+            elif len(boxes.leaves) > CACHED_VALUES:
+                for _ in range(LEAVES_AHEAD):
+                    lane = _nearest(near_boxes, waiting)
+                    waiting &= ~(1 << lane)
+                    _fetch_leaves(boxes, node, 1 << lane, d)
+
+
 @functools.cache
 def _searcher(norm: int, capped: bool) -> Any:
     """The kernel for one way of adding gaps up, so that a job compiles only its own."""
 
     def search_tree(
-        boxes: Boxes,
-        how: Filter,
-        queries: np.ndarray,
-        k: int,
-        reals: np.ndarray,
-        words: np.ndarray,
-        offsets: np.ndarray,
-        out: np.ndarray,
+        boxes: Boxes, how: Filter, queries: np.ndarray, k: int, walks: Walks, offsets: np.ndarray, out: np.ndarray
     ) -> int:
         """Propose candidates for as many queries as there is room for, and return how many that is."""
-        d, depth = queries.shape[1], len(boxes.levels)
-        bounds, x, near = reals[: 8 * LANES], reals[8 * LANES : 8 * LANES + d], reals[8 * LANES + d :]
-        path, unseen, keys = words[:8], words[8:16], words[16 : 16 + 2 * SORTED_UP_TO]
-        point = words[16 + 2 * SORTED_UP_TO :]
-        offsets[0] = 0
+        d, depth, near, point = queries.shape[1], len(boxes.levels), walks.near, walks.point
+        offsets[0], large = 0, len(boxes.leaves) > CACHED_VALUES and d <= 8
         for i in range(len(queries)):
-            error, limit = _place(queries[i], how, x), splat(np.inf, x)
+            mine = i % TOGETHER
+            if not mine:
+                _descend(boxes, how, queries[i : i + TOGETHER], walks, norm, capped)
+            x, error, bounds = walks.x[mine, :d], walks.x[mine, d], walks.bounds[mine]
+            path, unseen, limit = walks.path[mine], walks.unseen[mine], splat(np.inf, x)
             held, reviewed, review = 0, 0, 1 if len(how.counts) else k
-            level, node = 0, 0
-            near_boxes, waiting = _to_boxes(boxes.nodes, 0, x, how, norm, capped), ALL_LANES
+            level, asked = depth - 1, False
+            node, waiting, near_boxes = path[level], unseen[level], load(bounds, level * LANES)
             while True:
                 waiting &= near_boxes <= limit
                 if waiting:
-                    lane = lowest(choose(waiting, tagged(near_boxes, 0), 0x7FFFFFFF)) & (LANES - 1)
+                    lane = _nearest(near_boxes, waiting)
                     waiting ^= 1 << lane
                     child = node * LANES + lane
                     if level + 1 < depth:
@@ -172,7 +227,11 @@ def _searcher(norm: int, capped: bool) -> Any:
                         path[level], unseen[level] = node, waiting
                         level, node, waiting = level + 1, child, ALL_LANES
                         near_boxes = _to_boxes(boxes.nodes, boxes.levels[level] + node, x, how, norm, capped)
+                        asked = False
                         continue
+                    if large and reviewed and not asked:
+                        _fetch_leaves(boxes, node, waiting, d)
+                        asked = True
                     sums = _to_points(boxes.leaves, child, x, how, norm, capped)
                     within = sums <= limit
                     if not within:
@@ -186,7 +245,7 @@ def _searcher(norm: int, capped: bool) -> Any:
                         continue
                 elif level:
                     level -= 1
-                    node, waiting, near_boxes = path[level], unseen[level] & ALL_LANES, load(bounds, level * LANES)
+                    node, waiting, near_boxes = path[level], unseen[level], load(bounds, level * LANES)
                     continue
                 elif held == reviewed:
                     break
@@ -195,7 +254,7 @@ def _searcher(norm: int, capped: bool) -> Any:
                 review = next_review(held)
             if offsets[i] + held > len(out):
                 return i
-            write_sorted(near, point, held, keys, out, offsets[i])
+            write_sorted(near, point, held, walks.keys, out, offsets[i])
             offsets[i + 1] = offsets[i] + held
         return len(queries)
 
@@ -211,7 +270,7 @@ class Tree:
         power = np.inf if space.p > 32 else min(round(space.p * 64) / 64, 16.0)
         norm = {2.0: SQUARES, 1.0: SUM, np.inf: LARGEST}.get(power, POWERS)
         categories = space.caps < FAR
-        many_codes = bool(categories.any() and space.points[:, categories].max() >= 1 << 22)
+        many_codes = bool(n * d >= 1 << 22 and categories.any() and space.points[:, categories].max() >= 1 << 22)
         self.precise = precise or many_codes or 4 < power < np.inf
         real = np.finfo(np.float64 if self.precise else np.float32)
         eps, degree = float(real.eps), 2.0 if norm == LARGEST else max(power, 2.0)
@@ -232,21 +291,33 @@ class Tree:
         )
         self.boxes = build(space, factors, self.how.caps, self.how.edge, workers)
         self.search = _searcher(norm, bool(categories.any()))
-        self.room = 1024
+        self.scratch = threading.local()
 
     @staticmethod
     def build_seconds(space: Space) -> float:
         n, d = space.points.shape
         return n * (d + 4) * 3e-9
 
+    def _walks(self, room: int) -> Walks:
+        real, depth = self.how.caps.dtype, len(self.boxes.levels)
+        self.scratch.walks = Walks(
+            np.empty((TOGETHER, len(self.how.caps) + 1), real),
+            aligned(TOGETHER * depth * LANES, real).reshape(TOGETHER, depth, LANES),
+            np.empty((TOGETHER, depth), np.int64),
+            np.empty((TOGETHER, depth), np.int64),
+            aligned(room, real),
+            aligned(room, np.int32),
+            aligned(2 * SORTED_UP_TO, np.int32),
+        )
+        return self.scratch.walks
+
     def propose(self, queries: np.ndarray, k: int) -> Neighbours:
         offsets = np.empty(len(queries) + 1, np.int64)
+        walks = getattr(self.scratch, "walks", None) or self._walks(1024)
         while True:
-            room = self.room + 2 * k
-            reals = np.empty(8 * LANES + queries.shape[1] + room, self.how.caps.dtype)
-            words = np.empty(16 + 2 * SORTED_UP_TO + room, np.int32)
-            out = np.empty(len(queries) * (k + k // 8 + 4) + 4 * room, np.int32)
-            done = self.search(self.boxes, self.how, queries, k, reals, words, offsets, out)
+            out = np.empty(len(queries) * (k + k // 8 + 4) + 4 * len(walks.near), np.int32)
+            done = self.search(self.boxes, self.how, queries, k, walks, offsets, out)
+            if done < len(queries) and offsets[done] + len(walks.near) <= len(out):  # one list grew too long
+                walks = self._walks(4 * len(walks.near))
             if done or not len(queries):
                 return Neighbours(offsets[: done + 1], out[: offsets[done]], np.empty(0))
-            self.room = 4 * room

@@ -279,11 +279,6 @@ def bit_count(_: Any, mask: Any) -> Any:
 
 
 @intrinsic
-def lowest_bit(_: Any, mask: Any) -> Any:
-    return types.int64(types.int64), lambda context, b, signature, values: b.cttz(values[0], I1(0))
-
-
-@intrinsic
 def first_lanes(_: Any, count: Any) -> Any:
     """The mask of the first `count` lanes, or of all when there are more than 32."""
 
@@ -291,22 +286,6 @@ def first_lanes(_: Any, count: Any) -> Any:
         return b.sub(b.shl(I64(1), call(b, "smin.i64", I64, values[0], I64(LANES))), I64(1))
 
     return types.int64(types.int64), emit
-
-
-@intrinsic
-def prefetch(_: Any, array: Any, at: Any) -> Any:
-    def emit(context: Any, b: Any, signature: Any, values: Any) -> None:
-        call(
-            b,
-            "prefetch.p0",
-            ir.VoidType(),
-            address(context, b, array, values[0], values[1], I8),
-            I32(0),
-            I32(3),
-            I32(1),
-        )
-
-    return types.void(array, types.intp), emit
 
 
 def aligned(count: int, dtype: Any) -> np.ndarray:

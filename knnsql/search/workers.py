@@ -1,5 +1,6 @@
 """One thread pool for the whole process, shared by every search and build."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -77,9 +78,14 @@ class Workers:
                 if not nested:
                     busy.discard(me)
 
-        helpers = [_pool.executor.submit(work) for _ in range(min(self.idle(), len(items) - 1))]
-        work()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        helpers = []
+        with contextlib.suppress(RuntimeError):  # the main thread has ended, and the pool with it
+            for _ in range(min(self.idle(), len(items) - 1)):
+                helpers.append(_pool.executor.submit(work))
+        try:
+            work()
+        finally:
+            failures = [helper.exception() for helper in helpers if not helper.cancel()]
+        for failure in filter(None, failures):
+            raise failure
         return results

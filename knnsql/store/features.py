@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+import duckdb
 import numpy as np
 from duckdb import DuckDBPyConnection
 from duckdb.sqltypes import DuckDBPyType
@@ -13,7 +14,7 @@ from knnsql.model.definition import Definition, Feature, Table
 from knnsql.model.model import Model
 from knnsql.model.names import find, folded, resolve
 from knnsql.model.options import METRICS, Options, check_width
-from knnsql.store.loading import NUMBERS, WHOLE_NUMBERS, check_size
+from knnsql.store.loading import NUMBERS, WHOLE_NUMBERS
 from knnsql.store.quoting import identifier
 from knnsql.store.sources import column_types
 
@@ -38,7 +39,7 @@ def _identifiers_and_empties(con: DuckDBPyConnection, source: str, kinds: dict[s
         values = con.execute(f"SELECT {', '.join(map(of, names))} FROM {rows}").fetchall()[0] if names else []
         return dict(zip(names, values, strict=True))
 
-    reasons = {name: "an identifier by its name" for name in kinds if re.search(r"(^|_)id$", folded(name))}
+    reasons = {name: "an identifier by its name" for name in kinds if re.search(r"(^|_)id$|^unnamed: 0$", folded(name))}
     # A value, or a repeat, in the first rows settles most columns without a scan.
     first = facts(f"(FROM {source} LIMIT 500)", [name for name in kinds if name not in reasons], True)
     whole_table = facts(source, [name for name, (count, _, unique) in first.items() if unique == count], False)
@@ -78,13 +79,21 @@ def _feature(con: DuckDBPyConnection, source: str, name: str, kind: DuckDBPyType
 def define(con: DuckDBPyConnection, name: str, table: Table, options: Options) -> tuple[Definition, dict[str, str]]:
     """A definition with the table's own spelling of every column, and the columns left out with the reasons."""
     source = identifier(*table)
-    kinds = column_types(con, f"FROM {source}")
+    try:
+        kinds = column_types(con, f"FROM {source}")
+    except duckdb.CatalogException as error:
+        raise Error(
+            f"A model cannot follow the view {table.name!r}: {str(error).splitlines()[0]} A view of examples may use "
+            "no temp table, data frame or knn function. Store its rows with CREATE TABLE, and fit on that."
+        ) from None
 
     def column(wanted: str) -> str:
         return resolve("column", wanted, kinds, repr(table.name))
 
     label = column(options.label)
     id_column = column(options.id) if options.id else find("id", kinds.keys() - {label})
+    if id_column and kinds[id_column].id in ("list", "array"):
+        raise Error(f"The id {id_column!r} is a list, but it must be a single value. Name another column as id.")
     excluded = tuple(map(column, options.exclude))
     categorical = tuple(map(column, options.categorical))
     named = None if options.features is None else list(map(column, options.features))
@@ -96,7 +105,6 @@ def define(con: DuckDBPyConnection, name: str, table: Table, options: Options) -
     if not names:
         raise Error(f"The model has no features. It needs a column of {table.name!r} besides the label {label!r}.")
     check_width(len(names))
-    check_size(con, source, 1 if named is None else len(names))
 
     ignored: dict[str, str] = {}
     if named is None:

@@ -24,13 +24,17 @@ from knnsql.store.quoting import identifier, literal
 MOST_CLASSES = 20
 # The comment by which fit knows a table that it made, and so may replace.
 COPY_MARK = "Examples copied by knnsql"
+COMMIT_FIRST = (
+    "COMMIT changes before you fit. In SQL, this error has aborted any open transaction: ROLLBACK and redo them first."
+)
 
 
 class Followed(NamedTuple):
-    """A table to follow, and the checksum of it that the caller's own transaction sees, if it may differ."""
+    """A table to follow, and the checksum of it that the caller's own transaction sees."""
 
     table: Table
-    checksum: str | None
+    is_view: bool
+    checksum: str
 
 
 class Request(NamedTuple):
@@ -73,30 +77,36 @@ def fit(
         except Error:
             _refuse_uncommitted(con, source)  # the likelier cause of a missing column or of no rows
             raise
-        _refuse_uncommitted(con, source, loader.checksum if loader.reads_all else None)
+        _refuse_uncommitted(con, source, loader.checksum)
         features.refuse_numbers_as_text(model)
         model = _settled(model, request.given, workers)
         catalog.save(model.definition)
     return model, _findings(model, ignored)
 
 
-def _refuse_uncommitted(con: DuckDBPyConnection, source: Followed | str, committed: str | None = None) -> None:
-    if not isinstance(source, Followed) or source.checksum is None:
+def _refuse_uncommitted(con: DuckDBPyConnection, source: Followed | str, loaded: str | None = None) -> None:
+    if not isinstance(source, Followed) or source.checksum == loaded:
         return
-    if source.checksum != (committed or con.execute(checksum_query(identifier(*source.table))).fetchall()[0][0]):
+    query = checksum_query(identifier(*source.table), source.is_view)
+    committed = con.execute(query).fetchall()[0][0]
+    # A view of random() or now() never has the same checksum twice, so its checksum shows nothing.
+    if committed != source.checksum and not (source.is_view and _is_volatile(con, query, committed)):
         raise Error(
-            f"{source.table.name!r} has uncommitted changes, or has changed since this transaction began. "
-            "COMMIT, then fit again. If a temp table has that name too, write 'temp.' before the name to mean it."
+            f"{source.table.name!r} is not as this connection sees it: it has uncommitted changes, or changed "
+            f"meanwhile. {COMMIT_FIRST} If a temp table has the same name, write 'temp.' before it to mean that one; "
+            "if a WITH clause has, rename it."
         )
+
+
+def _is_volatile(con: DuckDBPyConnection, query: str, checksum: str) -> bool:
+    with con.cursor() as other:
+        return any(other.execute(query).fetchall()[0][0] != checksum for _ in range(3))
 
 
 def _table_for_copy(catalog: Catalog, request: Request) -> Table:
     con, table = catalog.con, Table(request.database, "main", f"{request.name}_examples")
     if sources.exists(con, table):
-        made_by_fit = con.execute(
-            f"FROM duckdb_tables() WHERE database_name = {literal(table.catalog)} AND schema_name = 'main' "
-            f"AND lower(table_name) = lower({literal(table.name)}) AND comment = {literal(COPY_MARK)}"
-        ).fetchall()
+        made_by_fit = sources.comment_of(con, table) == COPY_MARK
         others = [
             row.name
             for row in catalog.rows.values()
@@ -146,7 +156,7 @@ def _settled(model: Model, given: Mapping[str, Any], workers: Workers) -> Model:
     if "auto" in (options.k, options.significance):
         from knnsql.evaluation.choosing import settled
 
-        model = settled(model, workers)
+        model = settled(model, workers, choose_weights=given.get("weights") is None)
     return model
 
 

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import duckdb
 from duckdb import DuckDBPyConnection
@@ -30,29 +31,46 @@ _NUMBER, _HASH = identifier("knn number"), identifier("knn hash")
 
 @contextlib.contextmanager
 def transaction(con: DuckDBPyConnection) -> Iterator[None]:
-    con.execute("BEGIN")
     try:
+        con.execute("BEGIN")
         yield
+        con.execute("COMMIT")
     except BaseException:
-        con.execute("ROLLBACK")
+        _roll_back(con)
         raise
-    con.execute("COMMIT")
+
+
+def _roll_back(con: DuckDBPyConnection) -> None:
+    """Even under a stream of interrupts, or the cursor would stay in an aborted transaction for good."""
+    while True:
+        with contextlib.suppress(duckdb.InterruptException):
+            with contextlib.suppress(duckdb.TransactionException):  # there was none
+                con.execute("ROLLBACK")
+            return
 
 
 def _numbered(source: str) -> str:
     return f"(SELECT row_number() OVER () AS {_NUMBER}, * FROM {source})"
 
 
-def _row_hash(columns: Iterable[str] | None) -> str:
-    """Of a numbered row, so that order counts. None stands for all columns."""
-    if columns is None:
-        return "hash(*COLUMNS(*))"
-    return f"hash({_NUMBER}, {', '.join(map(identifier, columns))})"
+def _hashable(name: str, kind: Any) -> str:
+    """DuckDB's hash follows collations, and confuses some intervals and 128-bit numbers, so those go as bytes."""
+    while kind.id in ("list", "array"):
+        kind = dict(kind.children)["child"]
+    small_decimal = kind.id == "decimal" and dict(kind.children)["precision"] <= 18
+    plain = kind.id in (NUMBERS - {"hugeint", "uhugeint", "decimal"}) | {"boolean", "enum", "date"}
+    exact = plain or small_decimal or kind.id.startswith("timestamp")
+    return identifier(name) if exact else f"encode({identifier(name)}::VARCHAR)"
 
 
-def checksum_query(source: str, columns: Iterable[str] | None = None) -> str:
+def _checksum(row_hash: str, rows: str) -> str:
     """SQL for the sum of the rows' hashes, modulo 2^64, as text."""
-    return f"SELECT (coalesce(sum({_row_hash(columns)}), 0) % {1 << 64})::VARCHAR FROM {_numbered(source)}"
+    return f"SELECT (coalesce(sum({row_hash}), 0) % {1 << 64})::VARCHAR FROM {rows}"
+
+
+def checksum_query(source: str, is_view: bool) -> str:
+    """Over all columns. A view may give its rows in another order each time, so there order does not count."""
+    return _checksum("hash(*COLUMNS(*))", source if is_view else _numbered(source))
 
 
 @functools.cache
@@ -79,7 +97,9 @@ def check_size(con: DuckDBPyConnection, source: str, width: int) -> None:
 
     def has_more_than(size: float) -> bool:
         most = min(int(size // row_bytes), 2**31 - 64)
-        return bool(con.execute(f"SELECT count(*) > {most} FROM (FROM {source} LIMIT {most + 1})").fetchall()[0][0])
+        return bool(
+            con.execute(f"SELECT count(*) > {most} FROM (SELECT 1 FROM {source} LIMIT {most + 1})").fetchall()[0][0]
+        )
 
     if has_more_than(2**28) and has_more_than(memory := _memory()):
         raise Error(
@@ -114,29 +134,30 @@ class Loader:
         self.kinds: Mapping[str, DuckDBPyType] = {name: present[found] for name, found in self.found.items()}
         self.types = {name: str(kind) for name, kind in self.kinds.items()}
         used = set(self.found.values())
-        self.hashed = [name for name in present if name in used]
-        self.reads_all = len(used) == len(present)
+        hashed = [_hashable(name, kind) for name, kind in present.items() if name in used]
+        self.row_hash = f"hash({_NUMBER}, {', '.join(hashed)})"
         self.checksum: str | None = None  # of what was loaded
 
     def _fingerprint(self, checksum: str) -> str:
         return f"{int(checksum):016x}{hashlib.sha256(repr(self.types).encode()).hexdigest()[:16]}"
 
     def fingerprint(self) -> str:
-        return self._fingerprint(self.con.execute(checksum_query(self.source, self.hashed)).fetchall()[0][0])
+        return self._fingerprint(self.con.execute(_checksum(self.row_hash, _numbered(self.source))).fetchall()[0][0])
 
     def _selected(self, name: str) -> str:
         """Labels and ids of the rarer types travel as text, which DuckDB casts back."""
         plain = name in self.definition.feature_names or self.kinds[name].id in NUMBERS | {"varchar", "boolean", "enum"}
-        plain &= self.kinds[name].id != "uhugeint"
-        return f"{identifier(self.found[name])}{'' if plain else '::VARCHAR'} AS {identifier(name)}"
+        # Arrow has no unsigned 128-bit integer.
+        cast = "::DECIMAL(38, 0)" if self.kinds[name].id == "uhugeint" else "" if plain else "::VARCHAR"
+        return f"{identifier(self.found[name])}{cast} AS {identifier(name)}"
 
     def load(self, metric: Metric | None, workers: Workers) -> Model:
         """The rows and their fingerprint come from one scan, so they agree even if a file changes meanwhile."""
         check_size(self.con, self.source, sum(feature.width for feature in self.definition.features))
         ordered = self.con.execute("SELECT current_setting('preserve_insertion_order')").fetchall()[0][0]
         query = (
-            f"SELECT {', '.join(map(self._selected, self.found))}, {_row_hash(self.hashed)} AS {_HASH} "
-            f"FROM {_numbered(self.source)} {'' if ordered else f'ORDER BY {_NUMBER}'}"
+            f"SELECT {', '.join(map(self._selected, self.found))}, {self.row_hash} AS {_HASH} "
+            f"FROM {_numbered(self.source)} {'' if ordered else f'ORDER BY {_NUMBER} ASC'}"
         )
         table = self.con.sql(query).to_arrow_table(122_880)
         self.checksum = str(sum(int(view(chunk).sum()) for chunk in table.columns[-1].chunks) % (1 << 64))

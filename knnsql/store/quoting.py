@@ -7,7 +7,7 @@ from knnsql.errors import Error
 
 def identifier(*parts: str | None) -> str:
     """A quoted, dotted name. Parts that are None are left out."""
-    return ".".join('"' + part.replace('"', '""') + '"' for part in parts if part is not None)
+    return ".".join(_quoted(part, '"') for part in parts if part is not None)
 
 
 def literal(value: object) -> str:
@@ -22,7 +22,10 @@ def literal(value: object) -> str:
         return "[" + ", ".join(map(literal, value)) + "]"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + "}"
-    text = str(value)
+    return _quoted(str(value), "'")
+
+
+def _quoted(text: str, mark: str) -> str:
     if "\0" in text:
         raise Error(f"{text!r} holds a NUL character, which SQL cannot carry. Remove it.")
-    return "'" + text.replace("'", "''") + "'"
+    return mark + text.replace(mark, mark * 2) + mark

@@ -8,6 +8,7 @@ from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
 from knnsql.model.definition import Table
+from knnsql.model.names import same
 from knnsql.store.quoting import identifier, literal
 
 _PART = r'"(?:[^"]|"")+"|[^."]+'
@@ -22,8 +23,6 @@ def name_parts(source: str) -> list[str]:
 
 def find_table(con: DuckDBPyConnection, source: str, database: str, schemas: Sequence[str]) -> Table | None:
     """The committed table or view that a connection with this database and search path means by `source`."""
-    if not source:
-        raise Error("The source is empty. Name a table, a view or a file.")
     parts, schemas = name_parts(source), list(dict.fromkeys([*schemas, "main"]))
     candidates = [Table(database, schema, name) for name in {source: 0, ".".join(parts): 0} for schema in schemas]
     if len(parts) == 2:
@@ -52,6 +51,16 @@ def column_types(con: DuckDBPyConnection, query: str) -> dict[str, duckdb.sqltyp
     return dict(zip(relation.columns, relation.types, strict=True))
 
 
-def is_view(con: DuckDBPyConnection, table: Table) -> bool:
-    where = f"lower(database_name || schema_name || table_name) = lower({literal(''.join(table))})"
-    return not con.execute(f"SELECT 1 FROM duckdb_tables() WHERE {where}").fetchall()
+def comment_of(con: DuckDBPyConnection, table: Table) -> str | None:
+    """A base table's comment, which may be empty, or None if there is no such base table."""
+    rows = con.execute(
+        "SELECT database_name, schema_name, table_name, coalesce(comment, '') FROM duckdb_tables() "
+        f"WHERE lower(table_name) = lower({literal(table.name)})"
+    ).fetchall()
+    return next((comment for *names, comment in rows if all(map(same, names, table))), None)
+
+
+def check_text(source: object) -> str:
+    if not isinstance(source, str) or not source:
+        raise Error(f"The source is {source!r}, but it must be the name of a table, a view or a file, in quotes.")
+    return source

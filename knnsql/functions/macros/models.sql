@@ -8,4 +8,4 @@ SELECT
     options ->> 'metric' AS metric,
     table_name AS examples_table
 FROM $models
-ORDER BY lower(name)
+ORDER BY lower(name) ASC

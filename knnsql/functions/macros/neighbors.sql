@@ -11,9 +11,9 @@ WITH "knn listed" AS (
 )
 SELECT
     * EXCLUDE ("knn row", "knn neighbor", "knn place"),
-    CASE WHEN "knn neighbor" IS NOT NULL THEN $ranking OVER (PARTITION BY "knn row" ORDER BY $ranked_by) END AS rank,
+    CASE WHEN "knn neighbor" IS NOT NULL THEN $ranking OVER (PARTITION BY "knn row" ORDER BY $ranked_by ASC) END AS rank,
     "knn neighbor".distance,
     CAST("knn neighbor".id AS $id_type) AS neighbor_id,
     CAST("knn neighbor".label AS $label_type) AS neighbor_label
 FROM "knn spread"
-ORDER BY "knn row", "knn place"
+ORDER BY "knn row" ASC, "knn place" ASC

@@ -1,4 +1,11 @@
--- What every overload of knn_$function comes to.
-CREATE OR REPLACE TEMP MACRO knn__as_$function(arguments, names, k, model) AS knn__typed(
-    knn__$function(knn__token(model), names, k, arguments), model, '$function'
+-- One macro takes a row or up to 16 features, and k. With overloads, DuckDB would often take k for `model`.
+CREATE OR REPLACE TEMP MACRO knn_$function(f1, $later_parameters, model := NULL) AS knn__typed(
+    knn__$function(
+        knn__token(model),
+        split_part(concat_ws($separator, knn__name(f1), $later_names), $separator || alias($absent), 1)
+            || $separator || replace(alias(k), alias($absent), ''),
+        knn__given(struct_pack($arguments), model, [])
+    ),
+    model,
+    '$function'
 );
