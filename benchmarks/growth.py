@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 JOB = """
+__file__ = "job.py"  # or DuckDB takes this for a prompt, and prints progress bars
 import resource, time, knnsql
 con = knnsql.connect()
 columns = ", ".join(f"hash(range, {{j}}) % 20 + 3 * random() * random() AS f{{j}}" for j in range(4))

@@ -1,5 +1,14 @@
 """The exact peers, each as a careful user would run it: scale, build, search on all cores, and vote in NumPy."""
 
+import os
+from pathlib import Path
+
+# FAISS ships an old OpenBLAS that takes newer processors for very old ones, and then runs at a third of its speed.
+_flags = Path("/proc/cpuinfo").read_text().split() if Path("/proc/cpuinfo").exists() else []
+if "avx2" in _flags:
+    os.environ["OPENBLAS_CORETYPE"] = "SkylakeX" if "avx512bw" in _flags else "Haswell"
+    os.environ.pop("OPENBLAS_L2_SIZE", None)
+
 import faiss
 import numpy as np
 from pykdtree.kdtree import KDTree

@@ -1,6 +1,7 @@
 """Where fixed costs rule: whole small processes, registration, one-row queries, and many columns, labels or models."""
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -55,6 +56,7 @@ def show(name, seconds):
 
 
 def processes(data, runs):
+    compileall.compile_dir(knnsql.__path__[0], quiet=1)  # as pip does, and has done for the peers
     with tempfile.TemporaryDirectory() as folder:
         for name in ("examples", "queries"):
             pyarrow.csv.write_csv(getattr(data, name), f"{folder}/{name}.csv")

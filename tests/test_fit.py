@@ -6,6 +6,7 @@ import pytest
 from small import column, fitted, one, refit, refused
 
 import knnsql
+from knnsql.functions import api
 
 
 def state(con):
@@ -242,6 +243,23 @@ def test_a_name_that_exists_needs_replace(con):
 def test_fit_refuses_uncommitted_changes(con, change, options):
     con.execute(f"CREATE TABLE ex AS SELECT 0 AS x, 0 AS z, 'a' AS y; BEGIN; {change}")
     refused(con, f"CALL knn_fit('m', 'ex', label := 'y'{options})", "uncommitted changes", "COMMIT")
+
+
+@pytest.mark.parametrize("kind", ["FLOAT[]", "FLOAT[100]"])
+def test_a_change_to_one_element_of_a_wide_table_is_noticed(con, kind):
+    con.execute(f"CREATE TABLE ex AS SELECT list_resize([range], 100, 0)::{kind} AS v, range AS y FROM range(50000)")
+    refit(con)
+    far = "list_resize([0], 100, 9)"
+    for row in (7, 49999):
+        assert one(con, f"knn_classify({far}, 1)") == 0
+        con.execute(f"BEGIN; UPDATE ex SET v = {far} WHERE y = {row}")
+        with pytest.raises(knnsql.Error, match="uncommitted"):
+            knnsql.fit(con, "other", "ex", label="y")
+        con.execute("COMMIT")
+        assert one(con, f"knn_classify({far}, 1)") == row
+        kept = api.snapshot(con)
+        assert api.snapshot(con) is kept and len(kept.examples) == 50000
+        con.execute(f"UPDATE ex SET v = list_resize([{row}], 100, 0) WHERE y = {row}")
 
 
 def test_fit_commits_at_once(con):

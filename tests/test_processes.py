@@ -31,7 +31,8 @@ print(next(int(line.split()[1]) // 1024 for line in open('/proc/self/status') if
 
 
 def python(*scripts, **environment):
-    code = "\n".join(map(textwrap.dedent, scripts))
+    # Without a __file__, DuckDB takes this for a prompt and prints progress bars.
+    code = "\n".join(["__file__ = 'script.py'", *map(textwrap.dedent, scripts)])
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", code]
     run = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=240)
     assert (run.returncode, run.stderr) == (0, "")

@@ -64,6 +64,15 @@ def test_class_weights_name_labels_of_any_type(con, low, high, key):
     assert one(con, f"knn_proba(0, 3)[{high}]") == 0.75
 
 
+@pytest.mark.parametrize(
+    "labels", ["(-128)::TINYINT, -1, -3", "9007199254740993, 9007199254740999, 9007199254740994", "255::UTINYINT, 254, 0"]
+)
+def test_whole_number_labels_come_back_as_they_were(con, labels):
+    con.execute(f"CREATE TABLE ex AS SELECT unnest([1, 2, 3]) AS x, unnest([{labels}]) AS y")
+    refit(con)
+    assert column(con, "knn_classify(x, 1) FROM ex") == column(con, "y FROM ex")
+
+
 def test_k_may_differ_by_row(con):
     fitted(con, "x, y", "(1,10), (2,20), (3,60)")
     assert column(con, "knn_regress(v, k) FROM (VALUES (0,1), (0,NULL), (NULL,2), (0,3), (9,2)) t(v, k)") == [

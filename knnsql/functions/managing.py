@@ -74,9 +74,16 @@ def followed(session: Session, source: str, database: str, schemas: list[str]) -
         if not (table := sources.find_table(session.side, source, database, schemas)):
             return None
         is_view = sources.comment_of(session.side, table) is None
+        try:
+            kinds = sources.column_types(session.side, f"FROM {identifier(*table)}")
+        except duckdb.CatalogException as error:
+            raise Error(
+                f"A model cannot follow the view {table.name!r}: {str(error).splitlines()[0]} A view of examples may "
+                "use no temp table, data frame or knn function. Store its rows with CREATE TABLE, and fit on that."
+            ) from None
         check_size(session.side, identifier(*table), 1)  # before the checksum reads every row
     parts = [source] if table.name == source else sources.name_parts(source)
-    return table, is_view, checksum_query(identifier(*parts), is_view)
+    return table, is_view, checksum_query(identifier(*parts), is_view, kinds)
 
 
 @on_constants("fit_sql")

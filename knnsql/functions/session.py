@@ -7,7 +7,7 @@ import secrets
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from duckdb import DuckDBPyConnection
@@ -112,7 +112,7 @@ class Pin:
         database, name = self.catalog.database, self.definition.name
         key, metric = (database, folded(name)), shared.metric(self.definition.options.metric)
 
-        def kept(fingerprint: Callable[[], str]) -> Model | None:
+        def kept() -> Model | None:
             model = shared.models.get(key)
             if not model or (model.definition, model.metric) != (self.definition, metric):
                 return None
@@ -120,14 +120,14 @@ class Pin:
                 return None
             if key in shared.frozen and shared.frozen[key] == self._read_only_oid(is_table=True):
                 return model
-            return model if model.fingerprint == fingerprint() else None
+            return model if model.fingerprint == self.loader.fingerprint(model.table_size, self.threads) else None
 
         seen = shared.models.get(key)
-        if model := kept(self.loader.fingerprint):
+        if model := kept():
             return model
         with shared.loading[key], transaction(side):
             # Another connection may have loaded it while this one waited, or have fitted it anew.
-            if shared.models.get(key) is not seen and (model := kept(self.loader.fingerprint)):
+            if shared.models.get(key) is not seen and (model := kept()):
                 return model
             del seen
             shared.keep(database, name, None)

@@ -15,6 +15,7 @@ from knnsql.store.files import wanted_kind
 from knnsql.store.quoting import identifier, literal
 
 NEIGHBOUR_COLUMNS = ["rank", "distance", "neighbor_id", "neighbor_label"]
+_RANK_WITH_TIES = 'rank() OVER (PARTITION BY "knn before" ORDER BY "knn neighbor".distance ASC)'
 _NEIGHBOURS = "STRUCT(distance DOUBLE, id VARCHAR, label VARCHAR)[]"
 
 add_scalar(
@@ -86,8 +87,9 @@ def _neighbors_sql(
     return template("neighbors").substitute(
         source=source_sql(pin, schemas, source),
         answer=_answer("tied" if with_ties else "nearest", pin, k, NEIGHBOUR_COLUMNS),
-        ranking="rank()" if with_ties else "row_number()",
-        ranked_by='"knn neighbor".distance' if with_ties else '"knn place"',
+        rank=_RANK_WITH_TIES if with_ties else '"knn place"',
+        # Without ties, every window streams and keeps the rows in order.
+        order='ORDER BY "knn before" ASC, "knn place" ASC' if with_ties else "",
         id_type=id_type(pin),
         label_type=label_type(pin),
     )

@@ -48,7 +48,8 @@ class Encoding:
         """Examples. Lists of FLOAT stay float32, which holds them exactly in half the memory."""
         categories = [j for j, feature in enumerate(self.features) if feature.kind == "category"]
         narrow = not categories and all(is_list(c.type) and pa.types.is_float32(c.type.value_type) for c in columns)
-        if narrow and len(columns) == 1 and len(chunks := getattr(columns[0], "chunks", columns)) == 1:
+        chunks = [chunk for chunk in getattr(columns[0], "chunks", columns) if len(chunk)]
+        if narrow and len(columns) == 1 and len(chunks) == 1:
             return self._values(0, chunks[0], learn=True)
         matrix = np.empty((len(columns[0]), len(self.feature_of)), np.float32 if narrow else np.float64)
 

@@ -119,7 +119,8 @@ class Model:
         if k.null_count == len(k):
             return np.zeros(1, np.int64)
         values = numbers(k, Feature("k", "number"))
-        if not k.null_count and values.min() == values.max():
+        raw = values.tobytes()
+        if not k.null_count and raw[values.itemsize :] == raw[: -values.itemsize]:  # all equal, and no GIL to win back
             return np.array([self._checked(float(values[0]))])
         given = flags(k.is_valid())
         for value in np.unique(values[given])[: MAX_K + 1]:

@@ -1,6 +1,6 @@
 """From proposed candidates to neighbours: measure in float64, sort, form tie groups and cut at the k-th place."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -72,7 +72,8 @@ def _measure_and_settle(
     d = queries.shape[1]
     for i in range(len(offsets) - 1):
         for at in range(np.uintp(offsets[i]), np.uintp(offsets[i + 1])):
-            prefetch(space.points, d * point[min(np.intp(at) + AHEAD, len(point) - 1)])
+            ahead: Any = np.intp(at) + AHEAD
+            prefetch(space.points, d * point[min(ahead, len(point) - 1)])
             row = np.uintp(point[at])
             distances[at] = distance(space, queries[i], space.points[row], shrink_of(space, row))
     return _settle(offsets, point, distances, space.counts, k)

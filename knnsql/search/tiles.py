@@ -8,6 +8,9 @@ on terms no larger than N_q + N_a, so SLACK (N_q + N_a), 32 roundings' worth, co
 upper bound of at most R, a neighbour has a lower bound of at most R, widened for ties. So a point is dropped when
 S > (R + e_q + e_a)², which `_survivors` tests with every square moved by SLACK in the point's favour. A row too
 large for float32 has infinite error, and a comparison with NaN drops nothing.
+
+A query far outside the points has a large e_q. With its true N_q in S, that error only meets the point: S is within
+2 e_q M of |q - a|², where M is the longest stored point, and so its root within 2 e_q M / (|q| - M) of |q - a|.
 """
 
 from typing import Any, NamedTuple
@@ -55,6 +58,7 @@ class Tiles(NamedTuple):
     codes: np.ndarray  # int32 (tile, quad, point): four bytes of a point, each plus 128
     facts: np.ndarray  # float32 (tile, STEP to BASE, point)
     point: np.ndarray  # int32 (tile, point): the row in the space, or -1
+    longest: float = 0.0
 
 
 class Lists(NamedTuple):
@@ -70,7 +74,7 @@ class Lists(NamedTuple):
 @inlined
 def _quantise(
     space: Space, row: np.ndarray, shrink: float, top: int, offset: int, z: np.ndarray, codes: np.ndarray
-) -> tuple[float, float, float, int]:
+) -> tuple[Any, float, float, int]:
     """Round a row to codes from -top to top, stored plus `offset`. Returns its step, N, e and the codes' sum."""
     d, peaks = len(row), splat(0, z)
     for at in range(0, d, LANES):
@@ -173,13 +177,26 @@ def _admit(tiles: Tiles, tile: int, dots: Any, mask: int, lists: Lists, i: int) 
 
 @compiled
 def _begin(
-    space: Space, queries: np.ndarray, k: int, lists: Lists, codes: np.ndarray, z: np.ndarray, row: Any, quads: Any
+    space: Space,
+    longest: float,
+    queries: np.ndarray,
+    k: int,
+    lists: Lists,
+    codes: np.ndarray,
+    z: np.ndarray,
+    row: Any,
+    quads: Any,
 ) -> None:
     for i in range(len(lists.facts)):
         step, square, error, total = _quantise(space, queries[min(i, len(queries) - 1)], 1.0, QUERY_RANGE, 0, z, row)
         codes[i // GROUP, 0, i % GROUP] = -128 * total
         for quad in range(1, codes.shape[1]):
             codes[i // GROUP, quad, i % GROUP] = quads[quad - 1]
+        if step and square > 25 * longest * longest:
+            square = 0.0
+            for j in range(queries.shape[1]):
+                square += np.float64(z[j]) * z[j]
+            error = 2.01 * error * longest / (np.sqrt(square) - longest) + np.sqrt(square) * 1e-6
         facts = lists.facts[i]
         facts[STEP], facts[SQUARE], facts[ERROR], facts[RADIUS] = -2 * step, square, error, np.inf
         _set_radius(space, facts, np.inf)
@@ -260,6 +277,7 @@ class TiledScan:
         self.tiles = Tiles(codes, aligned(count * 4 * LANES, np.float32).reshape(count, 4, LANES), point)
         spans = workers.spans(count, d * 2e-8, most=(1 << 21) // d + 1)
         workers.map(lambda some: _encode(space, self.tiles, some.start, some.stop, *_row_scratch(d)), spans)
+        self.tiles = self.tiles._replace(longest=float(self.tiles.facts[:, SQUARE].max()) ** 0.5)
 
     @staticmethod
     def build_seconds(space: Space) -> float:
@@ -281,7 +299,7 @@ class TiledScan:
                 np.empty((shape[0], 2), np.int64),
             )
             codes = np.empty((groups, self.tiles.codes.shape[1] + 1, GROUP), np.int32)
-            _begin(self.space, queries, k, lists, codes, *_row_scratch(queries.shape[1]))
+            _begin(self.space, self.tiles.longest, queries, k, lists, codes, *_row_scratch(queries.shape[1]))
             done = _scan(self.space, self.tiles, queries, k, lists, codes, np.empty(GROUP * LANES, np.int32))
             if done < len(queries):  # more ties than there was room for
                 room *= 4

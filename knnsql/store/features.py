@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 from typing import Any
 
-import duckdb
 import numpy as np
 from duckdb import DuckDBPyConnection
 from duckdb.sqltypes import DuckDBPyType
@@ -23,32 +22,32 @@ IDENTIFIER_ROWS = 20
 # Unique whole numbers are "nearly consecutive" when their range is at most this times their count.
 IDENTIFIER_SPREAD = 1.25
 _TEXTS = {"varchar", "uuid", "blob"}
+_NAMED_ID = re.compile(r"(^|_)id$|^unnamed: 0$")
 _NUMBER_AS_TEXT = re.compile(r"\s*[-+]?[$€£]?\s*(\d[\d,. ]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£]?\s*")
 
 
 def _identifiers_and_empties(con: DuckDBPyConnection, source: str, kinds: dict[str, DuckDBPyType]) -> dict[str, str]:
     """The columns to leave out, each with the reason."""
 
-    def facts(rows: str, names: list[str], distinct: bool) -> dict[str, list[int]]:
-        def of(name: str) -> str:
-            column, whole = identifier(name), kinds[name].id in WHOLE_NUMBERS
-            span = f"max({column})::DOUBLE - min({column})::DOUBLE + 1" if whole else "0"
-            unique = f"count(DISTINCT {column})" if distinct and (whole or kinds[name].id in _TEXTS) else "0"
-            return f"[count({column}), coalesce({span}, 0), {unique}]::DOUBLE[]"
-
-        values = con.execute(f"SELECT {', '.join(map(of, names))} FROM {rows}").fetchall()[0] if names else []
+    def aggregated(names: list[str], *aggregates: str) -> dict[str, list[float]]:
+        select = ", ".join(f"[{', '.join(aggregates).format(identifier(name))}]::DOUBLE[]" for name in names)
+        values = con.execute(f"SELECT {select} FROM {source}").fetchall()[0] if names else []
         return dict(zip(names, values, strict=True))
 
-    reasons = {name: "an identifier by its name" for name in kinds if re.search(r"(^|_)id$|^unnamed: 0$", folded(name))}
+    reasons = {name: "an identifier by its name" for name in kinds if _NAMED_ID.search(folded(name))}
     # A value, or a repeat, in the first rows settles most columns without a scan.
-    first = facts(f"(FROM {source} LIMIT 500)", [name for name in kinds if name not in reasons], True)
-    whole_table = facts(source, [name for name, (count, _, unique) in first.items() if unique == count], False)
-    reasons |= {name: "empty" for name, (count, _, _) in whole_table.items() if not count}
-    suspects = [
-        n for n, (count, span, _) in whole_table.items() if IDENTIFIER_ROWS <= count >= span / IDENTIFIER_SPREAD
-    ]
-    unique = facts(source, suspects, True)
-    return reasons | {name: "an identifier: all unique" for name in suspects if unique[name][0] == unique[name][2]}
+    first = con.sql(f"FROM {source} LIMIT 500").to_arrow_table()
+    blank = [name for name in kinds if name not in reasons and first[name].null_count == len(first)]
+    reasons |= {name: "empty" for name, (count,) in aggregated(blank, "count({0})").items() if not count}
+
+    def unique_at_first(types: set[str]) -> list[str]:
+        columns = {n: first[n].drop_null() for n, kind in kinds.items() if n not in reasons and kind.id in types}
+        return [name for name, column in columns.items() if len(set(column.to_pylist())) == len(column)]
+
+    spans = aggregated(unique_at_first(WHOLE_NUMBERS), "count({0})", "max({0})::DOUBLE - min({0})::DOUBLE + 1")
+    suspects = unique_at_first(_TEXTS) + [n for n, (count, span) in spans.items() if span <= count * IDENTIFIER_SPREAD]
+    counts = aggregated(suspects, "count({0})", "count(DISTINCT {0})")
+    return reasons | {n: "an identifier: all unique" for n, (a, b) in counts.items() if IDENTIFIER_ROWS <= a == b}
 
 
 def _feature(con: DuckDBPyConnection, source: str, name: str, kind: DuckDBPyType, options: Options) -> Feature:
@@ -79,13 +78,7 @@ def _feature(con: DuckDBPyConnection, source: str, name: str, kind: DuckDBPyType
 def define(con: DuckDBPyConnection, name: str, table: Table, options: Options) -> tuple[Definition, dict[str, str]]:
     """A definition with the table's own spelling of every column, and the columns left out with the reasons."""
     source = identifier(*table)
-    try:
-        kinds = column_types(con, f"FROM {source}")
-    except duckdb.CatalogException as error:
-        raise Error(
-            f"A model cannot follow the view {table.name!r}: {str(error).splitlines()[0]} A view of examples may use "
-            "no temp table, data frame or knn function. Store its rows with CREATE TABLE, and fit on that."
-        ) from None
+    kinds = column_types(con, f"FROM {source}")
 
     def column(wanted: str) -> str:
         return resolve("column", wanted, kinds, repr(table.name))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
@@ -87,7 +86,8 @@ def fit(
 def _refuse_uncommitted(con: DuckDBPyConnection, source: Followed | str, loaded: str | None = None) -> None:
     if not isinstance(source, Followed) or source.checksum == loaded:
         return
-    query = checksum_query(identifier(*source.table), source.is_view)
+    name = identifier(*source.table)
+    query = checksum_query(name, source.is_view, sources.column_types(con, f"FROM {name}"))
     committed = con.execute(query).fetchall()[0][0]
     # A view of random() or now() never has the same checksum twice, so its checksum shows nothing.
     if committed != source.checksum and not (source.is_view and _is_volatile(con, query, committed)):
@@ -127,8 +127,7 @@ def _task(model: Model) -> str:
         return model.options.task
     if not is_number(model.examples.label.type):
         return "classify"
-    values = model.examples.values
-    if len(np.unique(values[:1000])) > MOST_CLASSES or len(model.examples.classes) > MOST_CLASSES:
+    if len(model.examples.label[:1000].unique()) > MOST_CLASSES or len(model.examples.classes) > MOST_CLASSES:
         return "regress"
     return "regress" if any(label % 1 for label in model.examples.classes.to_pylist()) else "classify"
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,14 +19,15 @@ from knnsql.model.model import Model
 from knnsql.model.names import find
 from knnsql.search.space import Metric
 from knnsql.search.workers import Workers
-from knnsql.store.quoting import identifier
-from knnsql.store.sources import column_types
+from knnsql.store.quoting import identifier, literal
+from knnsql.store.sources import column_types, comment_of
 
 WHOLE_NUMBERS = {sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint", "hugeint")}
 NUMBERS = WHOLE_NUMBERS | {"float", "double", "decimal"}
 
 # At the peak of loading, a value is in Arrow, in the matrix and twice in a filter; a row has a label and bookkeeping.
 BYTES_A_VALUE, BYTES_A_ROW = 24, 40
+ROW_GROUP = 122_880
 _NUMBER, _HASH = identifier("knn number"), identifier("knn hash")
 
 
@@ -68,9 +70,15 @@ def _checksum(row_hash: str, rows: str) -> str:
     return f"SELECT (coalesce(sum({row_hash}), 0) % {1 << 64})::VARCHAR FROM {rows}"
 
 
-def checksum_query(source: str, is_view: bool) -> str:
-    """Over all columns. A view may give its rows in another order each time, so there order does not count."""
-    return _checksum("hash(*COLUMNS(*))", source if is_view else _numbered(source))
+def checksum_query(source: str, is_view: bool, kinds: Mapping[str, DuckDBPyType]) -> str:
+    """A checksum that differs between a transaction that has changed the source and one that has not."""
+    if is_view:  # it may give its rows in another order each time
+        return _checksum("hash(*COLUMNS(*))", source)
+    lists = [name for name, kind in kinds.items() if kind.id in ("list", "array")]
+    if lists and len(lists) < len(kinds) and not find("rowid", kinds):
+        # Lists are slow to hash, and DuckDB changes one only by giving its row a new rowid.
+        return _checksum(f"hash(rowid, *COLUMNS(lambda name: name NOT IN {literal(lists)}))", source)
+    return _checksum("hash(*COLUMNS(*))", _numbered(source))
 
 
 @functools.cache
@@ -141,8 +149,18 @@ class Loader:
     def _fingerprint(self, checksum: str) -> str:
         return f"{int(checksum):016x}{hashlib.sha256(repr(self.types).encode()).hexdigest()[:16]}"
 
-    def fingerprint(self) -> str:
-        return self._fingerprint(self.con.execute(_checksum(self.row_hash, _numbered(self.source))).fetchall()[0][0])
+    def fingerprint(self, rows: int, threads: int) -> str:
+        """`rows` is a guess at the table's size."""
+        width = sum(feature.width for feature in self.definition.features)
+        # DuckDB scans a row group on one thread, so a short, wide table is hashed in parts.
+        parts = min(threads, 1 + rows * width // 4_000_000) if rows < ROW_GROUP * threads and width > 64 else 1
+        cuts = [0, *(rows * part // parts for part in range(1, parts)), 1 << 62]
+        hashes = " UNION ALL ".join(
+            f"SELECT {self.row_hash} AS hashed FROM {_numbered(self.source)}"
+            + (f" WHERE {_NUMBER} > {low} AND {_NUMBER} <= {high}" if parts > 1 else "")
+            for low, high in itertools.pairwise(cuts)
+        )
+        return self._fingerprint(self.con.execute(_checksum("hashed", f"({hashes})")).fetchall()[0][0])
 
     def _selected(self, name: str) -> str:
         """Labels and ids of the rarer types travel as text, which DuckDB casts back."""
@@ -152,13 +170,21 @@ class Loader:
         return f"{identifier(self.found[name])}{cast} AS {identifier(name)}"
 
     def load(self, metric: Metric | None, workers: Workers) -> Model:
-        """The rows and their fingerprint come from one scan, so they agree even if a file changes meanwhile."""
-        check_size(self.con, self.source, sum(feature.width for feature in self.definition.features))
+        """Call it in a transaction."""
+        width = sum(feature.width for feature in self.definition.features)
+        check_size(self.con, self.source, width)
         ordered = self.con.execute("SELECT current_setting('preserve_insertion_order')").fetchall()[0][0]
-        query = (
-            f"SELECT {', '.join(map(self._selected, self.found))}, {self.row_hash} AS {_HASH} "
-            f"FROM {_numbered(self.source)} {'' if ordered else f'ORDER BY {_NUMBER} ASC'}"
-        )
-        table = self.con.sql(query).to_arrow_table(122_880)
+        columns, rows = ", ".join(map(self._selected, self.found)), _numbered(self.source)
+        apart = ordered and width > 64 and comment_of(self.con, self.definition.table) is not None
+        if apart:
+            # A last row holds the checksum, which another thread works out meanwhile.
+            checksum = f"SELECT ({_checksum(self.row_hash, rows)})::UBIGINT AS {_HASH}"
+            query = f"SELECT {columns}, 0::UBIGINT AS {_HASH} FROM {self.source} UNION ALL BY NAME {checksum}"
+        else:
+            # One scan gives the rows and their hashes, so they agree even if a file changes meanwhile.
+            order = "" if ordered else f"ORDER BY {_NUMBER} ASC"
+            query = f"SELECT {columns}, {self.row_hash} AS {_HASH} FROM {rows} {order}"
+        table = self.con.sql(query).to_arrow_table(ROW_GROUP)
         self.checksum = str(sum(int(view(chunk).sum()) for chunk in table.columns[-1].chunks) % (1 << 64))
+        table = table[:-1] if apart else table
         return Model.load(self.definition, table, self.types, self._fingerprint(self.checksum), metric, workers)
