@@ -19,7 +19,7 @@ from knnsql.batch.places import Output, origin_of, state_of
 from knnsql.batch.scorer import Scorer
 from knnsql.batch.sinks import write_batches
 from knnsql.errors import Error
-from knnsql.model.names import find
+from knnsql.model.names import find, folded
 from knnsql.search.workers import Interrupted, Workers
 from knnsql.store.files.paths import File
 from knnsql.store.files.reading import Reading, blaming, read
@@ -37,6 +37,10 @@ class Piece:
     file: File
     layout: Layout
     rows: range | None = None
+
+
+def _has_values(name: str, readings: list[Reading]) -> bool:
+    return any(column.type for each in readings for own, column in each.columns.items() if folded(own) == folded(name))
 
 
 class Engine:
@@ -79,7 +83,8 @@ class Engine:
 
     def describe(self) -> dict[str, Any]:
         """The part of an output's record that must be the same for a rerun to keep it."""
-        return dict(json.loads(json.dumps({**self.scorer.identity, "options": asdict(self.scorer.settings)})))
+        described = {**self.scorer.identity, "options": asdict(self.scorer.settings), "time_zone": self.zone}
+        return dict(json.loads(json.dumps(described)))
 
     def record(self) -> dict[str, Any]:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
@@ -92,6 +97,8 @@ class Engine:
             states = [self._state(file) for file in output.inputs]
             readings = [self._read(con, file) for file in output.inputs]
             layout = self._layout(con, readings)
+            found = {name: type_ for name, type_ in layout.items() if _has_values(name, readings)}
+            layout |= {name: output.types[folded(name)] for name in layout if folded(name) in output.types}
             in_folders = [name for name in output.in_folders if name in layout and not find(name, readings[0].columns)]
 
             def batches() -> Generator[pa.Table, None, None]:
@@ -114,7 +121,8 @@ class Engine:
 
             def record() -> dict[str, Any]:
                 inputs = [origin_of(file) | state for file, state in zip(output.inputs, states, strict=True)]
-                return {**self.record(), "inputs": inputs, **(total.as_json() if total.rows else {})}
+                types = {"types_read": found, "types_written": layout}
+                return {**self.record(), "inputs": inputs, **types, **(total.as_json() if total.rows else {})}
 
             with closing(batches()) as stream:
                 write_batches(con, stream, {**layout, **self.scorer.types}, partial, extension_of(output.path), record)
@@ -152,7 +160,8 @@ class Engine:
     def _read(self, con: duckdb.DuckDBPyConnection, file: File) -> Reading:
         """Each file must have the features itself: beside others, it would get NULLs for those that it lacks."""
         self.workers.check()
-        reading = read(con, file, self.scorer.settings.reading, self.scorer.wanted, self.scorer.for_csv)
+        others = "verbatim" if self.scorer.for_csv else "carried"
+        reading = read(con, file, self.scorer.settings.reading, self.scorer.wanted, others)
         self.scorer.check_columns(file.name, [*reading.columns, *partition_columns(file, None)])
         return reading
 

@@ -37,14 +37,9 @@ class Inputs:
             return outputs
         [output], table, self.table = outputs, self.table, None
         file = replace(output.inputs[0], path=partial_beside(output.path))
-        # Parquet would make a DOUBLE of a HUGEINT, which is the type of a sum.
-        columns = (
-            f"#{i}{'::DECIMAL(38, 0)' * type_.id.endswith('hugeint')} AS {identifier(name)}"
-            for i, (name, type_) in enumerate(zip(table.columns, table.types, strict=True), 1)
-        )
         try:
             with writing(output.name):
-                write_into(table.project(", ".join(columns)), file.path, ".parquet", None)
+                write_into(table, file.path, ".parquet", None)
         except duckdb.Error as error:
             raise Error(f"Cannot read {file.name}: {words_of(error)}") from error
         return [replace(output, inputs=(file,))]

@@ -15,6 +15,7 @@ from duckdb import DuckDBPyConnection
 
 from knnsql.batch.counts import Counts
 from knnsql.batch.engine import Engine
+from knnsql.batch.folder import mention_leftovers, to_retype
 from knnsql.batch.inputs import Inputs, estimated_rows
 from knnsql.batch.places import (
     Output,
@@ -29,7 +30,7 @@ from knnsql.batch.places import (
 from knnsql.batch.scorer import Scorer
 from knnsql.batch.settings import Settings
 from knnsql.batch.sinks import record_in
-from knnsql.errors import Error
+from knnsql.errors import Error, listed
 from knnsql.functions import api
 from knnsql.search.workers import Interrupted, Workers
 from knnsql.store.files import ReadOptions
@@ -96,6 +97,8 @@ class Job:
         databases = [path for (path,) in con.sql("SELECT path FROM duckdb_databases() WHERE path <> ''").fetchall()]
         written = [each.name for each in outputs] + ([self.summary] if self.summary else [])
         refuse_overlap(written, [*inputs.names, *databases, *self.also_read])
+        if self.summary and not self.summary.lower().endswith(".json"):
+            raise Error(f"--summary is {self.summary}, but a summary is JSON. Give it a name that ends in .json.")
         [(threads, zone)] = con.sql("SELECT current_setting('threads'), current_setting('TimeZone')").fetchall()
         scorer = Scorer(con, api.snapshot(con, self.model), self.settings, outputs[0].path.lower().endswith(".csv"))
 
@@ -104,6 +107,9 @@ class Job:
             release()
             with self._start(scorer, Workers(threads), zone, outputs) as self._engine:
                 results = self._make_all(self._engine, outputs, progress)
+                if is_folder(output):
+                    results = self._in_one_type(self._engine, outputs, results)
+                    mention_leftovers(output, outputs)
                 report = {**self._engine.record(), **_totals(results), "outputs": results}
             report["seconds"] = round(time.monotonic() - began, 3)
             if self.summary:
@@ -123,6 +129,20 @@ class Job:
 
         return engine_on(self.cluster, scorer, workers, zone, len(outputs))
 
+    def _in_one_type(
+        self, engine: Engine, outputs: list[Output], results: list[dict[str, Any]]
+    ) -> list[dict[str, Any]]:
+        """Write again the outputs whose types are narrower than another's. A reader goes by the first file's."""
+        by_name = {result["output"]: result for result in results}
+        with engine.cursor() as con:
+            again = to_retype(con, [output for output in outputs if by_name[output.name]["status"] != "failed"])
+        if kept := [output.name for output in again if self.new_only and by_name[output.name]["status"] == "skipped"]:
+            logging.getLogger("knnsql").warning(
+                "%s: the column types differ from the newer outputs'. Run once without --new-only.", listed(kept, 3)
+            )
+        rewritten = self._make_all(engine, [output for output in again if output.name not in kept], None)
+        return list((by_name | {result["output"]: result for result in rewritten}).values())
+
     def _make_all(self, engine: Engine, outputs: list[Output], progress: Progress | None) -> list[dict[str, Any]]:
         bar = _Bar(outputs, progress)
         engine.on_rows = bar.advance
@@ -130,14 +150,16 @@ class Job:
         def settle(output: Output) -> dict[str, Any]:
             result: dict[str, Any] = {"output": output.name, "inputs": [file.name for file in output.inputs]}
             try:
-                if self._can_stay(engine, output):
+                if not output.types and self._can_stay(engine, output):
                     result["status"] = "skipped"
                 else:
                     result |= {"status": "written", **engine.make(output).as_json()}
             except Error as error:
                 if engine.workers.stop.is_set():
                     raise Interrupted("The job was stopped.") from error
-                result |= {"status": "failed", "error": str(error)}
+                is_stale = is_folder(self.output) and record_in(output.path) and output.name not in str(error)
+                stale = f" {output.name} still holds an earlier run's rows." if is_stale else ""
+                result |= {"status": "failed", "error": f"{error}{stale}"}
             bar.advance(output, bar.left[output.name])
             return result
 
@@ -165,7 +187,9 @@ class Job:
             state = state_of(file)
         refuse_other_origin(output, earlier["inputs"][0], origin_of(file) | state)
         then, now = earlier | earlier["inputs"][0], engine.describe() | state
-        return self.new_only or all(then.get(key) == value for key, value in now.items())
+        # A registered metric can change through anything that it calls or reads.
+        is_same = engine.scorer.model.metric is None and all(then.get(key) == value for key, value in now.items())
+        return self.new_only or is_same
 
 
 def _awaited(future: Future[dict[str, Any]]) -> dict[str, Any]:

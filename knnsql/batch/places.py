@@ -3,8 +3,9 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from knnsql.errors import Error
 from knnsql.store.files.paths import File, partitions, split_extension
@@ -13,12 +14,16 @@ from knnsql.store.outputs import PARTIAL, extension_of, partial_stem
 
 @dataclass(frozen=True)
 class Output:
-    """A file to write. `in_folders` are the Hive partition columns that its path holds, and so the file does not."""
+    """A file to write. `in_folders` are the Hive partition columns that its path holds, and so the file does not.
+
+    `types` are those that columns must take, by their folded names, to agree with the other outputs of a folder.
+    """
 
     name: str
     path: str
     inputs: tuple[File, ...]
     in_folders: tuple[str, ...] = ()
+    types: dict[str, str] = field(default_factory=dict, compare=False)
 
 
 def is_folder(output: str) -> bool:
@@ -111,14 +116,40 @@ def claimed(output: str, outputs: list[Output]) -> Iterator[None]:
         if not is_held:
             raise Error(f"Another job is writing to {output}. Run this one after it, or write to another place.")
         try:
-            _sweep(outputs)
-            yield
+            with _holding_folders(output, real):
+                try:
+                    _sweep(outputs)
+                    yield
+                finally:
+                    _sweep(outputs)
         finally:
-            _sweep(outputs)
             with suppress(OSError):
                 os.remove(lock)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def _holding_folders(output: str, real: str) -> Iterator[None]:
+    """A job has its output folder to itself and shares those above, so out/ and out/day=1/ exclude each other."""
+    import fcntl
+
+    modes = dict.fromkeys(Path(real).parents, fcntl.LOCK_SH) | (
+        {Path(real): fcntl.LOCK_EX} if is_folder(output) else {}
+    )
+    with ExitStack() as held:
+        for folder, mode in modes.items():
+            try:
+                descriptor = os.open(folder, os.O_RDONLY)
+                held.callback(os.close, descriptor)
+                fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Error(
+                    f"Another job is writing to {folder}. Run this one after it, or write to another place."
+                ) from None
+            except OSError:
+                continue  # Not every folder can be read, and not every file system locks one.
+        yield
 
 
 def _sweep(outputs: list[Output]) -> None:

@@ -1,6 +1,5 @@
 """A model with a job's settings: from a batch of rows to the same rows with their predictions."""
 
-import hashlib
 from dataclasses import asdict
 from typing import Any
 
@@ -127,16 +126,9 @@ def _identity(model: Model) -> dict[str, Any]:
         "table": f"{definition.table.schema}.{definition.table.name}",
         "features": [asdict(feature) for feature in definition.features],
     }
-    if code := getattr(model.metric, "__code__", None):
-        constants = [value for value in code.co_consts if not hasattr(value, "co_code")]
-        described["metric_hash"] = _hash(repr((code.co_code, code.co_names, constants)))
     return {
         "model": definition.name,
         "definition": described,
         "examples": len(model.examples),
         "examples_hash": model.fingerprint,
     }
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -73,12 +73,9 @@ def write(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", path: str) ->
         relation = relation.materialize()
     try:
         rows = outputs.write(con, relation, path)
-    except (Error, duckdb.Error) as error:
-        cause = error.__cause__ if isinstance(error, Error) else error
-        if not isinstance(cause, duckdb.Error) or isinstance(cause, duckdb.IOException):
-            raise
-        # The query failed, not the file. The line that DuckDB points at is the writer's, which the user never typed.
-        raise Error(words_of(cause).partition("\n\nLINE ")[0]) from error
+    except duckdb.Error as error:
+        # The line that DuckDB points at is the writer's, which the user never typed.
+        raise Error(words_of(error).partition("\n\nLINE ")[0]) from error
     con.execute("DROP VIEW IF EXISTS temp.main.knnsql_output")
     return rows
 

@@ -4,13 +4,18 @@ DuckDB itself enforces the read-only database, the allowed folders and the locke
 in the service's own words, and close what it leaves open: it lets a read-only database COPY to a file, for one.
 """
 
+from functools import cache
+from itertools import dropwhile, pairwise
+
+import duckdb
 from duckdb import Statement, StatementType
 
 from knnsql.errors import Error
 from knnsql.store import statements
 
 _NEVER = {"attach", "detach", "connect", "disconnect", "install", "load", "set", "reset", "use", "prepare", "execute"}
-_SERVER_FUNCTIONS = ("knn__", "_external_resource", "_grammar_extension", "python_")
+_SERVER_FUNCTIONS = ("knn__", "_external_resource", "_grammar_extension")
+_BEFORE_KIND = {"or", "replace", "persistent", "temporary", "temp"}
 _RUNNING_TEXT = {"query", "json_execute_serialized_sql"}
 
 
@@ -46,14 +51,22 @@ def is_plain_query(script: list[Statement]) -> bool:
 
 
 def _check_reach(statement: Statement, words: list[str]) -> None:
-    if words[0] in _NEVER or statement.type == StatementType.LOAD or "secret" in words[1:5] and words[0] == "create":
+    words = statements.unexplained(words) or words
+    is_secret = words[0] == "create" and next(dropwhile(_BEFORE_KIND.__contains__, words[1:]), "") == "secret"
+    if words[0] in _NEVER or statement.type == StatementType.LOAD or is_secret:
         raise Refused(
             f"This server refuses this {words[0].upper()} statement: clients cannot change its settings, extensions "
             "or attached databases, and keep no state between requests. Prepare statements through the driver."
         )
     for name in statements.called(statement.query):
-        if any(part in name for part in _SERVER_FUNCTIONS):
+        if any(part in name for part in _SERVER_FUNCTIONS) or (name.startswith("python_") and name in _built_in()):
             raise Refused(f"This server refuses {name}, which reaches into the server itself.")
+
+
+@cache
+def _built_in() -> set[str]:
+    with duckdb.connect() as con:
+        return {name for (name,) in con.sql("SELECT function_name FROM duckdb_functions()").fetchall()}
 
 
 def _check_reading(statement: Statement, words: list[str]) -> None:
@@ -69,5 +82,6 @@ def _check_reading(statement: Statement, words: list[str]) -> None:
 
 
 def _copies(words: list[str]) -> bool:
-    """COPY may stand in a WITH clause or under EXPLAIN ANALYZE. TO is reserved, so a column called copy is safe."""
-    return "copy" in words and "to" in words
+    """COPY may stand in a WITH clause or under EXPLAIN ANALYZE. Elsewhere the word is a name."""
+    starts = (word for before, word in pairwise(["(", *statements.unexplained(words)]) if before in ("(", ")"))
+    return "to" in words and "copy" in starts

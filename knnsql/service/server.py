@@ -25,6 +25,8 @@ REQUEST_BYTES = 2 * 2**20
 UPLOAD_BYTES = 64 * 2**20
 """One batch of an ingest or of an update's parameters."""
 HELD_SECONDS = 60
+ALL_HELD_BYTES = 4 * running.HELD_BYTES
+"""Beyond this, the results that have waited longest make room."""
 
 _DESCRIBING = {*catalogue.ANSWERS, "CommandGetSqlInfo", "CommandGetXdbcTypeInfo"}
 
@@ -49,6 +51,7 @@ class Server(flight.FlightServerBase):
         self.settings = settings
         self.engine = Engine(con, settings)
         self._held: dict[str, tuple[float, pa.Table]] = {}
+        self._held_bytes = 0
         self._held_lock = threading.Lock()
         super().__init__(
             settings.address(settings.port),
@@ -87,7 +90,7 @@ class Server(flight.FlightServerBase):
         kind, request = _unpacked(ticket.ticket)
         if held := kind == "TicketStatementQuery" and protocol.decode("Handle", request.handle).held:
             with self._held_lock:
-                _, result = self._held.pop(held, (0, None))
+                result = self._release(held) if held in self._held else None
             if result is None:
                 raise Error(f"The request ran, but its result is gone. Fetch it once, within {HELD_SECONDS} seconds.")
             batches = (piece for batch in result.combine_chunks().to_batches() for piece in running.pieces(batch))
@@ -168,10 +171,19 @@ class Server(flight.FlightServerBase):
     def _hold(self, result: pa.Table) -> bytes:
         name, now = secrets.token_hex(16), time.monotonic()
         with self._held_lock:
-            while self._held and self._held[oldest := next(iter(self._held))][0] < now - HELD_SECONDS:
-                del self._held[oldest]
+            self._held_bytes += result.nbytes
+            while self._held:
+                oldest, (since, _) = next(iter(self._held.items()))
+                if since >= now - HELD_SECONDS and self._held_bytes <= ALL_HELD_BYTES:
+                    break
+                self._release(oldest)
             self._held[name] = now, result
         return protocol.pack("TicketStatementQuery", handle=protocol.encode("Handle", held=name))
+
+    def _release(self, name: str) -> pa.Table:
+        _, result = self._held.pop(name)
+        self._held_bytes -= result.nbytes
+        return result
 
 
 def _unpacked(content: bytes | None) -> tuple[str, Any]:

@@ -59,7 +59,7 @@ def writing(name: object) -> Iterator[None]:
     except OSError as error:
         raise Error(f"Cannot write {name}: {os.strerror(error.errno) if error.errno else error}.") from error
     except duckdb.Error as error:
-        if ".partial" not in str(error):
+        if not isinstance(error, duckdb.IOException) or not PARTIAL.search(str(error).partition("\n\nLINE ")[0]):
             raise
         raise Error(f"Cannot write {name}: {str(error).rpartition(': ')[2]}.") from error
 
@@ -106,6 +106,10 @@ def write_into(relation: "DuckDBPyRelation", partial: str, extension: str, metad
 
     if extension == ".xlsx":
         return _write_sheet(relation, partial)
+    columns = [_for_format(f"#{i}", type_, extension) for i, type_ in enumerate(relation.types, 1)]
+    if any(column != f"#{i}" for i, column in enumerate(columns, 1)):
+        named = (f"{column} AS {identifier(name)}" for column, name in zip(columns, relation.columns, strict=True))
+        relation = relation.project(", ".join(named))
     options = _COPY[extension] + (f", KV_METADATA {literal(metadata)}" if metadata and extension == ".parquet" else "")
     copy = f"COPY knnsql_output TO {literal(partial)} ({options}, USE_TMP_FILE false)"
     try:
@@ -116,6 +120,28 @@ def write_into(relation: "DuckDBPyRelation", partial: str, extension: str, metad
         # In an aborted transaction this fails, and the view goes with the rollback.
         with suppress(duckdb.Error):
             relation.query("knnsql_output", "DROP VIEW temp.main.knnsql_output")
+
+
+def _for_format(value: str, type_: Any, extension: str, depth: int = 0) -> str:
+    """Parquet would make a DOUBLE of a HUGEINT, which is the type of a sum. JSON has no NaN and no infinity."""
+    if type_.id in ("list", "array"):
+        item = f"item{depth}"
+        changed = _for_format(item, type_.children[0][1], extension, depth + 1)
+        return value if changed == item else f"list_transform({value}, lambda {item}: {changed})"
+    if type_.id == "struct" and all(name for name, _ in type_.children):
+        changes = [
+            f"{identifier(name)} := {changed}"
+            for name, child in type_.children
+            if (changed := _for_format(field := f"({value})[{literal(name)}]", child, extension, depth)) != field
+        ]
+        return (
+            f"CASE WHEN {value} IS NOT NULL THEN struct_update({value}, {', '.join(changes)}) END" if changes else value
+        )
+    if extension == ".parquet" and type_.id.endswith("hugeint"):
+        return f"{value}::DECIMAL(38, 0)"
+    if extension.startswith(".json") and type_.id in ("float", "double"):
+        return f"CASE WHEN isfinite({value}) THEN {value} END"
+    return value
 
 
 def _write_sheet(relation: "DuckDBPyRelation", path: str) -> int:

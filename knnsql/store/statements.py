@@ -31,6 +31,15 @@ def words(sql: str) -> list[str]:
     return list(dropwhile(";".__eq__, found))
 
 
+def unexplained(found: list[str]) -> list[str]:
+    """The words of the statement that an EXPLAIN is about, since EXPLAIN ANALYZE runs it."""
+    while found[:1] == ["explain"]:
+        found = list(dropwhile({"analyze", "analyse", "verbose"}.__contains__, found[1:]))
+        if found[:1] == ["("] and found[1:2] not in (["select"], ["from"], ["with"], ["values"], ["("]):
+            found = list(dropwhile(")".__ne__, found))[1:]
+    return found
+
+
 def bare(sql: str) -> str:
     """A statement without its closing semicolon and the comments after it, which would break a query built on it."""
     encoded = sql.encode()
@@ -81,8 +90,13 @@ def only_reads(statement: Statement) -> bool:
 
 def leaves_open(script: list[Statement]) -> bool:
     """Whether a script begins a transaction and never ends it."""
-    firsts = [words(statement.query)[0] for statement in script if statement.type == StatementType.TRANSACTION]
-    return firsts[-1:] in (["begin"], ["start"])
+    is_open = False
+    for statement in script:
+        if unexplained(words(statement.query))[:1] in (["begin"], ["start"]):
+            is_open = True
+        elif statement.type == StatementType.TRANSACTION:
+            is_open = False
+    return is_open
 
 
 def gives_rows(statement: Statement) -> bool:

@@ -59,6 +59,7 @@ def select_to_append(con: DuckDBPyConnection, table: str, paths: list[str], read
                 query = f"SELECT {text} FROM ({as_text}) WHERE regexp_matches({text}, '^0[0-9]') LIMIT 1"
                 for (value,) in con.execute(query).fetchall():
                     raise _misfit(identifier(existing), column, str(types[column]), value, "VARCHAR")
+    wanted |= {name: "exact" for name, kind in types.items() if kind.id in ("decimal", "hugeint", "uhugeint")}
     try:
         return files.select(con, paths, reading, wanted)
     except Error as error:

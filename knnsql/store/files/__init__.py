@@ -40,6 +40,8 @@ def select(
     alone cannot, such as a column that holds only NA. Other columns then stay text wherever they are in doubt.
     """
     from knnsql.store.files.reading import read
-    from knnsql.store.files.uniting import unite
+    from knnsql.store.files.uniting import check_names, unite
 
-    return unite([read(con, file, options, wanted) for file in expand(con, paths)], wanted)
+    readings = [read(con, file, options, wanted) for file in expand(con, paths)]
+    check_names(readings)
+    return unite(readings, wanted)

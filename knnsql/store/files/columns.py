@@ -47,8 +47,16 @@ class Typing:
         self.marks = _marks(shape for seen in numeric for shape in seen)
 
     def column(self, i: int, wanted: str | None) -> Column:
-        """`wanted` is what the caller knows: a kind that a model needs, "unused", "verbatim", or None for nothing."""
+        """`wanted` is what the caller knows: a kind that a model needs, None for nothing, or one of these.
+
+        "exact" is a number with all its digits. "unused" is typed where nothing is in doubt, "carried" only where it
+        would also be written out as it was read, and "verbatim" never.
+        """
         seen, raw = self.shapes[i], f"c{i}"
+        if wanted == "exact":
+            return self._exact(self.column(i, "number"))
+        if wanted == "carried":
+            return self._carried(i, self.column(i, "unused"))
         if wanted == "verbatim":
             return Column("VARCHAR", raw, raw)
         cell = trimmed(raw) if any(each.padded for each in seen.values()) else raw
@@ -78,6 +86,40 @@ class Typing:
             value = seen[min(strays or found, key=lambda shape: seen[shape].cells)].example
             raise Error(f"{self.cells.place(i, value)} has {value!r}, but the model needs a {wanted}. {way_out}.")
         return Column(*(typed or ("VARCHAR", text)), text)
+
+    def _exact(self, number: Column) -> Column:
+        """Fractions as DECIMAL, unless they have exponents or more digits than it holds."""
+        if number.type != "DOUBLE":
+            return number
+        plain = number.sql.removeprefix("try_cast(").removesuffix(" AS DOUBLE)")
+        [(whole, places, has_exponent)] = self.con.sql(f"""
+            SELECT max(length(regexp_extract(n, '[0-9]+'))), max(length(regexp_extract(n, '\\.([0-9]*)', 1))),
+                bool_or(NOT regexp_full_match(n, '[-+0-9.]+(e0)?'))
+            FROM (SELECT {plain} AS n FROM {self.cells.source}) WHERE try_cast(n AS DOUBLE) IS NOT NULL
+        """).fetchall()
+        if has_exponent or whole is None or whole + places > 38:
+            return number
+        type_ = f"DECIMAL({18 if whole + places <= 18 else 38},{places})"
+        return Column(type_, f"try_cast({plain} AS {type_})", number.text)
+
+    def _carried(self, i: int, column: Column) -> Column:
+        """NA stays NA, and 1.10 stays 1.10: as DECIMAL if every cell has as many places, and else as text."""
+        as_text = Column("VARCHAR", column.text, column.text)
+        if "missing" in self.shapes[i]:
+            return as_text
+        if column.type != "DOUBLE":
+            return column
+        [(ends_in_zero, spellings)] = self.con.sql(f"""
+            SELECT bool_or(regexp_full_match(places, '.+0')), count(DISTINCT length(places))
+            FROM (
+                SELECT regexp_extract({trimmed(column.text)}, '[.,]([0-9]+)$', 1) AS places
+                FROM {self.cells.source} WHERE {column.sql} IS NOT NULL
+            )
+        """).fetchall()
+        if not ends_in_zero:
+            return column
+        exact = self._exact(column)
+        return exact if spellings == 1 and exact.type != "DOUBLE" else as_text
 
     def _typed(self, i: int, cell: str, found: set[str], wanted: str | None) -> tuple[str, str] | None:
         values = sum(self.shapes[i][shape].cells for shape in found)
@@ -124,9 +166,8 @@ class Typing:
         for marks in (_marks(found), self.marks - {"."} if self.cells.file.format == "workbook" else self.marks):
             if len(marks) == 1:
                 return min(marks)
-        own = {",": ".", ";": ","}.get(self.cells.delimiter or "") if self.cells.is_grid else "."
-        if own and found & {"point_or_group", "comma_or_group"} == {f"{'point' if own == '.' else 'comma'}_or_group"}:
-            return own
+        if (self.cells.delimiter == "," or not self.cells.is_grid) and "comma_or_group" not in found:
+            return "."
         value = self.shapes[i][unsure].example
         written, other = (".", ",") if "." in value else (",", ".")
         raise Error(

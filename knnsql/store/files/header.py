@@ -32,6 +32,11 @@ def find_header(head: list[Row], name: str, unit: str, options: ReadOptions) -> 
             f"{name}, {unit} {line} looks like values, not column names: {', '.join(filled(names)[:6])}. "
             f"Add a header, or give --header-line 0 if there is none, or --header-line {line} if these are the names."
         )
+    if start and _could_be_one_column(rows, start):
+        raise Error(
+            f"{name}, {unit} {rows[0][0]} could be a title, or the name of one column whose values hold the separator. "
+            f"Give --header-line {line} if the names are in {unit} {line}, or --delimiter tab for one column."
+        )
     for next_line, row in rows[start + 1 : start + 2]:
         unnamed = [i for i, (above, cell) in enumerate(zip(names, row, strict=False)) if filled([cell]) and not above]
         if any(unnamed) and not numbers(row):
@@ -58,6 +63,12 @@ def _is_data(row: list[str]) -> bool:
     if counts_up and len(whole) > 1 and (whole[0] == 0 or whole[0] >= 1900 or len(whole) > 3):
         return False
     return 2 * len(whole) >= len(filled(row))
+
+
+def _could_be_one_column(rows: list[Row], start: int) -> bool:
+    """Whether nothing sets a table apart from the lone cells above it: no empty row, no padding and no number."""
+    is_unbroken = rows[start][0] - rows[0][0] == start and all(len(row) == 1 for _, row in rows[:start])
+    return is_unbroken and not any(numbers(row) for _, row in rows[start:])
 
 
 def _after_titles(rows: list[Row]) -> int:

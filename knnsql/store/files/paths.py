@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
@@ -125,6 +126,7 @@ def _matches(name: str) -> Iterator[File]:
         while root and not os.path.isdir(root):
             root = os.path.dirname(root)
         matches = glob.glob(glob.escape(root) + name[len(root) :], recursive=True)
+        matches = [match for match in matches if not _is_passed_over(match[len(root) :], name[len(root) :])]
 
     takes_all = root != name and not name.endswith("*")
     chosen, others = [], []
@@ -144,6 +146,12 @@ def _matches(name: str) -> Iterator[File]:
 def _is_hidden(name: str) -> bool:
     """Markers such as _SUCCESS, files that are still being written, and Excel's lock files."""
     return name.startswith((".", "_", "~$")) and "=" not in name
+
+
+def _is_passed_over(match: str, pattern: str) -> bool:
+    """A wildcard finds no hidden name, unless the pattern spells how it starts."""
+    spelled = [part for part in pattern.split(os.sep) if _is_hidden(part)]
+    return any(_is_hidden(part) and not any(fnmatch(part, each) for each in spelled) for part in match.split(os.sep))
 
 
 def _walk(folder: str) -> Iterator[str]:

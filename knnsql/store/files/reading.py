@@ -60,11 +60,11 @@ def read(
     file: File,
     options: ReadOptions,
     wanted: Mapping[str, str] | None = None,
-    for_csv: bool = False,
+    others: str = "unused",
 ) -> Reading:
     """Look at every cell of a file and settle its columns. `wanted` is as for `select`.
 
-    With `for_csv`, the other columns of a comma-separated file stay as they are spelled, to be written out again.
+    `others` is the kind of the columns that are not wanted. Only a comma-separated file's can be "verbatim".
     """
     if file.name.lower().endswith(_ARCHIVES):
         raise Error(f"{file.name} is packed in a way that knnsql does not read. Unpack it, or pack it as .gz or .zst.")
@@ -78,11 +78,12 @@ def read(
             condition = _without_empty_rows(con, cells, shapes)
 
         typing = Typing(con, cells, shapes, options)
-        others = None if not wanted else "verbatim" if for_csv and cells.delimiter == "," else "unused"
+        if others == "verbatim" and cells.delimiter != ",":
+            others = "carried"
         columns = {}
         for i, name in _named(cells, shapes).items():
             if cells.types[i] is None:
-                columns[name] = typing.column(i, kinds.get(folded(name), others))
+                columns[name] = typing.column(i, kinds.get(folded(name), others if wanted else None))
             else:
                 columns[name] = Column(cells.types[i], f"c{i}", f"c{i}::VARCHAR")
         return Reading(file, columns, cells.scan, len(cells.names), condition)

@@ -41,6 +41,9 @@ def open_json(con: "DuckDBPyConnection", file: File, options: ReadOptions) -> Ce
             "a line. Remove what comes before them or, if the text is not UTF-8, give --encoding."
         )
 
+    if opening == "[{" and _last_character(file, options) != "]":
+        raise Error(f"{file.name} opens a JSON array but does not end with ]. It may be cut short.")
+
     is_document = opening[0] == "{" and split_extension(file.name)[1] == ".json"
     if is_document and (table := open_document(con, file, options)):
         return table
@@ -53,6 +56,8 @@ def open_json(con: "DuckDBPyConnection", file: File, options: ReadOptions) -> Ce
     found = con.sql(f"FROM read_json({exact([path])}, hive_partitioning = false, {every_key}{arguments})")
     types = [_without_guesses(type_) for type_ in found.types]
     columns = dict(zip(found.columns, types, strict=True))
+    columns |= dict.fromkeys(_with_long_integers(con, path, arguments, columns), "VARCHAR")
+    types = list(columns.values())
     scan = Scan("read_json", (path,), f"{arguments}, columns = {literal(columns)}")
 
     def rows() -> Iterator[Row]:
@@ -60,6 +65,24 @@ def open_json(con: "DuckDBPyConnection", file: File, options: ReadOptions) -> Ce
         return enumerate((list(row.values()) for batch in result.to_arrow_reader(2048) for row in batch.to_pylist()), 1)
 
     return Cells(file, found.columns, [None if type_ == "VARCHAR" else type_ for type_ in types], scan, rows, "record")
+
+
+def _last_character(file: File, options: ReadOptions) -> str:
+    last = ""
+    with text_of(file, options) as text:
+        while chunk := text.read(1 << 20):
+            last = chunk.rstrip()[-1:] or last
+    return last
+
+
+def _with_long_integers(con: "DuckDBPyConnection", path: str, arguments: str, columns: dict[str, str]) -> list[str]:
+    """The columns in which DuckDB would round an integer beyond 64 bits."""
+    texts = {name: "VARCHAR" for name, type_ in columns.items() if type_ == "DOUBLE"}
+    if not texts:
+        return []
+    source = Scan("read_json", (path,), f"{arguments}, columns = {literal(texts)}").sql(len(texts))
+    [found] = con.sql(f"SELECT bool_or(regexp_full_match(COLUMNS(*), '-?[0-9]{{19,}}')) FROM {source}").fetchall()
+    return [name for name, is_long in zip(texts, found, strict=True) if is_long]
 
 
 def _without_guesses(type_: Any) -> str:

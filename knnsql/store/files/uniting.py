@@ -6,9 +6,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from difflib import get_close_matches
 from itertools import groupby
 
+from knnsql.errors import Error, listed
 from knnsql.model.names import folded
+from knnsql.store.files.cells import note
 from knnsql.store.files.columns import Column, kinds_of
 from knnsql.store.files.paths import File, partitions
 from knnsql.store.files.reading import Reading
@@ -48,6 +51,25 @@ def _columns(reading: Reading, wanted: Mapping[str, str] | None) -> dict[str, tu
     return columns
 
 
+def check_names(readings: list[Reading]) -> None:
+    """A file gets NULL for a column that it lacks. That is noted, or refused if the name is only misspelled."""
+    headers = {frozenset(_columns(reading, None)): reading.file.name for reading in reversed(readings)}
+    every = frozenset().union(*headers)
+    for own, file in headers.items():
+        for lacked in sorted(every - own):
+            beside = frozenset().union(*(header for header in headers if lacked in header))
+            # sales_2023 and sales_2024 are two columns.
+            strays = [name for name in own - beside if re.findall(r"\d+", name) == re.findall(r"\d+", lacked)]
+            for stray in get_close_matches(lacked, strays, 1, 0.8):
+                other = next(name for header, name in headers.items() if lacked in header)
+                raise Error(
+                    f"{file} has a column {stray!r} where {other} has {lacked!r}. "
+                    "Spell them alike or, if they are two columns, read the files one by one."
+                )
+        if every - own:
+            note("%s has no %s, so its rows get NULL there.", file, listed(sorted(every - own)))
+
+
 def layout_of(readings: list[Reading], wanted: Mapping[str, str] | None) -> Layout:
     """The columns of all the files together."""
     names: dict[str, str] = {}
@@ -56,7 +78,7 @@ def layout_of(readings: list[Reading], wanted: Mapping[str, str] | None) -> Layo
         for key, (name, column) in _columns(reading, wanted).items():
             names.setdefault(key, name)
             types[key].add(column.type)
-    return {name: _common(types[key]) for key, name in names.items()}
+    return {name: common_type(types[key]) for key, name in names.items()}
 
 
 def _items(reading: Reading, wanted: Mapping[str, str] | None, layout: Layout) -> str:
@@ -86,7 +108,7 @@ def unite(readings: list[Reading], wanted: Mapping[str, str] | None) -> str:
     return selects[0] if len(selects) == 1 else f"SELECT * FROM ({_union(selects)})"
 
 
-def _common(types: set[str | None]) -> str | None:
+def common_type(types: set[str | None]) -> str | None:
     """The type for a column that has these types in its files. None leaves it to UNION, where that loses nothing."""
     known = {type_ for type_ in types if type_ not in (None, '"NULL"')}
     if len(known) < 2:
