@@ -39,6 +39,6 @@ def require(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise Error(
-            f"This needs knnsql's {extra!r} extra, because {error.name or module} is not installed. "
-            f"Install it with pip install '.[{extra}]' in the knnsql folder."
+            f"This needs knnsql's {extra!r} extra, which is not installed ({error}). "
+            f"Install knnsql again with [{extra}] after its path, as in pip install '.[{extra}]' in a clone."
         ) from error

@@ -96,6 +96,12 @@ def test_dates_and_timestamps_are_days(con):
     assert one(con, "knn_classify('2026-01-09', 1), knn_classify(TIMESTAMPTZ '2026-01-02 00:00Z', 1)") == ("b", "a")
 
 
+def test_a_date_and_a_number_are_not_taken_for_each_other(con):
+    fitted(con, "d, x, y", "(DATE '2026-01-01', 1, 'a')")
+    refused(con, "SELECT knn_classify(20260101, 1, 1)", "'d' is a date", "20260101")
+    refused(con, "SELECT knn_classify(DATE '2026-01-01', DATE '2026-01-02', 1)", "'x' is a number", "2026-01-02")
+
+
 def test_timestamps_a_second_apart_still_tie(con):
     fitted(con, "t, y", "(TIMESTAMP '2026-03-01 10:00:00', 0), (TIMESTAMP '2026-03-01 10:00:02', 1)")
     assert one(con, "knn_regress(TIMESTAMP '2026-03-01 10:00:01', 1)") == 0.5

@@ -180,6 +180,10 @@ def test_fit_overwrites_only_its_own_copy_and_only_when_told(con):
         knnsql.fit(con, "m", frame, label="y")
     knnsql.fit(con, "m", frame.assign(y="b"), label="y", replace=True)
     assert one(con, "knn_classify(0, 1), (FROM mine_examples)") == ("b", 1)
+    con.execute("INSERT INTO m_examples VALUES (5, 'added')")
+    with pytest.raises(knnsql.Error, match="rows have changed"):
+        knnsql.fit(con, "m", frame, label="y", replace=True)
+    assert knnsql.fit(con, "m", "m_examples", label="y", replace=True)["examples_used"] == 2
 
 
 GOOD = {"x": [1, 2, 3], "y": ["a", "b", "a"]}

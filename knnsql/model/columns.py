@@ -70,6 +70,12 @@ def numbers(array: pa.Array, feature: Feature, zone: str | None = None) -> np.nd
     kind = array.type
     if array.null_count == len(array):
         return np.full(len(array), np.nan)
+    dated = pa.types.is_date(kind) or pa.types.is_timestamp(kind)
+    if dated != (feature.kind == "date") and (dated or is_number(kind) or pa.types.is_boolean(kind)):
+        raise Error(
+            f"{feature.name!r} is a {feature.kind}, but it was given a {'date' if dated else 'number'}, such as "
+            f"{array.drop_null()[:1].cast(pa.string())[0]}. Check the order of the features, or cast it."
+        )
     if pa.types.is_floating(kind) or pa.types.is_integer(kind):
         values = view(array)
     elif pa.types.is_decimal(kind):
@@ -89,8 +95,6 @@ def numbers(array: pa.Array, feature: Feature, zone: str | None = None) -> np.nd
             f"{feature.name!r} is a {feature.kind}, but it was given {given}, such as {_example(array)}. "
             "Cast it to a number, with try_cast if some values should count as missing."
         )
-    if feature.kind == "date" and not pa.types.is_temporal(kind):
-        values = values * float(DAY)
     return np.where(flags(array.is_valid()), values, np.nan) if array.null_count else values
 
 

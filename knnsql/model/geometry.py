@@ -96,8 +96,8 @@ class Geometry:
 
     def place(self, matrix: np.ndarray) -> np.ndarray:
         points = self._placed(self.imputed(matrix))
-        if self.cosine and self.medians is not None and not (directed := points.any(axis=1)).all():
-            return np.where(directed[:, None], points, self._placed(self.medians[None]))  # a zero vector is missing
+        if self.cosine and self.medians is not None and not (directed := points.any(axis=1, keepdims=True)).all():
+            return np.where(directed, points, self._placed(self.medians[None]))  # a zero vector is missing
         return points
 
     def _placed(self, matrix: np.ndarray) -> np.ndarray:

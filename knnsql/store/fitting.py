@@ -21,7 +21,7 @@ from knnsql.store.quoting import identifier, literal
 
 # A number label with more distinct values than this is taken for an amount.
 MOST_CLASSES = 20
-# The comment by which fit knows a table that it made, and so may replace.
+# How the comment starts by which fit knows a table that it made, and so may replace.
 COPY_MARK = "Examples copied by knnsql"
 COMMIT_FIRST = (
     "COMMIT changes before you fit. In SQL, this error has aborted any open transaction: ROLLBACK and redo them first."
@@ -64,9 +64,9 @@ def fit(
     table = source.table if isinstance(source, Followed) else _table_for_copy(catalog, request)
     with transaction(con):
         if isinstance(source, str):
-            check_size(con, f"({source})", 1)
+            check_size(con, f"({source})", len(options.features or sources.column_types(con, source)))
             con.execute(f"CREATE OR REPLACE TABLE {identifier(*table)} AS {source}")
-            con.execute(f"COMMENT ON TABLE {identifier(*table)} IS {literal(COPY_MARK)}")
+            con.execute(f"COMMENT ON TABLE {identifier(*table)} IS {literal(_copy_mark(con, table))}")
         try:
             definition, ignored = features.define(con, request.name, table, options)
             loader = Loader(con, definition)
@@ -103,23 +103,36 @@ def _is_volatile(con: DuckDBPyConnection, query: str, checksum: str) -> bool:
         return any(other.execute(query).fetchall()[0][0] != checksum for _ in range(3))
 
 
+def _copy_mark(con: DuckDBPyConnection, table: Table) -> str:
+    """It changes with the rows, so that fit never replaces a copy that has been added to or corrected."""
+    return f"{COPY_MARK}, checksum {con.execute(checksum_query(identifier(*table), True, {})).fetchall()[0][0]}"
+
+
 def _table_for_copy(catalog: Catalog, request: Request) -> Table:
     con, table = catalog.con, Table(request.database, "main", f"{request.name}_examples")
-    if sources.exists(con, table):
-        made_by_fit = sources.comment_of(con, table) == COPY_MARK
-        others = [
-            row.name
-            for row in catalog.rows.values()
-            if (row.table_catalog, row.table_schema, folded(row.table_name)) == (None, "main", folded(table.name))
-            and folded(row.name) != folded(request.name)
-        ]
-        if not made_by_fit or others or not request.replace:
-            cause = "knnsql did not make it" if not made_by_fit else f"model {others[0]!r} uses it" if others else ""
-            raise Error(
-                f"The examples would be copied to {table.name!r}, but that table exists{cause and ' and ' + cause}. "
-                f"Fit on that table, or choose another name for the model{'' if cause else ', or add replace := true'}."
-            )
-    return table
+    if not sources.exists(con, table):
+        return table
+    comment = sources.comment_of(con, table) or ""
+    others = [
+        row.name
+        for row in catalog.rows.values()
+        if (row.table_catalog, row.table_schema, folded(row.table_name)) == (None, "main", folded(table.name))
+        and folded(row.name) != folded(request.name)
+    ]
+    if not comment.startswith(COPY_MARK):
+        cause = "knnsql did not make it"
+    elif others:
+        cause = f"model {others[0]!r} uses it"
+    elif comment != _copy_mark(con, table):
+        cause = "its rows have changed since they were copied, which would be lost"
+    elif not request.replace:
+        cause = "replace := true (--replace) is not given"
+    else:
+        return table
+    raise Error(
+        f"The examples would be copied to {table.name!r}, but that table exists and {cause}. "
+        f"Give {table.name!r} as the source, or choose another name for the model, or drop that table yourself."
+    )
 
 
 def _task(model: Model) -> str:
