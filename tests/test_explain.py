@@ -9,6 +9,8 @@ from pytest import approx
 from small import column, fitted, one
 from test_evaluation import fit, points
 
+import knnsql
+
 
 @pytest.mark.parametrize("weights", ["uniform", "distance", "inverse_square"])
 @pytest.mark.parametrize("ties", ["share", "all", "first"])
@@ -79,3 +81,24 @@ def test_each_row_of_a_batch_gets_its_own(con):
     assert listed == [[6, 5], None, [1], None, [6, 5]]
     assert column(con, f"knn_explain(x, 1).prediction {source}") == ["b", None, "a", "b", "b"]
     assert one(con, "knn_explain(NULL::INT, 1)") is None
+
+
+def test_raw_values_are_exact_and_text_stays_text(con):
+    con.execute("""CREATE TABLE ex AS SELECT
+        i / 7 AS x, DATE '1969-12-25' + i::INT AS "D d", TIMESTAMP '1969-12-31 23:59:59.999' + to_microseconds(i) AS t,
+        ['null', '', '007', NULL][i % 4 + 1] AS kind, [i::FLOAT, 0.1::FLOAT] AS pair, i % 3 AS y FROM range(5000) r(i)
+    """)
+    knnsql.fit(con, "m", "ex", label="y", features=["x", "D d", "t", "kind", "pair"], k=1)
+    own = """{'x': x, 'D d': "D d", 't': t, 'kind': kind, 'pair': pair::DOUBLE[]}"""
+    assert one(con, f"count_if(knn_explain(ex).voters[1].features IS NOT DISTINCT FROM {own}) FROM ex") == 5000
+    kinds = 'STRUCT(x DOUBLE, "D d" DATE, t TIMESTAMP, kind VARCHAR, pair DOUBLE[])'
+    assert one(con, "typeof(knn_explain(ex).voters[1].features) FROM ex LIMIT 1") == kinds
+
+
+def test_parts_are_named_and_a_registered_metric_has_none(con):
+    fitted(con, '"Key", value, y', "(3, 4, 'p')", "scale := 'none'")
+    assert one(con, "knn_explain(0, 0, 1).voters[1].parts") == approx({"Key": 9 / 25, "value": 16 / 25})
+    knnsql.register_metric(con, "blocks", lambda a, b: np.abs(a[:, None] - b).sum(axis=2))
+    knnsql.fit(con, "own", "ex", label="y", metric="blocks", scale="none")
+    voter = one(con, "knn_explain(0, 0, 1, model := 'own').voters[1]")
+    assert (voter["distance"], voter["parts"]) == (7, None)

@@ -110,3 +110,34 @@ def test_explain_as_json(db):
 )
 def test_explain_names_what_is_wrong(db, pairs, words):
     assert words in run("explain", *pairs, "--db", db, status=1).stderr
+
+
+def test_explain_shows_an_unseen_category_as_typed_and_warns():
+    loans = ["--train", ROOT / "data" / "loans.csv", "--label", "overdue", "--features", "age,housing"]
+    done = run("explain", "age=29", "housing=rnet", *loans)
+    assert "this row 29 rnet" in lines(done)
+    assert "No example has housing = rnet" in done.stderr and "'rent'" in done.stderr
+
+
+def test_explain_says_why_a_twin_votes_alone():
+    done = run("explain", "age=45", "income=36", *SAMPLE, "--label", "overdue", "--weights", "distance")
+    assert "of 1 voter (k = 5)" in done.stdout and "distance 0 take the whole vote" in done.stdout
+
+
+@pytest.mark.parametrize(("values", "doubted"), [([0, 0, 0, 9, 9, 9, 0, 0], True), (range(40), False)])
+def test_a_regression_that_wins_by_little_may_be_chance(tmp_path, values, doubted):
+    (path := tmp_path / "ex.csv").write_text("x,y\n" + "".join(f"{x * x},{y}.5\n" for x, y in enumerate(values)))
+    verdict = lines(run("evaluate", "--train", path, "--label", "y", "--features", "x", "--k", 2))[-1]
+    assert "smaller than" in verdict and ("could be chance" in verdict) == doubted
+
+
+def test_a_model_made_to_rank_has_its_auc_in_the_verdict(tmp_path):
+    (path := tmp_path / "ex.csv").write_text("x,y\n" + "".join(f"{x + 99 * (x > 19)},{x > 19}\n" for x in range(40)))
+    assert "AUC is 1.00" in lines(run("evaluate", "--train", path, "--label", "y", "--objective", "auc"))[-1]
+
+
+def test_explain_keeps_the_features_that_differ_most_in_a_narrow_terminal(db, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "48")
+    shown = lines(run("explain", "age=42", "income=99", "--db", db))
+    assert shown[2:4] == ["rank id income overdue distance vote", "this row 99"]
+    assert any(line.startswith("The 1 of 2 features") for line in shown)

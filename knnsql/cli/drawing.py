@@ -12,12 +12,23 @@ HEIGHT, WIDTH = 14, 60
 MARKS = {"inverse_square": "x", "distance": "+", "uniform": "o"}
 
 
+def _widths(rows: Sequence[Sequence[object]]) -> list[int]:
+    from rich.cells import cell_len
+
+    return [max(cell_len(plain(cell)) for cell in column) for column in zip(*rows, strict=True)]
+
+
+def width(rows: Sequence[Sequence[object]]) -> int:
+    """How many columns of the terminal a table takes."""
+    return sum(_widths(rows)) + 2 * (len(rows[0]) - 1)
+
+
 def table(rows: Sequence[Sequence[object]]) -> None:
     """Print rows after an empty line, with the first column to the left and the others to the right."""
     from rich.cells import cell_len
 
     cells = [[plain(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    widths = _widths(rows)
     print()
     for first, *rest in cells:
         padded = (" " * (width - cell_len(cell)) + cell for cell, width in zip(rest, widths[1:], strict=True))

@@ -1,13 +1,14 @@
 """The command that says why one row gets its answer."""
 
-import json
 import re
+import shutil
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from knnsql.cli import drawing, flags
-from knnsql.cli.common import Job, command
+from knnsql.cli.common import Job, command, log
 from knnsql.cli.judge import Judging
 from knnsql.cli.printing import counted, plain
 from knnsql.errors import Error, listed
@@ -15,10 +16,11 @@ from knnsql.store.quoting import identifier, literal
 
 if TYPE_CHECKING:
     import numpy as np
+    import pyarrow as pa
 
     from knnsql.model.model import Model
 
-# With more features than this, the table shows those with the largest part in the distances.
+# With more features than this, or than fit the terminal, the table shows those with the largest part in the distances.
 MOST_COLUMNS = 20
 
 
@@ -65,27 +67,47 @@ def _value(value: Any) -> str:
     return "NULL" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
-def _show_voters(model: "Model", matrix: "np.ndarray", found: dict[str, Any]) -> None:
-    from knnsql.evaluation.wording import amount
+def _own_values(model: "Model", row: "pa.Table", matrix: "np.ndarray") -> dict[str, Any]:
+    """The row's values as its voters' are shown. A category that no example has is often a typo, so it is named."""
+    from knnsql.model.encoding import UNSEEN
     from knnsql.model.explanation import raw_values
+
+    own: dict[str, Any] = raw_values(model, matrix)[0].as_py()
+    for feature, place, codes in zip(model.encoding.features, model.encoding.places, model.encoding.codes, strict=True):
+        if feature.kind == "category" and UNSEEN in matrix[0, place]:
+            own[feature.name] = row[feature.name][0].as_py()
+            known = listed(["NULL" if code is None else code for code in codes])
+            note = "No example has %s = %s, so it differs from them all. They have %s."
+            log.warning(note, plain(feature.name), plain(_value(own[feature.name])), known)
+    return own
+
+
+def _show_voters(model: "Model", own: dict[str, Any], found: dict[str, Any], k: int) -> None:
+    from knnsql.evaluation.wording import amount
 
     voters, names = found["voters"], model.definition.feature_names
     parts = [dict(voter["parts"] or ()) for voter in voters]
     largest = sorted(names, key=lambda name: -sum(part.get(name, 0) for part in parts))[:MOST_COLUMNS]
-    shown, (own,) = [name for name in names if name in largest], raw_values(model, matrix)
+    shown = [name for name in names if name in largest]
     rows = [["rank", "id", *shown, model.options.label, "distance", "vote"]]
     rows.append(["this row", "", *(_value(own[name]) for name in shown), "", "", ""])
     for voter in voters:
-        values = json.loads(voter["features"])
-        cells = (_value(values[name]) for name in shown)
+        cells = (_value(voter["features"][name]) for name in shown)
         rows.append(
             [voter["rank"], voter["id"], *cells, voter["label"], amount(voter["distance"]), amount(voter["vote"])]
         )
+    room = shutil.get_terminal_size((sys.maxsize, 0)).columns
+    while len(shown) > 1 and drawing.width(rows) > room:
+        at = shown.index(largest.pop())
+        del shown[at]
+        rows = [row[: 2 + at] + row[3 + at :] for row in rows]
     drawing.table(rows)
     if more := found["voter_count"] - len(voters):
         print(f"and {counted(more, 'more voter')}")
     if len(shown) < len(names):
-        print(f"The {len(shown)} of {len(names):,} features that differ most are shown.")
+        print(f"The {len(shown)} of {len(names):,} features that differ most are shown. --format json gives them all.")
+    if found["voter_count"] < k and voters and not voters[0]["distance"]:
+        print(f"With {model.options.weights} weights, examples at distance 0 take the whole vote.")
 
 
 @command("knnsql explain age=42 income=34 --db bank.duckdb", flags.PREDICTING, flags.RESULT, uses=["k"])
@@ -102,7 +124,9 @@ def explain(
 
     run = Judging(job)
     model, workers, row = run.pin.model, run.pin.workers(), _row_sql(run, pairs)
-    matrix, k = model.matrix(run.con.sql(row).to_arrow_table()), k_of(model, run.given.get("k"))
+    typed = run.con.sql(row).to_arrow_table()
+    matrix, k = model.matrix(typed), k_of(model, run.given.get("k"))
+    own = _own_values(model, typed, matrix)
     (found,) = explanation.explain(model, matrix, model.ks(k), workers).to_pylist()
     if found is None:
         cause = "a missing number" + ", or is a zero vector" * (model.options.metric == "cosine")
@@ -121,7 +145,7 @@ def explain(
     label, prediction, voters = plain(model.options.label), found["prediction"], counted(found["voter_count"], "voter")
     if model.options.task == "regress":
         print(f"{label}: {amount(float(prediction))}, the {model.options.average} of {voters} (k = {k}).")
-        _show_voters(model, matrix, found)
+        _show_voters(model, own, found, k)
         changes = [
             (
                 name,
@@ -136,7 +160,7 @@ def explain(
     total = sum(votes.values()) or 1
     won = percent(votes.get(prediction, 0) / total)
     print(f"{label}: {plain(prediction)}, with {won} of the vote of {voters} (k = {k}).")
-    _show_voters(model, matrix, found)
+    _show_voters(model, own, found, k)
     drawing.table([("tally", "votes", "share"), *((one, amount(n), percent(n / total)) for one, n in votes.items())])
     shares = [
         (name, "n/a" if new is None else new, percent(share), "changes" * (new not in (None, prediction)))

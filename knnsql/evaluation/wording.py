@@ -73,11 +73,21 @@ def against_baseline(trial: Trial, found: Verdicts, scores: Mapping[str, float |
     ranks = f" It does rank the rows (AUC {auc:.2f}), so a threshold may still serve." * (auc >= 0.7)
     if own >= baseline:
         return False, f"The model is no better than {guess}.{ranks}"
+    chance = " On this many rows, that could be chance."
     if not trial.has_classes:
-        return True, f"The model's typical miss is {percent(1 - (own / baseline) ** 0.5)} smaller than that of {guess}."
+        # A paired test of the squared errors, at two standard errors. They are relative so that none overflows.
+        misses = (
+            (found.actual - answer) ** 2 / baseline for answer in (trial.model.examples.values.mean(), found.predicted)
+        )
+        gain, rows = 1 - own / baseline, found.weight.sum()
+        variance = np.average((np.subtract(*misses) - gain) ** 2, weights=found.weight)
+        clear, smaller = bool(gain**2 * (rows - 1) > 4 * variance), percent(1 - (own / baseline) ** 0.5)
+        return clear, f"The model's typical miss is {smaller} smaller than that of {guess}.{chance * (not clear)}"
     # McNemar's test, at two standard errors: only the rows where just one of the two is right count.
     commonest = np.bincount(trial.model.examples.codes).argmax()
     decisive = found.weight[(found.predicted == found.actual) != (found.actual == commonest)].sum()
     clear = bool((baseline - own) * found.weight.sum() > 2 * decisive**0.5)
-    doubt = "" if clear else f" On this many rows, that could be chance.{ranks}"
+    doubt = "" if clear else chance + ranks
+    if clear and auc and trial.model.options.objective == "auc":
+        doubt = f" Its objective is to rank the rows, and there its AUC is {auc:.2f}, against 0.5."
     return clear, f"The model makes {percent(1 - own / baseline)} fewer mistakes than {guess}.{doubt}"

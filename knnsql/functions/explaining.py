@@ -23,5 +23,7 @@ def _result_type(pin: Pin) -> str:
     return _type(prediction, label_type(pin), id_type(pin), f"STRUCT({features})")
 
 
-add_scalar("explain", _type("VARCHAR", "VARCHAR", "VARCHAR", "JSON"), explanation.explain)
+# A UDF has one type for every model, and DuckDB casts its result to that. So a struct of any features passes as a
+# VARIANT, and the struct of parts becomes a map.
+add_scalar("explain", _type("VARCHAR", "VARCHAR", "VARCHAR", "VARIANT"), explanation.explain)
 RESULT_TYPES["explain"] = _result_type

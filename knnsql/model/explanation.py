@@ -1,7 +1,6 @@
 """Why a row got its answer: the tally, and the nearest voters with their raw values and each feature's part."""
 
-import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -108,25 +107,35 @@ def raw_type(feature: Feature, sql_type: str) -> str:
     return kind + "[]" * bool(feature.length)
 
 
-def raw_values(model: Model, matrix: np.ndarray) -> list[dict[str, Any]]:
-    """Rows of a matrix as their features' values, with dates as text."""
+def _categories(codes: Iterable[str | None], values: np.ndarray) -> pa.Array:
+    """Codes as their text. A missing category is NULL, and so is an unseen one."""
+    known, coded = [*codes, None], from_numpy(values.astype(np.int32)).dictionary_encode()
+    texts = [known[code] for code in view(coded.dictionary).tolist()]
+    places, present = view(coded.indices), np.array([text is not None for text in texts], bool)
+    return from_texts([text or "" for text in texts]).take(from_numpy(places, present[places]))
+
+
+def raw_values(model: Model, matrix: np.ndarray) -> pa.Array:
+    """Rows of a matrix as a struct of their features' values, each of its `raw_type`."""
     columns, encoding = [], model.encoding
     for feature, place, codes in zip(encoding.features, encoding.places, encoding.codes, strict=True):
-        kind, present = raw_type(feature, model.types[feature.name]).rstrip("[]"), np.isfinite(matrix[:, place])
-        values = np.where(present, matrix[:, place], 0)
+        kind, values = raw_type(feature, model.types[feature.name]).rstrip("[]"), matrix[:, place].ravel()
+        present = np.isfinite(values)
+        values = np.where(present, values, 0).astype(np.float64, copy=False)
         if kind == "VARCHAR":
-            values = np.array([*codes, None], object)[values.astype(np.intp)]
-        elif kind == "DOUBLE":
-            values = values / (DAY if feature.kind == "date" else 1)
+            column = _categories(codes, values)
+        elif kind == "DATE":
+            column = from_numpy((values // DAY).astype(np.int32), present).view(pa.date32())
+        elif kind == "TIMESTAMP":
+            column = from_numpy(values.astype(np.int64), present).view(pa.timestamp("us"))
         else:
-            values = np.datetime_as_string(values.astype("M8[us]"), "D" if kind == "DATE" else "auto")
-        values = np.where(present, values.astype(object), None)  # type: ignore[call-overload]
-        columns.append((values if feature.length else values[:, 0]).tolist())
-    return [dict(zip(model.definition.feature_names, row, strict=True)) for row in zip(*columns, strict=True)]
+            column = from_numpy(values / DAY if feature.kind == "date" else values, present)
+        columns.append(lists(np.arange(len(matrix) + 1) * feature.length, column) if feature.length else column)
+    return pa.StructArray.from_arrays(columns, model.definition.feature_names)
 
 
 def explain(model: Model, matrix: np.ndarray, ks: np.ndarray, workers: Workers) -> pa.Array:
-    """A struct of `prediction`, `votes`, `voter_count` and `voters`. A voter's `features` are JSON."""
+    """A struct of `prediction`, `votes`, `voter_count` and `voters`. A voter's `features` and `parts` are structs."""
     voted = model.predictor.answer(matrix, ks, "tied", lambda *block: _voted(model, *block), _VOTED, workers)
     prediction, votes, count, listed = voted.flatten()
     answered = flags(voted.is_valid())
@@ -143,18 +152,14 @@ def explain(model: Model, matrix: np.ndarray, ks: np.ndarray, workers: Workers) 
             lambda at: _parts(model, matrix[query[at : at + step]], model.examples.matrix[rows[at : at + step]]),
             range(0, len(rows), step),
         )
-        keys = from_texts(names).take(from_numpy(np.tile(np.arange(len(names)), len(rows))))
-        offsets = from_numpy(np.arange(len(rows) + 1, dtype=np.int32) * len(names))
-        parts = pa.MapArray.from_arrays(offsets, keys, from_numpy(np.concatenate(shares).ravel()))
-    distinct, place = np.unique(rows, return_inverse=True)
-    features = from_texts([json.dumps(values) for values in raw_values(model, model.examples.matrix[distinct])])
+        parts = pa.StructArray.from_arrays([from_numpy(part) for part in np.concatenate(shares).T], names)
     voters = struct(
         rank=rank,
         id=model.ids_of(rows).cast(TEXT),
         label=model.examples.label.take(example).cast(TEXT),
         distance=distance,
         vote=vote,
-        features=features.take(from_numpy(place)),
+        features=raw_values(model, model.examples.matrix[rows]),
         parts=parts,
     )
     columns = [prediction, votes, count, lists(np.concatenate([[0], np.cumsum(sizes)]), voters)]
