@@ -317,3 +317,11 @@ def test_bad_input_is_named(bank, call, words):
 def test_cover_and_hart_bound_is_inverted(best, classes):
     nearest = best * (2 - best * classes / (classes - 1))
     assert figures.best_possible_error(nearest, classes) == approx((best, nearest))
+
+
+def test_a_view_is_judged_in_the_callers_time_zone(con):
+    con.execute("""SET TimeZone = 'UTC';
+        CREATE VIEW ex AS SELECT i AS x, hour(to_timestamp(i))::TEXT AS y FROM range(4) r(i)""")
+    con.execute("CALL knn_fit('m', 'ex', label := 'y', k := 1)").fetchall()
+    con.execute("SET TimeZone = 'Asia/Tokyo'")
+    assert con.execute("FROM knn_confusion()").fetchall() == [("9", "9", 4)]
