@@ -170,9 +170,13 @@ class Session:
         """Give the side cursor the connection's SHARED_SETTINGS."""
         settings = dict(zip(SHARED_SETTINGS, values, strict=True))
         with self.lock:
-            changes = [f"SET SESSION {n} = {literal(v)}" for n, v in settings.items() if v != self.settings.get(n)]
-            if changes:
-                self.side.execute(";".join(changes + [_NO_VARIABLES] * (not self.settings)))
+            if settings != self.settings:
+                # Only what differs is set, since a locked configuration refuses even the value that it has.
+                [own] = self.side.execute("SELECT " + ", ".join(f"current_setting('{n}')" for n in settings)).fetchall()
+                pairs = zip(settings.items(), own, strict=True)
+                changes = [f"SET SESSION {n} = {literal(v)}" for (n, v), held in pairs if v != held]
+                for statement in changes + [_NO_VARIABLES] * (not self.settings):
+                    self.side.execute(statement)
                 self.settings = settings
 
     def workers(self) -> Workers:
