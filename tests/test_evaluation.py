@@ -1,5 +1,6 @@
 """knn_evaluate, knn_confusion and knn_thresholds, against a literal loop and scikit-learn's metrics."""
 
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -14,7 +15,10 @@ from sklearn.preprocessing import StandardScaler
 from small import fitted, refused
 
 import knnsql
-from knnsql.evaluation import figures, leaving, splits
+from knnsql.evaluation import figures, leaving, scores, splits
+from knnsql.evaluation.trials import Method, Trial
+from knnsql.functions import api
+from knnsql.search.workers import Workers
 
 
 def store(con, name, x, y, **more):
@@ -114,8 +118,7 @@ def test_leave_one_out_of_classes_is_a_literal_loop(con, ties, twins, grouping, 
         arguments = "" if groups is None else "group_by := 'G'"
         assert confused(con, arguments) == Counter(zip(y, predicted, strict=True))
         proba = np.array([[shares.get(label, 0) for label in range(3)] for _, shares in answers])
-        expected = class_metrics(y, predicted, proba, [0, 1, 2])
-        del expected["auc"]  # the loop rounds equal probabilities differently, which reorders them
+        expected = class_metrics(y, predicted, proba.round(11), [0, 1, 2])
         assert_has(evaluated(con, arguments), expected | {"rows": 48, "unscored": 0})
 
 
@@ -188,6 +191,72 @@ def test_each_training_part_is_scaled_by_itself(con, arguments):
     assert_has(found, value_metrics(y[np.concatenate(parts)], np.concatenate(predicted)))
     assert found["rows"] == (90 if "kfold" in arguments else 27)
     assert found == evaluated(con, arguments) != evaluated(con, arguments.replace("3", "4"))
+
+
+@pytest.mark.parametrize("arguments", ["folds := 3", "train_fraction := 0.5"])
+def test_class_weights_and_baselines_come_from_each_training_part(con, arguments):
+    rng = np.random.default_rng(3)
+    groups = np.arange(60) // 10
+    x, y = rng.normal(size=(60, 2)), (np.arange(60) % 10 < np.array([1, 2, 4, 6, 7, 10])[groups]).astype(int)
+    fit(con, x, y, groups, class_weights="balanced", scale="none")
+    parts = splits.folds(y, groups, 3, 0) if "folds" in arguments else [splits.holdout(y, groups, 0.5, 0)]
+    proba, guessed = [], []
+    for part in parts:
+        known = np.delete(y, part)
+        votes = KNeighborsClassifier(5).fit(np.delete(x, part, 0), known).predict_proba(x[part]) / np.bincount(known)
+        proba += list(votes[:, 1] / votes.sum(axis=1))
+        guessed += [np.bincount(known).argmax()] * len(part)
+    y = y[np.concatenate(parts)]
+    expected = {"brier": metrics.brier_score_loss(y, proba), "baseline_error": np.mean(y != guessed)}
+    assert_has(evaluated(con, arguments + ", group_by := 'g'"), expected)
+
+
+def test_a_baseline_never_sees_the_labels_that_are_held_out(con):
+    fitted(con, "x, g, y", "(1, 0, 0.5), (2, 0, 0.5), (3, 1, 10.5), (4, 1, 10.5)", "features := ['x'], id := 'g'")
+    assert evaluated(con, "folds := 2, group_by := 'g'")["baseline_mse"] == 100
+    trial = Trial(api.snapshot(con), Workers(), Method("holdout"), groups=np.array([0, 0, 1, 1]))
+    assert str(trial).startswith("a holdout of 30% of the groups")
+
+
+@pytest.mark.parametrize("rare", [0, 1])
+def test_groups_are_stratified_whichever_class_sorts_first(rare):
+    y, groups = np.where(np.arange(300) < 15, rare, 1 - rare), np.arange(300) // 3
+    for seed in range(3):
+        assert [(y[part] == rare).sum() for part in splits.folds(y, groups, 5, seed)] == [3] * 5
+
+
+@pytest.mark.parametrize("arguments", ["", "folds := 3"])
+def test_auc_is_the_same_when_probabilities_are_not_held(con, arguments, monkeypatch):
+    x, rng = points(twins=True)
+    fit(con, x, rng.integers(4, size=48), class_weights="balanced")
+    query = f"SELECT score FROM knn_tune(max_k := 3, objective := 'auc'{arguments and ', ' + arguments})"
+    held, tuned = evaluated(con, arguments), np.array(con.execute(query).fetchall())
+    monkeypatch.setattr(scores, "SPARE", -5)
+    assert evaluated(con, arguments) == approx(held)
+    assert np.array(con.execute(query).fetchall()) == approx(tuned)
+
+
+@pytest.mark.parametrize("call", ["knn_confusion()", "knn_evaluate()", "knn_thresholds(positive := 'c1')"])
+def test_memory_does_not_grow_with_rows_times_labels(con, call):
+    con.execute("SET threads = 1")
+    peaks = []
+    for rows in 2000, 4000:
+        con.execute(f"CREATE OR REPLACE TABLE ex AS SELECT i % 2 AS x, 'c' || (i // 2) AS y FROM range({rows}) t(i)")
+        knnsql.fit(con, "m", "ex", label="y", replace=True)
+        con.execute("FROM knn_confusion()").fetchall()
+        tracemalloc.start()
+        con.execute(f"FROM {call}").fetchall()
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+def test_an_unscored_row_adds_no_class(con):
+    fitted(con, "x, y", "(1, 'a'), (2, 'a'), (3, 'b'), (9, 'b')", k=3)
+    con.execute("CREATE TABLE t AS FROM (VALUES (NULL, 'new'), (1, 'a')) v(x, y)")
+    assert_has(evaluated(con, "test := 't'"), {"brier": 1 / 9, "unscored": 1})
+    con.execute("INSERT INTO t VALUES (1, 'newer')")
+    assert confused(con, "test := 't'") == {("a", "a"): 1, ("newer", "a"): 1}
 
 
 def test_splits_are_stratified_and_keep_groups_whole():

@@ -65,6 +65,21 @@ def test_a_gain_of_a_few_rows_is_said_to_be_doubtful(con, rare, doubtful):
     assert "100.0% fewer mistakes" in text and ("could be chance" in text) == doubtful
 
 
+def test_a_rare_class_gets_thresholds_on_its_own_scale(con):
+    con.execute("CREATE TABLE ex AS SELECT i * i AS x, i % 50 = 0 AS y FROM range(400) t(i)")
+    knnsql.fit(con, "m", "ex", label="y", weights="distance", class_weights={True: 0.05})
+    text = report(con, k=60)
+    assert re.search(r'(?s)<table id="thresholds">.*?</table>', text)[0].count("<tr>") > 4
+    assert re.search(r'(?s)<figure id="trade-off".*?</figure>', text)[0].count(">100%<") == 1
+
+
+def test_the_bound_counts_one_of_many_twins_and_the_page_warns_of_flattery(con):
+    con.execute("CREATE TABLE ex AS SELECT i % 2 AS x, (i % 2 = 0) != (i % 10 < 2) AS y FROM range(1000) t(i)")
+    knnsql.fit(con, "m", "ex", label="y")
+    # The best error is 20%, and a random twin is wrong 2 * 400 * 100 / (500 * 499) of the time.
+    assert "20.1% to 32.1%" in (text := report(con)) and "flatter" in text
+
+
 def test_labels_and_names_stay_text(con):
     rows = ", ".join(f"({i}, '<u>{i % 2}', '{'<b>x</b>' if i < 3 else '_$a^$ {{ 日本 }}'}')" for i in range(8))
     fitted(con, '"<i>a</i>", "</svg><script>", y', rows)

@@ -152,3 +152,10 @@ def test_significance_learns_nothing_from_noise(con):
     rng = np.random.default_rng(0)
     store(con, "ex", rng.normal(size=(200, 3)), rng.integers(2, size=200))
     assert knnsql.fit(con, "m", "ex", label="y", significance="auto")["significance"] == {"x0": 1, "x1": 1, "x2": 1}
+
+
+@pytest.mark.parametrize("seed", [100, 101, 102])
+def test_many_noise_features_do_not_flatter_the_error(con, seed):
+    rng = np.random.default_rng(seed)
+    fit(con, rng.normal(size=(30, 100)).T, rng.integers(2, size=100), significance="auto", k="auto")
+    assert evaluated(con)["error"] > 0.35

@@ -14,6 +14,7 @@ from knnsql.cli import drawing, flags
 from knnsql.cli.common import Job, command, log
 from knnsql.cli.printing import counted, plain
 from knnsql.errors import Error
+from knnsql.evaluation import DEFAULT_MAX_K
 from knnsql.store.quoting import literal
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ def evaluate(job: Job, **given: Any) -> None:
     with run.trial("Evaluating") as trial:
         k = k_of(trial.model, run.given.get("k"))
         found = scores.verdicts(trial, k)
-        rows = figures.evaluate(trial, found)
+        rows = figures.evaluate(trial, found, k)
     if run.shown_as_rows("evaluate", rows):
         return
     overall, name = wording.overall(rows), plain(trial.model.definition.name)
@@ -118,7 +119,7 @@ def evaluate(job: Job, **given: Any) -> None:
 @_with_trial_flags
 def tune(
     job: Job,
-    max_k: Annotated[int, typer.Option(metavar="K", help="The largest k to try.")] = 50,
+    max_k: Annotated[int, typer.Option(metavar="K", help="The largest k to try.")] = DEFAULT_MAX_K,
     apply: Annotated[bool, typer.Option("--apply", help="Store the best k and weights in the model.")] = False,
     **given: Any,
 ) -> None:

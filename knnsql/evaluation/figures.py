@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from knnsql.errors import Error
-from knnsql.evaluation.scores import Verdicts, score
+from knnsql.evaluation.scores import Verdicts, auc, levels_of, score
 from knnsql.evaluation.trials import Trial
-from knnsql.search.neighbours import TIE
 
 
 class Figure(NamedTuple):
@@ -43,15 +42,14 @@ def need_classes(trial: Trial, what: str) -> None:
         )
 
 
-def evaluate(trial: Trial, found: Verdicts) -> list[Figure]:
+def evaluate(trial: Trial, found: Verdicts, k: int) -> list[Figure]:
     rows, baseline = round(found.weight.sum()), guessing(trial, found)
     if trial.has_classes:
         classes = len(trial.classes)
         error = score("error", found, classes)
         scores = {"error": error, "accuracy": 1 - error, "baseline_error": baseline["error"]}
-        scores |= {
-            objective: defined(score(objective, found, classes)) for objective in ("balanced_error", "brier", "auc")
-        }
+        scores |= {objective: defined(score(objective, found, classes)) for objective in ("balanced_error", "brier")}
+        scores["auc"] = defined(auc(trial, found, k))
     else:
         scores = _of_values(found) | {"baseline_mse": baseline["mse"]}
     overall = {"rows": rows, "unscored": trial.unscored(rows), **scores}
@@ -59,23 +57,26 @@ def evaluate(trial: Trial, found: Verdicts) -> list[Figure]:
     return figures + (_by_class(trial.classes, found) if trial.has_classes else [])
 
 
+def guesses(trial: Trial, found: Verdicts) -> Verdicts:
+    """The same rows, answered with their training part's mean, or its commonest class and its classes' shares."""
+    predicted, squares = np.empty_like(found.predicted), np.empty(len(found.rows))
+    for own, known in trial.training_outcomes(found.rows):
+        if trial.has_classes:
+            shares = np.bincount(known, minlength=len(trial.classes)) / len(known)
+            predicted[own], squares[own] = shares.argmax(), 1 + shares @ shares - 2 * shares[found.actual[own]]
+        else:
+            predicted[own] = known.mean()
+    return found._replace(predicted=predicted, squares=squares)
+
+
 def guessing(trial: Trial, found: Verdicts) -> dict[str, float | None]:
-    """The scores of always answering with the examples' mean, or with their commonest class and the classes' shares."""
-    examples = trial.model.examples
+    """The scores of the guesses."""
+    guessed = guesses(trial, found)
     if not trial.has_classes:
-        return _of_values(found._replace(predicted=np.array(examples.values.mean())))
-    classes = len(trial.classes)
-    guess = np.bincount(examples.codes, minlength=classes) / len(examples)
-    actual = np.bincount(found.actual, found.weight, classes)
-    wrong, present = np.arange(classes) != guess.argmax(), actual > 0
-    error = float(actual[wrong].sum() / actual.sum())
-    return {
-        "error": error,
-        "accuracy": 1 - error,
-        "balanced_error": float(wrong[present].mean()),
-        "brier": float(1 + guess @ guess - 2 * guess @ actual / actual.sum()) / (2 if classes <= 2 else 1),
-        "auc": 0.5 if present.sum() > 1 else None,
-    }
+        return _of_values(guessed)
+    error, balanced, brier = (score(name, guessed, len(trial.classes)) for name in ("error", "balanced_error", "brier"))
+    area = 0.5 if np.ptp(found.actual) else None
+    return {"error": error, "accuracy": 1 - error, "balanced_error": balanced, "brier": brier, "auc": area}
 
 
 def _of_values(found: Verdicts) -> dict[str, float | None]:
@@ -128,10 +129,7 @@ def positive_class(trial: Trial, positive: object) -> int:
 
 def thresholds(found: Verdicts, positive: int) -> list[Threshold]:
     """What follows from flagging the rows whose probability is at least each one that occurs, lowest first."""
-    probability = found.probability_of(positive)
-    levels = np.unique(probability)
-    levels = levels[np.concatenate([[True], levels[1:] > levels[:-1] * (1 + TIE)])]
-    level = np.searchsorted(levels, probability, "right") - 1
+    levels, level = levels_of(found.probability_of(positive))
     hits, alarms = (
         np.bincount(level, found.weight * side)[::-1].cumsum()[::-1]
         for side in (found.actual == positive, found.actual != positive)

@@ -1,55 +1,97 @@
 """From votes to scores, as scikit-learn defines them. Probabilities stay sparse: only classes with votes are held."""
 
+import threading
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from knnsql.errors import Error
 from knnsql.evaluation.leaving import Block
 from knnsql.evaluation.trials import Trial
-from knnsql.model.ballots import Voters
-from knnsql.model.options import OBJECTIVES, Options, one_of
-from knnsql.model.vote import Tally
+from knnsql.model import vote
+from knnsql.model.options import OBJECTIVES, WEIGHTS, Options, one_of
+from knnsql.search.neighbours import TIE
+
+# Ties can give a row votes for any number of classes. Past k and this many more a row, a block holds none of them.
+SPARE = 32
+# Which probabilities to hold, besides those of one class: each row's of its actual class, or all of them.
+OWN, ALL = -1, -2
+
+
+def _tally(block: Block, k: int, weights: str | None) -> vote.Tally:
+    predictor, ks = block.predictor, np.array([k])
+    rules = predictor.rules._replace(power=WEIGHTS.index(weights or predictor.options.weights))
+    if predictor.options.task == "classify":
+        return vote.classify(block.voters, ks, rules, predictor.class_weights)
+    return vote.regress(block.voters, ks, rules)
 
 
 class Verdicts(NamedTuple):
-    """For each judged row, and for each probability above 0 that one of them got."""
+    """For each judged row, and for each probability above 0 that is held. What was not asked for is empty."""
 
+    rows: np.ndarray
     actual: np.ndarray
     predicted: np.ndarray
     weight: np.ndarray  # the rows that it stands for, times any class weight
-    sizes: np.ndarray  # how many of the probabilities are its own
+    own: np.ndarray  # the probability of its actual class
+    squares: np.ndarray  # the squared errors of its probabilities, summed over the classes
+    sizes: np.ndarray  # how many of the held probabilities are its
     code: np.ndarray
     probability: np.ndarray
 
     @classmethod
-    def of(cls, actual: np.ndarray, weight: np.ndarray, voters: Voters, tally: Tally, sparse: bool) -> "Verdicts":
-        if not sparse:
-            return cls(actual, tally.prediction, weight, *np.empty((3, 0)))
+    def of(
+        cls, block: Block, outcome: np.ndarray, k: int, hold: int | None = None, weights: str | None = None
+    ) -> "Verdicts":
+        """A block's vote at one k. `hold` is a class, OWN or ALL; with None there are only predictions."""
+        voters, actual, tally, none = (
+            block.voters,
+            outcome[block.rows],
+            _tally(block, k, weights),
+            np.empty(0, np.int32),
+        )
+        found = cls(block.rows, actual, tally.prediction, block.times, none, none, none, none, none)
+        if hold is None or block.predictor.options.task != "classify":
+            return found
         voted = np.flatnonzero(tally.parts > 0)
-        sizes = np.diff(np.searchsorted(voted, voters.offsets))
-        return cls(actual, tally.prediction, weight, sizes, voters.outcome[voted], tally.parts[voted])
+        starts = np.searchsorted(voted, voters.offsets)
+        sizes, code, probability = np.diff(starts), voters.outcome[voted], tally.parts[voted]
+        right = code == np.repeat(actual, sizes)
+        own = np.add.reduceat(probability * right, starts[:-1])
+        found = found._replace(own=own, squares=np.add.reduceat((probability - right) ** 2, starts[:-1]) + (own == 0))
+        if hold >= 0:
+            kept = np.flatnonzero(code == hold)
+            sizes, code, probability = np.diff(np.searchsorted(kept, starts)), code[kept], probability[kept]
+        elif hold == OWN or len(voted) > len(actual) * (k + SPARE):
+            return found
+        return found._replace(sizes=sizes, code=code, probability=probability)
 
     @classmethod
     def joined(cls, blocks: Iterable["Verdicts"]) -> "Verdicts":
         return cls(*map(np.concatenate, zip(*blocks, strict=True)))
 
-    def probability_of(self, code: Any) -> np.ndarray:
-        """Each row's probability of one class, or of the class given for that row."""
-        row = np.repeat(np.arange(len(self.actual)), self.sizes)
-        return np.bincount(row, self.probability * (self.code == (code[row] if np.ndim(code) else code)))
+    @property
+    def is_whole(self) -> bool:
+        """Whether every block held its probabilities."""
+        return len(self.sizes) == len(self.rows)
+
+    def probability_of(self, code: int) -> np.ndarray:
+        """Each row's probability of one class."""
+        row = np.repeat(np.arange(len(self.rows)), self.sizes)
+        return np.bincount(row, self.probability * (self.code == code), len(self.rows))
 
 
-def verdicts(trial: Trial, k: int) -> Verdicts:
+def verdicts(trial: Trial, k: int, hold: int | None = ALL) -> Verdicts:
     """Every judged row at one k, each counting once."""
-    task, ks = trial.model.options.task, np.array([k])
+    return Verdicts.joined(trial.run(k, lambda block: Verdicts.of(block, trial.outcome, k, hold)))
 
-    def judge(block: Block) -> Verdicts:
-        tally = block.predictor.tally(task, block.voters, ks)
-        return Verdicts.of(trial.outcome[block.rows], block.times, block.voters, tally, trial.has_classes)
 
-    return Verdicts.joined(trial.run(k, judge))
+def levels_of(probability: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The probabilities that differ by more than rounding, lowest first, and each one's place among them."""
+    levels = np.unique(probability)
+    levels = levels[np.diff(levels, prepend=-1) > levels * TIE]
+    return levels, np.searchsorted(levels, probability, "right") - 1
 
 
 def objective_of(options: Options, given: object = None) -> str:
@@ -73,9 +115,7 @@ def losses(objective: str, found: Verdicts, classes: int) -> np.ndarray:
         return np.abs(found.predicted - found.actual)
     if objective != "brier":
         return found.predicted != found.actual
-    gaps = found.probability - (found.code == np.repeat(found.actual, found.sizes))
-    squares = np.add.reduceat(gaps * gaps, np.cumsum(found.sizes) - found.sizes)
-    return (squares + (found.probability_of(found.actual) == 0)) / (2 if classes <= 2 else 1)
+    return found.squares / (2 if classes <= 2 else 1)
 
 
 def sums(objective: str, found: Verdicts, classes: int) -> np.ndarray:
@@ -92,15 +132,20 @@ def mean_of(summed: np.ndarray) -> float:
     return float((lost / weight).mean())
 
 
-def auc(found: Verdicts, classes: int) -> float:
+def auc(trial: Trial, found: Verdicts, k: int, weights: str | None = None) -> float:
     """The chance that a row of a class outranks one of another; past two classes, the mean over each against the rest.
 
     It is NaN when the rows are all of one class.
     """
+    classes = len(trial.classes)
     sizes = np.bincount(found.actual, found.weight, classes)
     present = np.flatnonzero(sizes)
     if len(present) < 2:
         return np.nan
+    if not found.is_whole:
+        return 1 - float(
+            (_outranked(trial, found, k, weights)[present] / (sizes * (sizes.sum() - sizes))[present]).mean()
+        )
     present = present[1:] if classes == 2 else present
     order = np.flatnonzero(found.code == 1) if classes == 2 else np.argsort(found.code, kind="stable")
     row = np.repeat(np.arange(len(found.actual)), found.sizes)[order]
@@ -113,14 +158,44 @@ def auc(found: Verdicts, classes: int) -> float:
             found.weight[row[own]],
             found.actual[row[own]] == code,
         )
-        levels = np.unique(probability)
-        level = np.searchsorted(levels, probability) + 1
-        hits, others = (np.bincount(level, weight * side, len(levels) + 1).astype(float) for side in (right, ~right))
+        levels, level = levels_of(probability)
+        hits, others = (
+            np.bincount(level + 1, weight * side, len(levels) + 1).astype(float) for side in (right, ~right)
+        )
         rest = sizes.sum() - sizes[code]
         hits[0], others[0] = sizes[code] - hits.sum(), rest - others.sum()  # the rows with no vote for the class
         areas.append((hits * (np.cumsum(others) - others / 2)).sum() / (sizes[code] * rest))
     return float(np.mean(areas))
 
 
+def _outranked(trial: Trial, found: Verdicts, k: int, weights: str | None) -> np.ndarray:
+    """For each class, the weight of the pairs in which a row of another class outranks one of its own. A tie is half.
+
+    A second search sets each block's probabilities against the rows' own, so that none has to be held.
+    """
+    classes = len(trial.classes)
+    keys = found.actual + 1j * found.own  # complex numbers sort by class, and then by probability
+    order = np.argsort(keys)
+    keys, below = keys[order], np.concatenate([[0], np.cumsum(found.weight[order])])
+    sizes, unvoted = (np.bincount(found.actual, found.weight * some, classes) for some in (1, found.own == 0))
+    # Every row of another class ties with the unvoted rows. One with votes for the class does better than that.
+    pairs, floor = (sizes.sum() - sizes) * unvoted / 2, np.cumsum(sizes) - sizes + unvoted / 2
+    weight, lock = np.zeros(len(trial.outcome)), threading.Lock()
+    weight[found.rows] = found.weight
+
+    def count(block: Block) -> None:
+        parts = _tally(block, k, weights).parts
+        row, code = np.repeat(block.rows, np.diff(block.voters.offsets)), block.voters.outcome
+        at = np.flatnonzero((parts > 0) & (code != trial.outcome[row]))
+        low, high = (below[np.searchsorted(keys, code[at] + 1j * parts[at] * end)] for end in (1 - TIE, 1 + TIE))
+        more = np.bincount(code[at], weight[row[at]] * ((low + high) / 2 - floor[code[at]]), classes)
+        with lock:
+            pairs[:] += more
+
+    trial.portion(0).run(k, count)
+    return pairs
+
+
 def score(objective: str, found: Verdicts, classes: int) -> float:
-    return auc(found, classes) if objective == "auc" else mean_of(sums(objective, found, classes))
+    """Any objective but AUC."""
+    return mean_of(sums(objective, found, classes))

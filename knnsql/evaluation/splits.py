@@ -23,7 +23,17 @@ def _units(outcome: np.ndarray, groups: np.ndarray | None, seed: int) -> tuple[n
     """What is dealt out, a row or a group: each row's unit, and the units in order of outcome."""
     if groups is None:
         return np.arange(len(outcome)), _shuffled_by_outcome(outcome, seed)
-    return groups, _shuffled_by_outcome(np.bincount(groups, outcome) / np.bincount(groups), seed)
+    return groups, _shuffled_by_outcome(_typical(outcome, groups), seed)
+
+
+def _typical(outcome: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Each group's mean value, or its commonest class. A draw goes to the class that is rarer among all rows."""
+    if outcome.dtype.kind == "f":
+        return np.bincount(groups, outcome) / np.bincount(groups)
+    sizes = np.bincount(outcome)
+    pairs, counts = np.unique(groups.astype(np.int64) * len(sizes) + outcome, return_counts=True)
+    group, code = np.divmod(pairs, len(sizes))
+    return code[np.lexsort((sizes[code], -counts, group))][np.diff(group, prepend=-1) > 0]
 
 
 def _too_few(count: int, groups: np.ndarray | None) -> str:

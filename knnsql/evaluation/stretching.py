@@ -24,7 +24,7 @@ MOST_EXAMPLES, MOST_VALUES, MOST_JUDGED = 25_000, 1_000_000, 4_000
 ROUNDS = ((1024, 16, 1 / 16, 4), (4, 1 / 4), (4, 1 / 4), (2, 1 / 2))
 # No new round begins after this many tries.
 MOST_TRIES = 400
-# The standard errors that a step must gain.
+# The fewest standard errors that a step must gain. The luckiest of n tries gains about sqrt(2 log n) by chance.
 EVIDENCE = 2.0
 # The share of the loss that may be given up in all, to switch off features that have fallen far behind.
 TOLERANCE = 0.03
@@ -45,11 +45,12 @@ class _Search:
             self.weight = self.times * self.examples.class_weights(option)[self.outcome[self.rows]]
         self.tried: set[bytes] = set()
         self.stretch = np.ones(len(model.definition.features))
+        self.evidence = max(EVIDENCE, np.sqrt(2 * np.log(len(self.stretch) * sum(map(len, ROUNDS)))))
         self.losses = self._losses(self.stretch)
 
     def _losses(self, stretch: np.ndarray) -> np.ndarray:
         """Each judged row's weighted loss. They are infinite if cosine would lose examples as zero vectors."""
-        model, ks = self.model, np.array([self.k])
+        model = self.model
         options = replace(model.options, significance=dict(zip(model.definition.feature_names, stretch, strict=True)))
         predictor = Predictor(model.encoding, options, self.examples, model.metric, self.workers)
         lost = np.full(len(self.outcome), np.inf)
@@ -57,8 +58,7 @@ class _Search:
             return lost[self.rows]
 
         def judge(block: Block) -> None:
-            tally = predictor.tally(options.task, block.voters, ks)
-            found = Verdicts.of(self.outcome[block.rows], block.times, block.voters, tally, self.classes)
+            found = Verdicts.of(block, self.outcome, self.k, scores.OWN)
             lost[block.rows] = scores.losses(self.guide, found, 0)
 
         leaving = Leaving(predictor)
@@ -77,7 +77,7 @@ class _Search:
             unit = max(self.losses.mean(), losses.mean()) or 1
             gains = (self.losses - losses) / unit
             error = gains.std() / len(gains) ** 0.5
-            if gains.mean() <= (-max(error, TOLERANCE / len(stretch)) if simpler else EVIDENCE * error + TIE):
+            if gains.mean() <= (-max(error, TOLERANCE / len(stretch)) if simpler else self.evidence * error + TIE):
                 return False
         self.stretch, self.losses = stretch, losses
         return True

@@ -1,6 +1,6 @@
 """A trial says which rows are judged, and by which examples: leave-one-out, holdout, k-fold or a test source."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -93,7 +93,15 @@ class Test(NamedTuple):
                 f"The test source has the labels {listed(unseen)}, but the model's classes are {listed(texts)}. "
                 f"Write {model.options.label!r} the same way in both."
             )
-        return cls(matrix, np.array(codes, np.int32)[view(encoded.indices)], unseen)
+        outcome = np.array(codes, np.int32)[view(encoded.indices)]
+        if unseen and (complete := model.predictor.queries(matrix)[1]) is not None:
+            # A class that only unscored rows have must not count as one.
+            answered = np.full_like(outcome, -1)
+            answered[complete] = outcome[complete]
+            outcome, new = answered, answered >= len(texts)
+            kept, place = np.unique(outcome[new], return_inverse=True)
+            outcome[new], unseen = len(texts) + place, [unseen[code - len(texts)] for code in kept]
+        return cls(matrix, outcome, unseen)
 
 
 def _key(text: str, kind: pa.DataType) -> str | None:
@@ -133,7 +141,10 @@ class Trial:
     advance: Callable[[float], None] = lambda part: None  # told of each part of a run as it is done
 
     def __str__(self) -> str:
-        return f"{self.method}{'' if self.groups is None else f' with each {self.model.options.id!r} kept together'}"
+        if self.groups is None:
+            return str(self.method)
+        share = " of the groups" * (self.method.name == "holdout")
+        return f"{self.method}{share} with each {self.model.options.id!r} kept together"
 
     def of(self, model: Model) -> "Trial":
         """The same trial of the same examples under other options."""
@@ -168,6 +179,15 @@ class Trial:
         if method.name == "holdout":
             return [splits.holdout(outcome, self.groups, method.train_fraction, method.seed)]
         return [np.flatnonzero(outcome >= 0 if self.has_classes else ~np.isnan(outcome))]
+
+    def training_outcomes(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray | slice, np.ndarray]]:
+        """For each part, which of these judged rows are in it, and the outcomes that it was trained on."""
+        known = splits.outcomes(self.model)
+        if self.method.name in ("loo", "test"):
+            yield slice(None), known
+            return
+        for part in self._parts:
+            yield np.isin(rows, part), np.delete(known, part)
 
     def unscored(self, scored: int) -> int:
         """Rows with no label or no prediction."""

@@ -7,18 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from knnsql.errors import Error
-from knnsql.evaluation import scores
+from knnsql.evaluation import DEFAULT_MAX_K, scores
 from knnsql.evaluation.figures import defined
 from knnsql.evaluation.leaving import Block
 from knnsql.evaluation.scores import Verdicts
 from knnsql.evaluation.trials import Trial
-from knnsql.model import vote
 from knnsql.model.ballots import Voters
 from knnsql.model.explanation import ignoring
 from knnsql.model.options import WEIGHTS
 from knnsql.search.neighbours import TIE
 
-DEFAULT_MAX_K = 50
 # AUC ranks all rows together. Past this many probabilities, candidates take turns, each turn with a search.
 MOST_HELD = 1 << 25
 
@@ -67,26 +65,21 @@ def _trimmed(voters: Voters, ks: Sequence[int]) -> Iterator[Voters]:
 def scored(trial: Trial, objective: str, candidates: Sequence[tuple[int, str]]) -> list[float]:
     """The score of each k and weighting, which come in order of k."""
     classes = len(trial.classes) if trial.has_classes else 0
-    turn = max(1, MOST_HELD // (len(trial.outcome) * (2 + min(classes, candidates[-1][0]))))
+    turn = max(1, MOST_HELD // (len(trial.outcome) * (4 + min(classes, candidates[-1][0] + scores.SPARE))))
     if objective == "auc" and len(candidates) > turn:
         turns = [candidates[at : at + turn] for at in range(0, len(candidates), turn)]
         return [score for some in turns for score in scored(trial.portion(1 / len(turns)), objective, some)]
     by_class, backwards = row_weights(trial), candidates[::-1]
     totals = np.zeros((len(candidates), 2, classes if objective == "balanced_error" else 1), np.longdouble)
-    lock = threading.Lock()
+    lock, hold = threading.Lock(), {"auc": scores.ALL, "brier": scores.OWN}.get(objective)
 
     def judge(block: Block) -> list[Verdicts]:
-        actual, predictor, results = trial.outcome[block.rows], block.predictor, []
+        actual, results = trial.outcome[block.rows], []
         weight = block.times if by_class is None else block.times * by_class[actual]
         trimmed = _trimmed(block.voters, [k for k, _ in backwards])
         for (k, weights), voters, total in zip(backwards, trimmed, totals[::-1], strict=True):
             trial.workers.check()
-            ks, rules = np.array([k]), predictor.rules._replace(power=WEIGHTS.index(weights))
-            if classes:
-                tally = vote.classify(voters, ks, rules, predictor.class_weights)
-            else:
-                tally = vote.regress(voters, ks, rules)
-            found = Verdicts.of(actual, weight, voters, tally, objective in ("brier", "auc"))
+            found = Verdicts.of(block._replace(voters=voters, times=weight), trial.outcome, k, hold, weights)
             if objective == "auc":
                 results.append(found)
                 continue
@@ -98,7 +91,10 @@ def scored(trial: Trial, objective: str, candidates: Sequence[tuple[int, str]]) 
     by_candidate = zip(*trial.run(candidates[-1][0], judge), strict=True)
     if objective != "auc":
         return [scores.mean_of(total) for total in totals]
-    areas = [scores.auc(Verdicts.joined(blocks), classes) for blocks in by_candidate]
+    areas = [
+        scores.auc(trial, Verdicts.joined(blocks), *candidate)
+        for candidate, blocks in zip(candidates, by_candidate, strict=True)
+    ]
     if np.isnan(areas[0]):
         raise Error("The objective 'auc' needs rows of two classes or more, but these have one. Use 'error'.")
     return areas

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from knnsql.evaluation.figures import Figure, guessing
+from knnsql.evaluation.figures import Figure, guesses, guessing
 from knnsql.evaluation.scores import Verdicts
 from knnsql.evaluation.trials import Trial
 
@@ -73,19 +73,16 @@ def against_baseline(trial: Trial, found: Verdicts, scores: Mapping[str, float |
     ranks = f" It does rank the rows (AUC {auc:.2f}), so a threshold may still serve." * (auc >= 0.7)
     if own >= baseline:
         return False, f"The model is no better than {guess}.{ranks}"
-    chance = " On this many rows, that could be chance."
+    chance, guessed = " On this many rows, that could be chance.", guesses(trial, found).predicted
     if not trial.has_classes:
         # A paired test of the squared errors, at two standard errors. They are relative so that none overflows.
-        misses = (
-            (found.actual - answer) ** 2 / baseline for answer in (trial.model.examples.values.mean(), found.predicted)
-        )
+        misses = ((found.actual - answer) ** 2 / baseline for answer in (guessed, found.predicted))
         gain, rows = 1 - own / baseline, found.weight.sum()
         variance = np.average((np.subtract(*misses) - gain) ** 2, weights=found.weight)
         clear, smaller = bool(gain**2 * (rows - 1) > 4 * variance), percent(1 - (own / baseline) ** 0.5)
         return clear, f"The model's typical miss is {smaller} smaller than that of {guess}.{chance * (not clear)}"
     # McNemar's test, at two standard errors: only the rows where just one of the two is right count.
-    commonest = np.bincount(trial.model.examples.codes).argmax()
-    decisive = found.weight[(found.predicted == found.actual) != (found.actual == commonest)].sum()
+    decisive = found.weight[(found.predicted == found.actual) != (found.actual == guessed)].sum()
     clear = bool((baseline - own) * found.weight.sum() > 2 * decisive**0.5)
     doubt = "" if clear else chance + ranks
     if clear and auc and trial.model.options.objective == "auc":

@@ -125,22 +125,22 @@ def k_of(model: Model, given: object) -> int:
 
 
 def rows_of(function: str, trial: "Trial", given: Mapping[str, Any]) -> Sequence[tuple[Any, ...]]:
-    from knnsql.evaluation import figures, scores, tuning
+    from knnsql.evaluation import DEFAULT_MAX_K, figures, scores, tuning
 
     objective = scores.objective_of(trial.model.options, given.get("objective"))
     if function == "tune":
         max_k = given.get("max_k")
-        return tuning.tune(trial, objective, tuning.DEFAULT_MAX_K if max_k is None else whole_k("max_k", max_k))
+        return tuning.tune(trial, objective, DEFAULT_MAX_K if max_k is None else whole_k("max_k", max_k))
     k = k_of(trial.model, given.get("k"))
     if function == "importance":
         return tuning.importance(trial, objective, k)
     if function == "evaluate":
-        return figures.evaluate(trial, scores.verdicts(trial, k))
+        return figures.evaluate(trial, scores.verdicts(trial, k), k)
     figures.need_classes(trial, f"knn_{function}")
     if function == "confusion":
-        return figures.confusion(trial, scores.verdicts(trial, k))
+        return figures.confusion(trial, scores.verdicts(trial, k, hold=None))
     positive = figures.positive_class(trial, given.get("positive"))
-    return figures.thresholds(scores.verdicts(trial, k), positive)
+    return figures.thresholds(scores.verdicts(trial, k, hold=positive), positive)
 
 
 def rows_sql(pin: Pin, function: str, given: Mapping[str, Any], answer: str) -> str:

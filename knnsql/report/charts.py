@@ -101,7 +101,7 @@ def by_k(axes: Axes, candidates: Sequence[Candidate], objective: str, name: str,
 
 
 @chart
-def trade_off(axes: Axes, thresholds: Sequence[Threshold], label: str) -> None:
+def trade_off(axes: Axes, thresholds: Sequence[Threshold], label: str, end: float) -> None:
     rows = np.array([thresholds[i] for i in np.unique(np.linspace(0, len(thresholds) - 1, 400).astype(int))], float)
     for column, name, colour, dashes in (
         (3, "caught", BLUE, "-"),
@@ -109,7 +109,7 @@ def trade_off(axes: Axes, thresholds: Sequence[Threshold], label: str) -> None:
         (4, "false alarms", GREY, ":"),
     ):
         axes.step(rows[:, 0], rows[:, column], dashes, where="pre", color=colour, label=name, linewidth=1.8)
-    axes.set(xlabel=f"flag at this probability of {_short(label)} or more", xlim=(0, 1), ylim=(-0.02, 1.02))
+    axes.set(xlabel=f"flag at this probability of {_short(label)} or more", xlim=(0, end), ylim=(-0.02, 1.02))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     _legend(axes, *axes.get_legend_handles_labels())

@@ -9,12 +9,13 @@ import jinja2
 import numpy as np
 
 from knnsql import __version__
-from knnsql.evaluation import figures, scores, tuning, wording
+from knnsql.evaluation import DEFAULT_MAX_K, figures, scores, tuning, wording
 from knnsql.evaluation.scores import Verdicts
 from knnsql.evaluation.trials import Trial
 from knnsql.evaluation.tuning import Candidate, Importance
 from knnsql.report import charts
 from knnsql.report.regions import regions
+from knnsql.search.neighbours import TIE
 
 # The choice of k and the features' worth take many runs, so of more rows than this they judge a sample.
 MOST_JUDGED = 50_000
@@ -30,10 +31,12 @@ def page(trial: Trial, k: int, objective: str, positive: str | None = None) -> s
     if trial.has_classes:
         flagged = figures.rarest_class(trial) if positive is None else figures.positive_class(trial, positive)
     found = scores.verdicts(trial.portion(0.1), k)
-    rows = figures.evaluate(trial, found)
+    rows = figures.evaluate(trial, found, k)
+    if flagged is not None and not found.is_whole:
+        found = scores.verdicts(trial.portion(0), k, hold=flagged)
     overall = wording.overall(rows)
     sampled = replace(trial, most=MOST_JUDGED)
-    candidates = tuning.tune(sampled.portion(0.4), objective, max(tuning.DEFAULT_MAX_K, min(2 * k, 200)))
+    candidates = tuning.tune(sampled.portion(0.4), objective, max(DEFAULT_MAX_K, min(2 * k, 200)))
     worth = [row for row in tuning.importance(sampled.portion(0.4), objective, k) if row.importance is not None]
     if objective == "mse":
         name, (candidates, worth) = "typical miss", _roots(candidates, worth)
@@ -101,6 +104,12 @@ def _of_values(trial: Trial, found: Verdicts) -> dict[str, Any]:
     return {"scatter": scatter, "dots": MOST_DOTS if len(chances) > MOST_DOTS else None}
 
 
+def _rounded_down(share: float) -> float:
+    """To the digits that are shown, so that the threshold as printed still flags its rows."""
+    scale = 10 ** max(3, 1 - np.floor(np.log10(share)))
+    return float(np.floor(share * scale + 1e-6) / scale)
+
+
 def _of_classes(trial: Trial, found: Verdicts, rows: list[figures.Figure], flagged: int) -> dict[str, Any]:
     cells, by_label = figures.confusion(trial, found), wording.by_label(rows)
     sizes = Counter[str]()
@@ -108,16 +117,20 @@ def _of_classes(trial: Trial, found: Verdicts, rows: list[figures.Figure], flagg
         sizes[cell.actual] += cell.rows
     thresholds = figures.thresholds(found, flagged)
     levels = np.array([row.threshold for row in thresholds])
-    # Where each of 10%, 20%, ... falls, or every threshold if they are few.
-    places = np.searchsorted(levels, np.arange(1, 10) / 10 * (1 - 1e-9))
-    picked = [(level / 10, thresholds[at]) for level, at in enumerate(places.tolist(), 1) if at < len(levels)]
+    # The scale ends at a round number past the highest probability, which for a rare class may be small.
+    ends = [digit / 10**power for power in range(12) for digit in (5, 2, 1)][2:]
+    end = min(one for one in ends if one * (1 + TIE) >= (levels[-1] or 1))
+    # Where each tenth of the scale falls, or every threshold if they are few.
+    tenths = end * np.arange(1, 10) / 10
+    places = np.searchsorted(levels, tenths * (1 - TIE))
+    picked = [(level, thresholds[at]) for level, at in zip(tenths.tolist(), places, strict=True) if at < len(levels)]
     if len(levels) <= MOST_THRESHOLDS:
-        picked = [(np.floor(row.threshold * 1000 + 1e-6) / 1000, row) for row in thresholds if row.threshold]
+        picked = [(_rounded_down(row.threshold), row) for row in thresholds if row.threshold]
 
-    # The bound is for the plain nearest-neighbour rule.
-    plain = replace(trial.model.options, class_weights=None)
-    nearest = trial.of(trial.model.with_options(plain, trial.workers)).portion(0.1)
-    nearest_error = scores.score("error", scores.verdicts(nearest, 1), len(trial.classes))
+    # The bound is for the plain rule that asks one nearest neighbour, taken at random from any that tie.
+    plain = replace(trial.model.options, class_weights=None, ties="share")
+    nearest = scores.verdicts(trial.of(trial.model.with_options(plain, trial.workers)).portion(0.1), 1, scores.OWN)
+    nearest_error = float(np.average(1 - nearest.own, weights=nearest.weight))
     return {
         "by_label": by_label,
         "sizes": sizes,
@@ -125,7 +138,7 @@ def _of_classes(trial: Trial, found: Verdicts, rows: list[figures.Figure], flagg
         "mistakes": sorted((c for c in cells if c.actual != c.predicted), key=lambda c: -c.rows)[:MOST_CLASSES],
         "positive": trial.classes[flagged],
         "thresholds": picked,
-        "trade_off": charts.trade_off(thresholds, trial.classes[flagged]),
+        "trade_off": charts.trade_off(thresholds, trial.classes[flagged], end),
         "nearest_error": nearest_error,
         "bound": figures.best_possible_error(nearest_error, len(trial.classes)),
     }
