@@ -54,7 +54,8 @@ def test_the_command_writes_one_page_that_needs_no_network(tmp_path):
     assert all(target.startswith(("#", "data:")) for target in re.findall(r'(?:href="|src="|url\()(.{5})', text))
 
     assert "Choose from 'No', 'Yes'" in run("report", "--db", db, "-o", path, "--positive", "Maybe", status=1).stderr
-    assert "does not end in .html" in run("report", "--db", db, "-o", db, status=1).stderr
+    assert "does not end in .html" in run("report", "--db", db, "-o", tmp_path / "risk.pdf", status=1).stderr
+    assert "is an input" in run("report", "--db", db, "-o", db, status=1).stderr
     assert path.read_text("utf-8") == text
 
 
