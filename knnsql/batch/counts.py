@@ -13,10 +13,12 @@ class Counts:
     unscored: int = 0
     out_of_range: Counter[str] = field(default_factory=Counter)
     unseen_categories: Counter[str] = field(default_factory=Counter)
+    empty_rows: int = 0  # Left out by the reader, and so not among `rows`.
 
     def add(self, other: "Counts") -> None:
         self.rows += other.rows
         self.unscored += other.unscored
+        self.empty_rows += other.empty_rows
         self.out_of_range.update(other.out_of_range)
         self.unseen_categories.update(other.unseen_categories)
 

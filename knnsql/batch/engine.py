@@ -105,7 +105,7 @@ class Engine:
                 for reading, state, scored in zip(
                     readings, states, self.score_all(output, readings, layout), strict=True
                 ):
-                    counts = Counts()
+                    counts = Counts(empty_rows=reading.empty_rows)
                     with closing(scored):
                         for table, more in scored:
                             counts.add(more)

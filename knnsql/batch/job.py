@@ -35,6 +35,7 @@ from knnsql.functions import api
 from knnsql.search.workers import Interrupted, Workers
 from knnsql.store.files import ReadOptions
 from knnsql.store.files.reading import blaming
+from knnsql.store.files.sparing import spare_views
 from knnsql.store.outputs import whole
 
 Progress = Callable[..., None]
@@ -97,6 +98,9 @@ class Job:
         databases = [path for (path,) in con.sql("SELECT path FROM duckdb_databases() WHERE path <> ''").fetchall()]
         written = [each.name for each in outputs] + ([self.summary] if self.summary else [])
         refuse_overlap(written, [*inputs.names, *databases, *self.also_read])
+        # In a folder, only a file that the job itself wrote is ever replaced.
+        for name in written[len(outputs) if is_folder(output) else 0 :]:
+            spare_views(con, name)
         if self.summary and not self.summary.lower().endswith(".json"):
             raise Error(f"--summary is {self.summary}, but a summary is JSON. Give it a name that ends in .json.")
         [(threads, zone)] = con.sql("SELECT current_setting('threads'), current_setting('TimeZone')").fetchall()

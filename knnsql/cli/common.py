@@ -29,6 +29,14 @@ if TYPE_CHECKING:
 TRAINED = "model"
 """The name of the model that --train fits."""
 
+_CONTENTS = [
+    f"SELECT 1 FROM duckdb_{kind}() WHERE database_name = current_database() AND {condition} LIMIT 1"
+    for kind, condition in {
+        **dict.fromkeys(["tables", "views", "schemas", "types", "functions"], "NOT internal"),
+        "sequences": "true",
+    }.items()
+]
+
 log = logging.getLogger("knnsql")
 
 
@@ -49,6 +57,16 @@ class Job:
         self.model: str | None = given.get("model") or (TRAINED if self.train else None)
         self._con: DuckDBPyConnection | None = None
         self._made: str | None = None
+        self._written: list[str] = []
+
+    def protect(self, given: dict[str, Any]) -> None:
+        """Refuse an output that would replace an input. `given` are the command's own parameters."""
+        outputs = self.output, given.get("output"), given.get("summary")
+        self._written = [path for path in outputs if path and os.path.isfile(os.path.expanduser(path))]
+        for output in self._written:
+            from knnsql.store.files.sparing import spare
+
+            spare(output, [self.train, given.get("test"), self.metrics, self.db])
 
     def connect(self, write: bool = False, create: bool = False, memory: bool = False) -> "DuckDBPyConnection":
         """Open the database, with --metrics registered and any --train model fitted as the default.
@@ -59,6 +77,7 @@ class Job:
         from knnsql.cli import database
         from knnsql.functions import api
         from knnsql.functions.metric_files import register_metrics
+        from knnsql.store.files.sparing import spare_views
 
         if self.train and self.db == os.environ.get("KNNSQL_DB") and not os.path.exists(self.db or ""):
             self.db = None
@@ -83,6 +102,8 @@ class Job:
             api.fit(con, self.model or TRAINED, source, reading=self.reading, **self.options)
         elif self.model:
             api.session_of(con).preferred = self.model
+        for output in self._written:
+            spare_views(con, output)
         return con
 
     def interrupt(self) -> None:
@@ -101,11 +122,11 @@ class Job:
     def unmake(self) -> None:
         """After a failure, remove a database that this run made and that holds nothing. The lock is still ours."""
         if self._made and self._con:
-            with suppress(Exception):  # The failure itself is the one to report.
-                if self._con.execute("SELECT total_blocks, wal_size FROM pragma_database_size()").fetchall() == [
-                    (0, "0 bytes")
-                ]:
+            # The failure itself is the one to report. A cursor sees only what was committed, and is not interrupted.
+            with suppress(Exception), self._con.cursor() as cursor:
+                if not any(cursor.execute(query).fetchall() for query in _CONTENTS):
                     os.remove(self._made)
+                    os.remove(f"{self._made}.wal")
 
     def show(self, result: "DuckDBPyRelation | Any") -> None:
         """Print a relation or an Arrow table as --format says, or write it to -o."""
@@ -152,8 +173,9 @@ def command(example: str, *groups: flags.Group, uses: Sequence[str] = ()) -> Cal
                 _check_training(job, uses)
             printing.print_notes(job.quiet)
             try:
+                job.protect(given)
                 function(job, **given)
-            except Exception:
+            except BaseException:
                 job.unmake()
                 raise
             finally:

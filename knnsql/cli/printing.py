@@ -45,6 +45,10 @@ def print_notes(quiet: bool) -> None:
 def complain(error: BaseException) -> None:
     """Print an error as one paragraph."""
     words = words_of(error) or type(error).__name__
+    if isinstance(error, MemoryError) or "Out of Memory Error: " in words:
+        cause = re.search(r"Out of Memory Error: (.*)", words)
+        detail = f" ({cause[1].rstrip('.')})" if cause else ""
+        words = f"There is not enough memory{detail}. Use fewer rows or columns, or give the command more memory."
     if not re.match(r"[A-Za-z ]*Error: ", words):
         words = f"Error: {words}"
     print("\n".join(plain(line) for line in words.expandtabs(1).splitlines() if line.strip()), file=sys.stderr)

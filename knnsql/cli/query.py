@@ -2,7 +2,6 @@
 
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -50,7 +49,7 @@ def run_sql(job: Job, sql: str, table: list[str] | None, read_only: bool = False
     if job.output:
         if not any(map(statements.gives_rows, script)):
             raise Error(f"No statement gives rows to write to {job.output}. End with a SELECT, or leave out -o.")
-        _check_output(job.output, [job.train or "", *(_named(entry)[1] for entry in table or [])], script)
+        _check_output(job.output, [_named(entry)[1] for entry in table or []], script)
     writes = not read_only and not all(map(statements.only_reads, script))
     if writes and statements.leaves_open(script):
         raise Error("The SQL has a BEGIN with no COMMIT, so its changes would be lost. End it with COMMIT or ROLLBACK.")
@@ -84,8 +83,26 @@ def name_tables(job: Job, con: "DuckDBPyConnection", tables: list[str] | None) -
     from knnsql.store import files
     from knnsql.store.quoting import identifier
 
+    codes = dict.fromkeys(_codes(job, con), "text") if tables else {}
     for name, path in map(_named, tables or []):
-        con.execute(f"CREATE TEMP VIEW {identifier(name)} AS {files.select(con, path, job.reading)}")
+        select = files.select(con, path, job.reading, codes, others=None)
+        con.execute(f"CREATE TEMP VIEW {identifier(name)} AS {select}")
+
+
+def _codes(job: Job, con: "DuckDBPyConnection") -> list[str]:
+    """The categorical columns that the run's model holds as text, where 250.10 must not be read as 250.1."""
+    import duckdb
+
+    from knnsql.functions import api
+    from knnsql.store.files import wanted_kind
+
+    [(transaction, database)] = con.execute("SELECT knn__now(), current_database()").fetchall()
+    try:
+        pin = api.session_of(con).pin(transaction, database, job.model)
+        named = set(pin.definition.options.categorical) & set(pin.definition.feature_names)
+        return [name for name in named if wanted_kind(pin.loader.types[name]) == "text"]
+    except (Error, duckdb.CatalogException, duckdb.BinderException):
+        return []  # There may be no model, and the SQL may need none.
 
 
 def _named(table: str) -> tuple[str, str]:
@@ -100,27 +117,11 @@ def _named(table: str) -> tuple[str, str]:
 
 def _check_output(output: str, inputs: list[str], script: list["Statement"]) -> None:
     """Refuse a bad -o before any statement has run."""
-    import duckdb
-
-    from knnsql.store import files, outputs, statements
-    from knnsql.store.files.paths import expand
+    from knnsql.store import outputs
+    from knnsql.store.files.sparing import named_in, spare
 
     outputs.extension_of(output)
-    target = os.path.expanduser(output)
-    if not os.path.exists(target):
-        return
-    # A lone sign in quotes is a separator or a pattern far more often than the root folder or every file here.
-    texts = {text for statement in script for text in statements.quoted(statement.query) if text.strip("/.*")}
-    with duckdb.connect() as scratch:
-        for name in [*filter(None, inputs), *filter(files.is_path, texts)]:
-            with suppress(Error):
-                if any(
-                    os.path.exists(file.path) and os.path.samefile(file.path, target) for file in expand(scratch, name)
-                ):
-                    break
-        else:
-            return
-    raise Error(f"{output} is an input, as {name}, and -o would replace it. Choose another output.")
+    spare(output, [*inputs, *(path for statement in script for path in named_in(statement.query))])
 
 
 def read_sql(sql: str | None, file: str | None) -> str:

@@ -52,12 +52,14 @@ def score(
     con = job.connect()
     with job.progress("Scoring") as update:
         report = scoring.run(con, release=job.close, progress=update if sys.stderr.isatty() else None)
-    log.info("%s", _line(report, output))
+    # Rows that were left out are reported even under --quiet.
+    (log.warning if report["empty_rows"] else log.info)("%s", _line(report, output))
 
 
 def _line(report: dict[str, Any], output: str) -> str:
     details = [
         (report["unscored"], "with no prediction"),
+        (report["empty_rows"], "empty rows left out"),
         (sum(report["out_of_range"].values()), "values outside the examples' range"),
         (sum(report["unseen_categories"].values()), "unseen categories"),
         (report["skipped"], "outputs kept from an earlier run"),

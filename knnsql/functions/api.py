@@ -94,8 +94,7 @@ def fit(
                 session, request, fitting.Followed(table, is_view, con.execute(checksum).fetchall()[0][0])
             )
         if not isinstance(source, str) or files.is_path(source):
-            with session.lock:
-                return managing.fit(session, request, files.select(session.side, source, reading or session.reading))
+            return managing.fit_files(session, request, source, reading or session.reading)
         given = {option: getattr(checked, option) for option, value in options.items() if value is not None}
         try:
             result = con.execute(managing.fit_sql(session.number, 0, database, schemas, name, source, given, replace))

@@ -58,6 +58,16 @@ def fit(session: Session, request: fitting.Request, source: fitting.Followed | s
     return found
 
 
+def fit_files(session: Session, request: fitting.Request, paths: Any, reading: files.ReadOptions) -> dict[str, Any]:
+    """Fit on a copy of files, in which codes and classes keep their spellings."""
+    options = request.options()
+    codes = dict.fromkeys(options.categorical, "category")
+    if options.task == "classify":
+        codes[options.label] = "class"
+    with session.lock:
+        return fit(session, request, files.select(session.side, paths, reading, codes, others=None))
+
+
 def fit_rows(session: Session, request: fitting.Request, rows: object, select: str = "*") -> dict[str, Any]:
     """Fit on a copy of a data frame or an Arrow table."""
     with session.lock:
@@ -123,8 +133,7 @@ def _fit_table(number: int, text: str, checksum: str) -> str:
 @on_constants("fit_file", side_effects=True)
 def _fit_file(number: int, text: str) -> str:
     (request, path), session = json.loads(text), known(number)
-    with session.lock:
-        return json.dumps(fit(session, fitting.Request(*request), files.select(session.side, path, session.reading)))
+    return json.dumps(fit_files(session, fitting.Request(*request), path, session.reading))
 
 
 @over_rows("fit_rows", "VARCHAR", side_effects=True)

@@ -32,16 +32,21 @@ def wanted_kind(sql_type: str) -> str:
 
 
 def select(
-    con: "DuckDBPyConnection", paths: Paths, options: ReadOptions = _DEFAULTS, wanted: Mapping[str, str] | None = None
+    con: "DuckDBPyConnection",
+    paths: Paths,
+    options: ReadOptions = _DEFAULTS,
+    wanted: Mapping[str, str] | None = None,
+    others: str | None = "unused",
 ) -> str:
     """A SELECT statement that reads files, globs or folders, and that any connection of the database can run.
 
     `wanted` names the columns that a model uses, each by its `wanted_kind`. It settles what a file
-    alone cannot, such as a column that holds only NA. Other columns then stay text wherever they are in doubt.
+    alone cannot, such as a column that holds only NA. Other columns then stay text wherever they are in doubt,
+    unless `others` is None.
     """
     from knnsql.store.files.reading import read
     from knnsql.store.files.uniting import check_names, unite
 
-    readings = [read(con, file, options, wanted) for file in expand(con, paths)]
+    readings = [read(con, file, options, wanted, others) for file in expand(con, paths)]
     check_names(readings)
     return unite(readings, wanted)

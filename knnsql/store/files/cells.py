@@ -26,6 +26,7 @@ Row = tuple[int, list[str]]  # The number of a line, and its cells.
 # As text, 34.125 could be 34125. A sheet's number of this form is passed on as 34.125e0.
 THREE_PLACES = r"-?[1-9]\d{0,2}\.\d{3}"
 
+MOST_COLUMNS = 10_000
 _INLINE_CELLS = 500_000
 
 note = logging.getLogger("knnsql").info
@@ -73,6 +74,15 @@ class Cells:
         """Where a value first stands, for a message."""
         line = next((line for line, row in self.rows() if row[column].strip() == value.strip()), None)
         return f"{self.file.name}{f', {self.unit} {line}' if line else ''}, column {self.names[column]!r}"
+
+
+def check_columns(file: File, count: int) -> None:
+    """The time and memory that it takes to type columns of text grow faster than their number."""
+    if count > MOST_COLUMNS:
+        raise Error(
+            f"{file.name} has {count:,} columns, but the limit is {MOST_COLUMNS:,} unless the file is Parquet. "
+            "Save it with fewer columns, or as Parquet."
+        )
 
 
 def exact_number(value: float) -> str:

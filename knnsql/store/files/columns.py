@@ -50,13 +50,16 @@ class Typing:
         """`wanted` is what the caller knows: a kind that a model needs, None for nothing, or one of these.
 
         "exact" is a number with all its digits. "unused" is typed where nothing is in doubt, "carried" only where it
-        would also be written out as it was read, and "verbatim" never.
+        would also be written out as it was read, and "verbatim" never. "category" and "class" are numbers only where
+        that keeps their spellings apart.
         """
         seen, raw = self.shapes[i], f"c{i}"
         if wanted == "exact":
             return self._exact(self.column(i, "number"))
         if wanted == "carried":
             return self._carried(i, self.column(i, "unused"))
+        if wanted in ("category", "class"):
+            return self._spelled(self.column(i, None), keeps_missing=wanted == "class")
         if wanted == "verbatim":
             return Column("VARCHAR", raw, raw)
         cell = trimmed(raw) if any(each.padded for each in seen.values()) else raw
@@ -85,7 +88,31 @@ class Typing:
             strays = found - serving
             value = seen[min(strays or found, key=lambda shape: seen[shape].cells)].example
             raise Error(f"{self.cells.place(i, value)} has {value!r}, but the model needs a {wanted}. {way_out}.")
-        return Column(*(typed or ("VARCHAR", text)), text)
+        column = Column(*(typed or ("VARCHAR", text)), text)
+        return self._unrounded(column) if wanted is None and _is_long(seen) else column
+
+    def _unrounded(self, number: Column) -> Column:
+        """Fractions beside a whole number that DOUBLE would round: as DECIMAL, or as text if that cannot hold them."""
+        if number.type != "DOUBLE":
+            return number
+        rounded = f"regexp_full_match({number.text}, '-?[0-9]{{15,}}[1-9]0*')"
+        if not self.con.sql(f"SELECT 1 FROM {self.cells.source} WHERE {rounded} LIMIT 1").fetchall():
+            return number
+        exact = self._exact(number)
+        return Column("VARCHAR", number.text, number.text) if exact.type == "DOUBLE" else exact
+
+    def _spelled(self, column: Column, keeps_missing: bool) -> Column:
+        """Text where a number would lose a code's spelling, as with 3.10, or would make one code of two."""
+        if column.type not in ("BIGINT", "DOUBLE"):
+            return column
+        [(is_bent,)] = self.con.sql(f"""
+            SELECT count(DISTINCT spelling) > count(DISTINCT number)
+                OR bool_or(regexp_matches(spelling, '[.,][0-9]+0$') AND {column.type == "DOUBLE"})
+            FROM (SELECT {column.text} AS spelling, {column.sql} AS number FROM {self.cells.source})
+            WHERE number IS NOT NULL
+        """).fetchall()
+        text = f"CASE WHEN {column.sql} IS NOT NULL THEN {column.text} END" if keeps_missing else column.text
+        return Column("VARCHAR", text, text) if is_bent else Column(column.type, column.sql, text)
 
     def _exact(self, number: Column) -> Column:
         """Fractions as DECIMAL, unless they have exponents or more digits than it holds."""
@@ -129,12 +156,23 @@ class Typing:
             if dates:
                 return dates
         if wanted in (None, "number") and found <= NUMBERS | ({"code"} if wanted == "number" else set()):
-            return self._number(i, cell, found, wanted)
+            if number := self._number(i, cell, found, wanted):
+                self._refuse_overflow(i)
+            return number
         if wanted in (None, "list") and found == {"list"}:
+            self._refuse_overflow(i)
             return "DOUBLE[]", _list(cell)
         if found <= {None: {"boolean"}, "boolean": _BOOLEANS}.get(wanted, set()):
             return "BOOLEAN", f"try_cast({cell} AS BOOLEAN)"
         return None
+
+    def _refuse_overflow(self, i: int) -> None:
+        """Read as infinity, 1e400 would pass for a missing number."""
+        for value in filter(None, (each.overflowing for each in self.shapes[i].values())):
+            raise Error(
+                f"{self.cells.place(i, value)} has {value[:80]!r}, but the limit for a number is 1e100. "
+                "Correct it, or rescale the column."
+            )
 
     def _number(self, i: int, cell: str, found: set[str], wanted: str | None) -> tuple[str, str] | None:
         if self.cells.delimiter != ";" and self.options.decimal != "," and wanted != "number":
@@ -178,8 +216,11 @@ class Typing:
 
 def _in_doubt(seen: Shapes) -> bool:
     """Whether a type could change what cells mean: the part number 12E3, or 17 digits in a column of fractions."""
-    is_long = "whole" in seen and (seen["whole"].most or 0) >= 2**53
-    return bool(seen.keys() & {"list", "float_or_code"}) or (is_long and not seen.keys() <= WHOLE | ABSENT)
+    return bool(seen.keys() & {"list", "float_or_code"}) or (_is_long(seen) and not seen.keys() <= WHOLE | ABSENT)
+
+
+def _is_long(seen: Shapes) -> bool:
+    return "long" in seen or ("whole" in seen and (seen["whole"].size or 0) >= 2**53)
 
 
 def _marks(shapes: Iterable[str]) -> set[str]:

@@ -14,7 +14,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from knnsql.errors import Error
-from knnsql.store.files.cells import Cells, Row, Scan, held, is_utf8, note, text_of
+from knnsql.store.files.cells import Cells, Row, Scan, check_columns, held, is_utf8, note, text_of
 from knnsql.store.files.header import HEAD, filled, find_header
 from knnsql.store.files.options import ReadOptions
 from knnsql.store.files.paths import File
@@ -45,6 +45,7 @@ def open_delimited(con: "DuckDBPyConnection", file: File, options: ReadOptions) 
     if options.ragged == "pad":
         names += [""] * (max((len(row) for _, row in records()), default=0) - len(names))
     width = len(names)
+    check_columns(file, width)
     # A header may end in a separator that its rows lack.
     least = max((i for i, name in enumerate(names, 1) if name), default=width)
     arguments = (

@@ -9,7 +9,7 @@ import duckdb
 
 from knnsql.errors import Error
 from knnsql.model.names import find, folded
-from knnsql.store.files.cells import Cells, Scan, note
+from knnsql.store.files.cells import Cells, Scan, check_columns, note
 from knnsql.store.files.columns import Column, Typing, kinds_of
 from knnsql.store.files.delimited import open_delimited, through_python
 from knnsql.store.files.header import filled
@@ -34,6 +34,7 @@ class Reading:
     scan: Scan
     width: int
     condition: str = ""
+    empty_rows: int = 0
 
 
 @contextmanager
@@ -46,7 +47,9 @@ def blaming(file: File) -> Iterator[None]:
     except (duckdb.Error, OSError) as error:
         cause = getattr(error, "strerror", None) or re.sub(r"^[\w ]+ Error: ", "", str(error).strip().split("\n")[0])
         advice = "It may be cut short or damaged."
-        if "utf-8" in cause.lower() and file.format != "parquet":
+        if isinstance(error, duckdb.OutOfMemoryException):
+            advice = "There is not enough memory. Give it more, or save the file as Parquet or with fewer columns."
+        elif "utf-8" in cause.lower() and file.format != "parquet":
             advice = "Name its encoding with --encoding."
         elif getattr(error, "errno", None):
             advice = ""
@@ -60,7 +63,7 @@ def read(
     file: File,
     options: ReadOptions,
     wanted: Mapping[str, str] | None = None,
-    others: str = "unused",
+    others: str | None = "unused",
 ) -> Reading:
     """Look at every cell of a file and settle its columns. `wanted` is as for `select`.
 
@@ -70,12 +73,12 @@ def read(
         raise Error(f"{file.name} is packed in a way that knnsql does not read. Unpack it, or pack it as .gz or .zst.")
     with blaming(file):
         cells, shapes = _counted(con, _OPENERS[file.format](con, file, options))
-        condition, kinds = "", kinds_of(wanted)
+        condition, empty, kinds = "", 0, kinds_of(wanted)
         if cells.is_grid:
             if notes := find_notes(con, cells, shapes, options, kinds):
                 cells, shapes = _without(con, cells, notes, "what is no data")
             cells, shapes = _without_totals(con, cells, shapes, options)
-            condition = _without_empty_rows(con, cells, shapes)
+            condition, empty = _without_empty_rows(con, cells, shapes)
 
         typing = Typing(con, cells, shapes, options)
         if others == "verbatim" and cells.delimiter != ",":
@@ -86,10 +89,11 @@ def read(
                 columns[name] = typing.column(i, kinds.get(folded(name), others if wanted else None))
             else:
                 columns[name] = Column(cells.types[i], f"c{i}", f"c{i}::VARCHAR")
-        return Reading(file, columns, cells.scan, len(cells.names), condition)
+        return Reading(file, columns, cells.scan, len(cells.names), condition, empty)
 
 
 def _counted(con: duckdb.DuckDBPyConnection, cells: Cells) -> tuple[Cells, dict[int, Shapes]]:
+    check_columns(cells.file, cells.types.count(None))
     if cells.scan.call != "read_csv":
         return cells, count_shapes(con, cells)
     try:
@@ -128,17 +132,17 @@ def _without(
     return rest, count_shapes(con, rest)
 
 
-def _without_empty_rows(con: duckdb.DuckDBPyConnection, cells: Cells, shapes: dict[int, Shapes]) -> str:
-    """The WHERE clause that leaves out rows with no value at all, if there are any."""
+def _without_empty_rows(con: duckdb.DuckDBPyConnection, cells: Cells, shapes: dict[int, Shapes]) -> tuple[str, int]:
+    """The WHERE clause that leaves out rows with no value at all, if there are any, and their number."""
     columns = range(len(cells.names))
     if len(columns) == 1 or not all("blank" in shapes[i] for i in columns):
-        return ""
+        return "", 0
     joined = trimmed(f"concat({', '.join(f'c{i}' for i in columns)})")
     [(empty,)] = con.sql(f"SELECT count(*) FROM {cells.source} WHERE {joined} = ''").fetchall()
     if not empty:
-        return ""
+        return "", 0
     note("%s: left out %d empty row%s.", cells.file.name, empty, "s" * (empty > 1))
-    return f" WHERE {joined} <> ''"
+    return f" WHERE {joined} <> ''", empty
 
 
 def _first_name(cells: Cells, shapes: dict[int, Shapes]) -> str:

@@ -64,7 +64,8 @@ _PATTERNS = {
 class Seen(NamedTuple):
     """The cells of one shape in one column. `total` and `most` are of those that are plain numbers.
 
-    `named` is whether one of them is the column's own name.
+    `named` is whether one of them is the column's own name. `size` is the largest magnitude of a plain number, and
+    `overflowing` a cell with a number beyond any DOUBLE.
     """
 
     cells: int
@@ -73,6 +74,8 @@ class Seen(NamedTuple):
     total: float | None
     most: float | None
     named: bool
+    size: float | None
+    overflowing: str | None
 
 
 Shapes = dict[str, Seen]
@@ -97,6 +100,7 @@ def count_shapes(con: "DuckDBPyConnection", cells: Cells) -> dict[int, Shapes]:
     cases = " ".join(
         f"WHEN regexp_full_match(cell, {literal(pattern)}) THEN {i}" for i, pattern in enumerate(_PATTERNS.values())
     )
+    names = list(_PATTERNS)
     counted = con.sql(f"""
         WITH written AS (
             SELECT unnest({columns}) AS position, unnest([{", ".join(f"c{i}" for i in columns)}]) AS raw,
@@ -114,10 +118,15 @@ def count_shapes(con: "DuckDBPyConnection", cells: Cells) -> dict[int, Shapes]:
             SELECT *, CASE WHEN shape < 3 THEN try_cast(cell AS DOUBLE) END AS value FROM shaped
         )
         SELECT position, shape, count(*), any_value(cell), count_if(raw <> cell) > 0, sum(value), max(value),
-            bool_or(cell = name AND name <> '')
+            bool_or(cell = name AND name <> ''), max(abs(value)), any_value(CASE WHEN CASE
+                WHEN shape < 3 THEN isinf(value)
+                WHEN shape = {names.index("list")}
+                    THEN regexp_matches(cell, '[eE][+]?(309|3[1-9][0-9]|[4-9][0-9][0-9])')
+                WHEN shape IN {tuple(sorted(map(names.index, NUMBERS)))} THEN regexp_matches(cell, '[0-9]')
+                    AND isinf(try_cast(translate(cell, ',−', '.-') AS DOUBLE))
+            END THEN cell END)
         FROM valued GROUP BY ALL
     """).fetchall()
-    names = list(_PATTERNS)
     for position, shape, *seen in counted:
         shapes[position]["other" if shape is None else names[shape]] = Seen(*seen)
     return shapes

@@ -33,7 +33,7 @@ def partition_columns(file: File, wanted: Mapping[str, str] | None) -> dict[str,
 
 def _partition_type(value: str, kind: str | None) -> str:
     whole = "-?[0-9]{1,18}" if kind == "number" else "-?(0|[1-9][0-9]{0,17})"
-    if kind == "text":
+    if kind == "text" or (kind in ("category", "class") and re.search(r"\.[0-9]+0$", value)):
         return "VARCHAR"
     if re.fullmatch(whole + r"(\.[0-9]+)?", value):
         return "DOUBLE" if "." in value else "BIGINT"
