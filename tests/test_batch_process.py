@@ -137,7 +137,7 @@ def test_running_out_of_room_names_the_output(output):
 def test_the_examples_are_not_overwritten():
     save_folder(1, 1)
     done = run("score", "in", *TRAIN, "-o", "train.csv")
-    assert done.returncode == 1 and "also an input" in done.stderr
+    assert done.returncode == 1 and "is an input" in done.stderr
     assert Path("train.csv").read_text() == EXAMPLES
 
 

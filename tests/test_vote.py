@@ -65,7 +65,8 @@ def test_class_weights_name_labels_of_any_type(con, low, high, key):
 
 
 @pytest.mark.parametrize(
-    "labels", ["(-128)::TINYINT, -1, -3", "9007199254740993, 9007199254740999, 9007199254740994", "255::UTINYINT, 254, 0"]
+    "labels",
+    ["(-128)::TINYINT, -1, -3", "9007199254740993, 9007199254740999, 9007199254740994", "255::UTINYINT, 254, 0"],
 )
 def test_whole_number_labels_come_back_as_they_were(con, labels):
     con.execute(f"CREATE TABLE ex AS SELECT unnest([1, 2, 3]) AS x, unnest([{labels}]) AS y")

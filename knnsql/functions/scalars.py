@@ -16,7 +16,7 @@ from knnsql.store.quoting import literal
 RESULT_TYPES = {
     "classify": lambda pin: label_type(pin),
     "regress": lambda pin: "DOUBLE",
-    "proba": lambda pin: f"MAP({label_type(pin)}, DOUBLE)",
+    "proba": lambda pin: f"STRUCT(key {label_type(pin)}, value DOUBLE)[]",
 }
 
 
@@ -77,7 +77,9 @@ def add_scalar(name: str, returns: str, answer: results.Answer) -> None:
 
 add_scalar("classify", "VARCHAR", results.classify)
 add_scalar("regress", "DOUBLE", results.regress)
-add_scalar("proba", "MAP(VARCHAR, DOUBLE)", results.proba)
+# DuckDB checks a map's keys, slowly, whenever it takes or casts one. So the entries become a map only at the end.
+_ENTRIES = pa.list_(pa.struct({"key": results.TEXT, "value": results.REAL}))
+add_scalar("proba", "STRUCT(key VARCHAR, value DOUBLE)[]", lambda *call: results.proba(*call).cast(_ENTRIES))
 
 
 def macro(function: str) -> str:
@@ -85,6 +87,7 @@ def macro(function: str) -> str:
     later = [f"f{i + 1}" for i in range(1, arguments.MOST)]
     return template("scalar").substitute(
         function=function,
+        finish="map_from_entries" if function == "proba" else "",
         absent=f"NULL::{arguments.ABSENT}",
         separator=literal(arguments.SEPARATOR),
         later_parameters=", ".join(f"{name} := NULL::{arguments.ABSENT}" for name in [*later, "k"]),

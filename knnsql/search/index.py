@@ -43,10 +43,11 @@ class Pace:
 
     def __init__(self, finder: Filter, seconds_each: float, known: bool) -> None:
         self.finder, self.seconds_each, self.known = finder, seconds_each, known
+        self.count = 0
 
     def note(self, seconds: float, queries: int) -> None:
         self.seconds_each = (self.seconds_each + seconds / queries) / 2 if self.known else seconds / queries
-        self.known = True
+        self.known, self.count = True, self.count + queries
 
 
 _indexes: weakref.WeakSet["Index"] = weakref.WeakSet()
@@ -96,7 +97,8 @@ class Index:
             pace = self.pace
             assert pace
             step = int(STEP_SECONDS / max(pace.seconds_each, 1e-9)) if pace.known else 0
-            step = min(max(step, pace.finder.least_step), STEP_PAIRS // k + 1)
+            # A few queries say little about the rest, so steps grow gradually.
+            step = min(max(min(step, 8 * pace.count), pace.finder.least_step), STEP_PAIRS // k + 1)
             found = self._step(pace, queries[done : done + step], k)
             yield slice(done, done + len(found.offsets) - 1), found
             done += len(found.offsets) - 1
@@ -111,7 +113,7 @@ class Index:
         # Far more proposed than kept: float32 cannot tell these points apart.
         if len(proposal.point) > 2 * len(found.point) + 32 * count and (rival := self.precise_rival):
             self.precise_rival = None
-            self.rivals = sorted([*self.rivals, Rival(self.spent + rival.due, rival.build)], key=lambda r: r.due)
+            self.rivals = [rival, *self.rivals]
         return found
 
     def _first_filter(self, workers: Workers) -> Pace:

@@ -44,7 +44,7 @@ from knnsql.search.workers import Workers
 # How the filter adds gaps up: their squares, themselves, the largest, or a power that is a whole number of 64ths.
 SQUARES, SUM, LARGEST, POWERS = range(4)
 # Queries that descend together, and how many leaves each asks for early unless the tree stays in the cache anyway.
-TOGETHER, LEAVES_AHEAD, CACHED_VALUES = 16, 3, 1 << 17
+TOGETHER, LEAVES_AHEAD, CACHED_VALUES = 16, 2, 1 << 17
 
 
 class Filter(NamedTuple):

@@ -28,6 +28,8 @@ NUMBERS = WHOLE_NUMBERS | {"float", "double", "decimal"}
 # At the peak of loading, a value is in Arrow, in the matrix and twice in a filter; a row has a label and bookkeeping.
 BYTES_A_VALUE, BYTES_A_ROW = 24, 40
 ROW_GROUP = 122_880
+# Past this many features, hashing takes long enough to be worth a thread of its own.
+WIDE = 64
 _NUMBER, _HASH = identifier("knn number"), identifier("knn hash")
 
 
@@ -144,6 +146,7 @@ class Loader:
         used = set(self.found.values())
         hashed = [_hashable(name, kind) for name, kind in present.items() if name in used]
         self.row_hash = f"hash({_NUMBER}, {', '.join(hashed)})"
+        self.width, self.hides_rowid = sum(feature.width for feature in definition.features), find("rowid", present)
         self.checksum: str | None = None  # of what was loaded
 
     def _fingerprint(self, checksum: str) -> str:
@@ -151,16 +154,22 @@ class Loader:
 
     def fingerprint(self, rows: int, threads: int) -> str:
         """`rows` is a guess at the table's size."""
-        width = sum(feature.width for feature in self.definition.features)
+        query, parts = _checksum(self.row_hash, _numbered(self.source)), min(threads, rows * self.width // 2_000_000)
         # DuckDB scans a row group on one thread, so a short, wide table is hashed in parts.
-        parts = min(threads, 1 + rows * width // 4_000_000) if rows < ROW_GROUP * threads and width > 64 else 1
-        cuts = [0, *(rows * part // parts for part in range(1, parts)), 1 << 62]
-        hashes = " UNION ALL ".join(
-            f"SELECT {self.row_hash} AS hashed FROM {_numbered(self.source)}"
-            + (f" WHERE {_NUMBER} > {low} AND {_NUMBER} <= {high}" if parts > 1 else "")
-            for low, high in itertools.pairwise(cuts)
-        )
-        return self._fingerprint(self.con.execute(_checksum("hashed", f"({hashes})")).fetchall()[0][0])
+        if parts > 1 and rows < ROW_GROUP * threads and self.width > WIDE and self._rowids_count_up():
+            cuts = [*(rows * part // parts for part in range(parts)), 1 << 62]
+            sums = " UNION ALL ".join(
+                f"SELECT sum({self.row_hash}) AS part FROM (SELECT rowid + 1 AS {_NUMBER}, * FROM {self.source} "
+                f"WHERE rowid >= {low} AND rowid < {high})"
+                for low, high in itertools.pairwise(cuts)
+            )
+            query = _checksum("part", f"({sums})")
+        return self._fingerprint(self.con.execute(query).fetchall()[0][0])
+
+    def _rowids_count_up(self) -> bool:
+        if self.hides_rowid or comment_of(self.con, self.definition.table) is None:
+            return False
+        return bool(self.con.execute(f"SELECT max(rowid) + 1 = count(*) FROM {self.source}").fetchall()[0][0])
 
     def _selected(self, name: str) -> str:
         """Labels and ids of the rarer types travel as text, which DuckDB casts back."""
@@ -171,11 +180,10 @@ class Loader:
 
     def load(self, metric: Metric | None, workers: Workers) -> Model:
         """Call it in a transaction."""
-        width = sum(feature.width for feature in self.definition.features)
-        check_size(self.con, self.source, width)
+        check_size(self.con, self.source, self.width)
         ordered = self.con.execute("SELECT current_setting('preserve_insertion_order')").fetchall()[0][0]
         columns, rows = ", ".join(map(self._selected, self.found)), _numbered(self.source)
-        apart = ordered and width > 64 and comment_of(self.con, self.definition.table) is not None
+        apart = ordered and self.width > WIDE and comment_of(self.con, self.definition.table) is not None
         if apart:
             # A last row holds the checksum, which another thread works out meanwhile.
             checksum = f"SELECT ({_checksum(self.row_hash, rows)})::UBIGINT AS {_HASH}"

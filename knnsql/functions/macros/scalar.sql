@@ -1,5 +1,5 @@
 -- One macro takes a row or up to 16 features, and k. With overloads, DuckDB would often take k for `model`.
-CREATE OR REPLACE TEMP MACRO knn_$function(f1, $later_parameters, model := NULL) AS knn__typed(
+CREATE OR REPLACE TEMP MACRO knn_$function(f1, $later_parameters, model := NULL) AS $finish(knn__typed(
     knn__$function(
         knn__token(model),
         split_part(concat_ws($separator, knn__name(f1), $later_names), $separator || alias($absent), 1)
@@ -8,4 +8,4 @@ CREATE OR REPLACE TEMP MACRO knn_$function(f1, $later_parameters, model := NULL)
     ),
     model,
     '$function'
-);
+));
