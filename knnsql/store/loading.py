@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 from duckdb import DuckDBPyConnection
 from duckdb.sqltypes import DuckDBPyType
 
@@ -195,4 +196,8 @@ class Loader:
         table = self.con.sql(query).to_arrow_table(ROW_GROUP)
         self.checksum = str(sum(int(view(chunk).sum()) for chunk in table.columns[-1].chunks) % (1 << 64))
         table = table[:-1] if apart else table
-        return Model.load(self.definition, table, self.types, self._fingerprint(self.checksum), metric, workers)
+        model = Model.load(self.definition, table, self.types, self._fingerprint(self.checksum), metric, workers)
+        if len(table) > 20 * ROW_GROUP:  # or malloc keeps these many small buffers while the index is built
+            del table
+            pa.system_memory_pool().release_unused()
+        return model
