@@ -266,6 +266,15 @@ def test_a_change_to_one_element_of_a_wide_table_is_noticed(con, kind):
         con.execute(f"UPDATE ex SET v = list_resize([{row}], 100, 0) WHERE y = {row}")
 
 
+def test_a_table_that_is_loaded_in_pieces(con):
+    con.execute("""CREATE TABLE ex AS SELECT range AS id, if(range % 1000 = 7, NULL, range) AS x,
+        'zone' || range // 1000000 AS zone, ['p', 'q'][range % 2 + 1]::ENUM('q', 'p') AS y FROM range(2500000)""")
+    assert refit(con, "features := ['x', 'zone']")["examples_left_out"] == 2500
+    con.execute("CREATE TABLE q AS SELECT 2499007.2 AS x, 'zone2' AS zone")
+    assert one(con, "neighbor_id, neighbor_label FROM knn_neighbors('q')") == (2499008, "p")
+    assert api.snapshot(con) is api.snapshot(con)
+
+
 def test_fit_commits_at_once(con):
     con.execute("CREATE TABLE ex AS SELECT 0 AS x, 'a' AS y; BEGIN")
     refit(con)

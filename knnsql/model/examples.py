@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from knnsql.errors import Error, unknown
-from knnsql.model.arrays import flags, from_numpy, view, whole
+from knnsql.model.arrays import flags, from_numpy, view
 from knnsql.model.columns import category_key, is_number, numbers
 from knnsql.model.definition import Feature
 from knnsql.model.encoding import Encoding
@@ -26,10 +26,10 @@ class Examples:
     given_classes: pa.Array | None = None
 
     @classmethod
-    def usable(cls, table: pa.Table, encoding: Encoding, options: Options, workers: Workers) -> "Examples":
+    def usable(
+        cls, matrix: np.ndarray, label: pa.Array, encoding: Encoding, options: Options, workers: Workers
+    ) -> "Examples":
         """The rows of a table that have a label and, unless they are imputed, all their numbers."""
-        matrix = encoding.learn([table[feature.name] for feature in encoding.features], workers)
-        label = whole(table[options.label])
         examples, usable = cls(matrix, label, options.label), flags(label.is_valid())
         if pa.types.is_floating(label.type):
             usable = usable & np.isfinite(view(label))

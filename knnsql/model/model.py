@@ -51,16 +51,30 @@ class Model:
     def load(
         cls,
         definition: Definition,
-        table: pa.Table,
+        parts: Iterable[pa.Table],
+        size: int,
         types: Mapping[str, str],
-        fingerprint: str,
         metric: Metric | None,
         workers: Workers,
     ) -> "Model":
+        """From a table of `size` rows, whole or in parts. The caller sets the fingerprint."""
         options, encoding = definition.options, Encoding(definition.features)
-        examples = Examples.usable(table, encoding, options, workers)
-        ids = whole(table[options.id]) if options.id else None
-        return cls(definition, types, fingerprint, len(table), encoding, examples, ids, metric).ready(workers)
+        kept: dict[str, list[pa.Array]] = {name: [] for name in (options.label, options.id) if name}
+        done = 0
+        for part in parts:
+            block = encoding.learn([part[name] for name in definition.feature_names], workers)
+            if not done:
+                matrix = block if len(block) == size else np.empty((size, block.shape[1]), block.dtype)
+            if block is not matrix:
+                matrix[done : done + len(block)] = block
+            done += len(block)
+            for name, chunks in kept.items():
+                chunks.append(pa.concat_arrays([whole(part[name])]))  # a copy, which lets go of the other columns
+        columns = {name: whole(pa.chunked_array(chunks)) for name, chunks in kept.items()}
+        examples = Examples.usable(matrix, columns[options.label], encoding, options, workers)
+        return cls(definition, types, "", size, encoding, examples, columns.get(options.id or ""), metric).ready(
+            workers
+        )
 
     def ready(self, workers: Workers) -> "Model":
         if self._predictor is None and len(self.labelled):

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import duckdb
@@ -184,7 +184,10 @@ class Loader:
         check_size(self.con, self.source, self.width)
         ordered = self.con.execute("SELECT current_setting('preserve_insertion_order')").fetchall()[0][0]
         columns, rows = ", ".join(map(self._selected, self.found)), _numbered(self.source)
-        apart = ordered and self.width > WIDE and comment_of(self.con, self.definition.table) is not None
+        # Only a base table is sure to have the same rows at each reading in a transaction.
+        is_table = comment_of(self.con, self.definition.table) is not None
+        size = self.con.execute(f"SELECT count(*) FROM {self.source}").fetchall()[0][0] if is_table else 0
+        apart = bool(ordered) and is_table and self.width > WIDE and size <= 20 * ROW_GROUP
         if apart:
             # A last row holds the checksum, which another thread works out meanwhile.
             checksum = f"SELECT ({_checksum(self.row_hash, rows)})::UBIGINT AS {_HASH}"
@@ -193,11 +196,20 @@ class Loader:
             # One scan gives the rows and their hashes, so they agree even if a file changes meanwhile.
             order = "" if ordered else f"ORDER BY {_NUMBER} ASC"
             query = f"SELECT {columns}, {self.row_hash} AS {_HASH} FROM {rows} {order}"
-        table = self.con.sql(query).to_arrow_table(ROW_GROUP)
-        self.checksum = str(sum(int(view(chunk).sum()) for chunk in table.columns[-1].chunks) % (1 << 64))
-        table = table[:-1] if apart else table
-        model = Model.load(self.definition, table, self.types, self._fingerprint(self.checksum), metric, workers)
-        if len(table) > 20 * ROW_GROUP:  # or malloc keeps these many small buffers while the index is built
-            del table
-            pa.system_memory_pool().release_unused()
+        relation = self.con.sql(query)
+        parts: Iterable[pa.Table]
+        if size > 20 * ROW_GROUP:  # in pieces, or the rows would be in memory three times over
+            parts = (pa.Table.from_batches([batch]) for batch in relation.to_arrow_reader(ROW_GROUP))
+        else:
+            parts = [relation.to_arrow_table(ROW_GROUP)]
+            size = len(parts[0]) - apart
+        sums = []
+
+        def summed(part: pa.Table) -> pa.Table:
+            sums.extend(int(view(chunk).sum()) for chunk in part.columns[-1].chunks)
+            return part[:-1] if apart else part
+
+        model = Model.load(self.definition, map(summed, parts), size, self.types, metric, workers)
+        self.checksum = str(sum(sums) % (1 << 64))
+        model.fingerprint = self._fingerprint(self.checksum)
         return model
