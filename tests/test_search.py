@@ -15,6 +15,7 @@ from knnsql.search.index import Index
 from knnsql.search.neighbours import decide
 from knnsql.search.plain import PlainScan
 from knnsql.search.space import inverse_lengths, space_of
+from knnsql.search.sweep import Sweep
 from knnsql.search.tiles import TiledScan
 from knnsql.search.tree import Tree
 from knnsql.search.workers import Interrupted, Workers
@@ -24,6 +25,7 @@ FILTERS = {
     "tree": Tree,
     "precise tree": lambda space, workers: Tree(space, workers, precise=True),
     "tiles": TiledScan,
+    "sweep": lambda space, workers: Sweep(Tree(space, workers)),
 }
 
 
@@ -98,7 +100,7 @@ def test_euclidean(name, seed, shape, n, d, k, threads, repeats):
     check(finder, space, queries, min(k, n), lambda i: reference.distances(x, queries[i], significance=weights**2))
 
 
-@pytest.mark.parametrize("name", ["plain", "tree"])
+@pytest.mark.parametrize("name", ["plain", "tree", "sweep"])
 @pytest.mark.parametrize(("p", "mixed"), [(1, 0), (1, 1), (2, 1), (np.inf, 0), (1.3, 0), (3, 1), (7.5, 0), (500, 0)])
 @settings(max_examples=30)
 @given(d=st.sampled_from([1, 2, 5, 17]), **problems)

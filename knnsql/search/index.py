@@ -117,6 +117,7 @@ class Index:
         return found
 
     def _first_filter(self, workers: Workers) -> Pace:
+        from knnsql.search.sweep import Sweep
         from knnsql.search.tiles import TiledScan
         from knnsql.search.tree import Tree
 
@@ -127,6 +128,8 @@ class Index:
             choices.insert(0 if d > TREE_FIRST else 1, scan)
         pace = self._start(choices[0], workers)
         self.rivals = choices[1:]
+        if isinstance(tree := pace.finder, Tree) and not self.rivals and d > TREE_ONLY:
+            self.rivals = [Rival(max(STEP_SECONDS, Tree.build_seconds(space)), lambda _: Sweep(tree))]
         self.precise_rival = Rival(Tree.build_seconds(space), lambda workers: Tree(space, workers, precise=True))
         return pace
 

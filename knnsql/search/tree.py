@@ -1,13 +1,6 @@
 """The wide tree's search: a filter in float32 (or float64) for data with few effective dimensions.
 
-Why it loses no neighbour. Let z be a point's centred, weighted coordinates and r the distance that the filter
-computes between rounded ones. Rounding moves z by at most eps |z|, and |z_a| <= |z_q| + D, where D is the true
-distance. The arithmetic adds a relative (d + 8) eps. So r and D differ by at most a relative (d + 8) eps plus
-2 eps |z_q|, which depends on the query alone: an outlier among the examples loosens nothing. Category codes are
-scaled by a power of two, so they round not at all. If k examples have r <= R, the k-th true distance is within
-one such error of R, and whatever ties with it within two, plus TIE. `_limit` allows exactly that. A box's gaps
-are no larger than any of its points', and rounding is monotonic, so a box beyond the limit holds no candidate.
-Where the type may overflow, the limit is infinite and every point is proposed.
+Each query visits the nearest box first, and skips those beyond the limit that gaps.py proves safe.
 """
 
 import functools
@@ -17,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knnsql.search.compiler import compiled, inlined
+from knnsql.search.gaps import Filter, filter_for, keep_within, limit_for, place, to_boxes, to_points
 from knnsql.search.kernels import prefetch
-from knnsql.search.neighbours import TIE, Neighbours
+from knnsql.search.neighbours import Neighbours
 from knnsql.search.shortlist import SORTED_UP_TO, kth_bound, next_review, write_sorted
 from knnsql.search.space import FAR, Space
-from knnsql.search.tree_build import Boxes, build, coordinate
+from knnsql.search.tree_build import Boxes, build
 from knnsql.search.vectors import (
     ALL_LANES,
     LANES,
@@ -31,33 +25,15 @@ from knnsql.search.vectors import (
     least,
     load,
     lowest,
-    most,
     pack,
-    root,
     splat,
     store,
     tagged,
-    times_plus,
 )
 from knnsql.search.workers import Workers
 
-# How the filter adds gaps up: their squares, themselves, the largest, or a power that is a whole number of 64ths.
-SQUARES, SUM, LARGEST, POWERS = range(4)
 # Queries that descend together, and how many leaves each asks for early unless the tree stays in the cache anyway.
 TOGETHER, LEAVES_AHEAD, CACHED_VALUES = 16, 2, 1 << 17
-
-
-class Filter(NamedTuple):
-    centre: np.ndarray
-    factors: np.ndarray
-    caps: np.ndarray
-    counts: np.ndarray
-    power: float
-    stretch: float  # the relative error, twice over
-    rounding: float  # the error for each unit of the query's length, twice over
-    floor: float  # what underflow may hide
-    edge: float  # coordinates stop here
-    horizon: float  # distances beyond this are not trusted
 
 
 class Walks(NamedTuple):
@@ -70,87 +46,6 @@ class Walks(NamedTuple):
     near: np.ndarray
     point: np.ndarray
     keys: np.ndarray
-
-
-@inlined
-def _raised(gap: Any, power: float) -> Any:
-    """gap ** power by squares and square roots."""
-    sixty_fourths = int(power * 64)
-    result, factor, whole = splat(1, gap), gap, sixty_fourths >> 6
-    while whole:
-        if whole & 1:
-            result = result * factor
-        factor, whole = factor * factor, whole >> 1
-    factor, part = gap, sixty_fourths & 63
-    while part:
-        factor = root(factor)
-        if part & 32:
-            result = result * factor
-        part = (part << 1) & 63
-    return result
-
-
-@inlined
-def _add_gap(total: Any, gap: Any, j: int, how: Filter, norm: int, capped: bool) -> Any:
-    if capped:
-        gap = least(gap, how.caps[j])
-    if norm == SQUARES:
-        return times_plus(gap, gap, total)
-    if norm == SUM:
-        return total + gap
-    if norm == LARGEST:
-        return most(gap, total)
-    return total + _raised(gap, how.power)
-
-
-@inlined
-def _to_boxes(nodes: np.ndarray, node: int, x: np.ndarray, how: Filter, norm: int, capped: bool) -> Any:
-    total, at = splat(0, x), node * len(x) * 2 * LANES
-    for j in range(len(x)):
-        gap = most(most(load(nodes, at) - x[j], x[j] - load(nodes, at + LANES)), 0)
-        total = _add_gap(total, gap, j, how, norm, capped)
-        at += 2 * LANES
-    return total
-
-
-@inlined
-def _to_points(leaves: np.ndarray, leaf: int, x: np.ndarray, how: Filter, norm: int, capped: bool) -> Any:
-    total, at = splat(0, x), leaf * len(x) * LANES
-    for j in range(len(x)):
-        gap = load(leaves, at + j * LANES) - x[j]
-        total = _add_gap(total, gap if norm == SQUARES and not capped else abs(gap), j, how, norm, capped)
-    return total
-
-
-@inlined
-def _limit(kth: float, error: float, how: Filter, norm: int) -> float:
-    """The largest sum that a neighbour can have, given that k examples have at most `kth`."""
-    radius = np.sqrt(kth) if norm == SQUARES else kth ** (1 / how.power) if norm == POWERS else kth
-    radius = (radius + error) * how.stretch
-    if radius > how.horizon:
-        return np.inf
-    return radius * radius if norm == SQUARES else radius**how.power if norm == POWERS else radius
-
-
-@inlined
-def _place(query: np.ndarray, how: Filter, x: np.ndarray) -> float:
-    """Put the query's coordinates in x, and return the error that rounding them and its neighbours' may cause."""
-    length = 0.0
-    for j in range(len(x)):
-        x[j] = coordinate(query[j], how.centre[j], how.factors[j], how.edge)
-        length += abs(x[j]) * (how.caps[j] == np.inf)
-    return length * how.rounding + how.floor if length < how.horizon else np.inf
-
-
-@inlined
-def _keep_within(near: np.ndarray, point: np.ndarray, held: int, limit: Any) -> int:
-    kept = 0
-    for at in range(0, held, LANES):
-        values, points = load(near, at), load(point, at)
-        pack(near, kept, values, values <= limit)
-        pack(point, kept, points, values <= limit)
-        kept += bit_count(values <= limit)
-    return kept
 
 
 @inlined
@@ -178,12 +73,12 @@ def _descend(boxes: Boxes, how: Filter, queries: np.ndarray, walks: Walks, norm:
     """Take a few queries down to their nearest leaves together, so that their cache misses overlap."""
     d, depth = queries.shape[1], len(boxes.levels)
     for i in range(len(queries)):
-        walks.x[i, d] = _place(queries[i], how, walks.x[i, :d])
+        walks.x[i, d] = place(queries[i], how, walks.x[i, :d])
         walks.path[i, 0] = 0
     for level in range(depth):
         for i in range(len(queries)):
             node = walks.path[i, level]
-            near_boxes = _to_boxes(boxes.nodes, boxes.levels[level] + node, walks.x[i, :d], how, norm, capped)
+            near_boxes = to_boxes(boxes.nodes, boxes.levels[level] + node, walks.x[i, :d], how, norm, capped)
             store(walks.bounds[i], level * LANES, near_boxes)
             waiting = walks.unseen[i, level] = near_boxes <= np.inf
             if level + 1 < depth:
@@ -226,13 +121,13 @@ def _searcher(norm: int, capped: bool) -> Any:
                         store(bounds, level * LANES, near_boxes)
                         path[level], unseen[level] = node, waiting
                         level, node, waiting = level + 1, child, ALL_LANES
-                        near_boxes = _to_boxes(boxes.nodes, boxes.levels[level] + node, x, how, norm, capped)
+                        near_boxes = to_boxes(boxes.nodes, boxes.levels[level] + node, x, how, norm, capped)
                         asked = False
                         continue
                     if large and reviewed and not asked:
                         _fetch_leaves(boxes, node, waiting, d)
                         asked = True
-                    sums = _to_points(boxes.leaves, child, x, how, norm, capped)
+                    sums = to_points(boxes.leaves, child, x, how, norm, capped)
                     within = sums <= limit
                     if not within:
                         continue
@@ -249,8 +144,8 @@ def _searcher(norm: int, capped: bool) -> Any:
                     continue
                 elif held == reviewed:
                     break
-                limit = least(limit, _limit(kth_bound(near, point, 0, held, how.counts, k), error, how, norm))
-                held = reviewed = _keep_within(near, point, held, limit)
+                limit = least(limit, limit_for(kth_bound(near, point, 0, held, how.counts, k), error, how, norm))
+                held = reviewed = keep_within(near, point, held, limit)
                 review = next_review(held)
             if offsets[i] + held > len(out):
                 return i
@@ -265,32 +160,10 @@ class Tree:
     least_step = 4
 
     def __init__(self, space: Space, workers: Workers, precise: bool = False) -> None:
-        n, d = space.points.shape
-        # Any other p is filtered by a nearby one: two norms differ by at most the factor d ** |1/p - 1/p'|.
-        power = np.inf if space.p > 32 else min(round(space.p * 64) / 64, 16.0)
-        norm = {2.0: SQUARES, 1.0: SUM, np.inf: LARGEST}.get(power, POWERS)
-        categories = space.caps < FAR
-        many_codes = bool(n * d >= 1 << 22 and categories.any() and space.points[:, categories].max() >= 1 << 22)
-        self.precise = precise or many_codes or 4 < power < np.inf
-        real = np.finfo(np.float64 if self.precise else np.float32)
-        eps, degree = float(real.eps), 2.0 if norm == LARGEST else max(power, 2.0)
-        horizon = min(float(real.max) ** (1 / degree), FAR) / 1e3
-        factors = space.weights.copy()
-        factors[categories] = 2.0 ** np.ceil(np.log2(np.clip(space.caps[categories], 1e-300, 4 * horizon)))
-        self.how = Filter(
-            centre=space.centre,
-            factors=factors,
-            caps=np.where(categories, np.minimum(space.caps, 4 * horizon), np.inf).astype(real.dtype),
-            counts=space.counts,
-            power=power,
-            stretch=(1 + (2 * d + 64) * eps + 2 * TIE + 1e-11) * d ** abs(1 / space.p - 1 / power),
-            rounding=4 * eps * d ** abs(1 / space.p - 1 / power),
-            floor=4 * d * (float(real.tiny) ** (1 / degree) + space.zero),
-            edge=horizon * 1e9,
-            horizon=horizon,
-        )
-        self.boxes = build(space, factors, self.how.caps, self.how.edge, workers)
-        self.search = _searcher(norm, bool(categories.any()))
+        self.norm, self.how = filter_for(space, precise)
+        self.capped = bool((space.caps < FAR).any())
+        self.boxes = build(space, self.how.factors, self.how.caps, self.how.edge, workers)
+        self.search = _searcher(self.norm, self.capped)
         self.scratch = threading.local()
 
     @staticmethod

@@ -203,7 +203,7 @@ class Loader:
         else:
             parts = [relation.to_arrow_table(ROW_GROUP)]
             size = len(parts[0]) - apart
-        sums = []
+        sums: list[int] = []
 
         def summed(part: pa.Table) -> pa.Table:
             sums.extend(int(view(chunk).sum()) for chunk in part.columns[-1].chunks)

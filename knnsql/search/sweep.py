@@ -1,0 +1,92 @@
+"""Every leaf of a tree against many queries in turn: the filter for wide data under metrics with no dot product.
+
+Where boxes rule nothing out, a walk reads the whole tree from memory for each query. Here a leaf is read once for all.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from knnsql.search.compiler import compiled
+from knnsql.search.gaps import Filter, keep_within, limit_for, place, to_points
+from knnsql.search.neighbours import Neighbours
+from knnsql.search.shortlist import kth_bound, next_review
+from knnsql.search.tree import Tree
+from knnsql.search.tree_build import Boxes
+from knnsql.search.vectors import LANES, bit_count, load, pack
+
+HELD, REVIEW = range(2)
+
+
+class Lists(NamedTuple):
+    x: np.ndarray  # (query, feature): its coordinates, then their error, then its limit
+    near: np.ndarray
+    point: np.ndarray
+    progress: np.ndarray  # (query, HELD or REVIEW)
+
+
+@functools.cache
+def _sweeper(norm: int, capped: bool) -> Any:
+    def sweep(boxes: Boxes, how: Filter, queries: np.ndarray, k: int, stride: int, lists: Lists) -> int:
+        """Fill the lists. Returns how many queries, from the first, had room for all their candidates."""
+        (done, d), leaves = queries.shape, len(boxes.point) // LANES
+        for i in range(done):
+            lists.x[i, d], lists.x[i, d + 1] = place(queries[i], how, lists.x[i, :d]), np.inf
+            lists.progress[i, HELD], lists.progress[i, REVIEW] = 0, k
+        for step in range(leaves):
+            leaf, last = step * stride % leaves, step == leaves - 1
+            for i in range(done):
+                x = lists.x[i]
+                sums = to_points(boxes.leaves, leaf, x[:d], how, norm, capped)
+                within = sums <= x[d + 1]
+                if not within and not last:
+                    continue
+                near, point, held = lists.near[i], lists.point[i], lists.progress[i, HELD]
+                if held + 2 * LANES > len(near):
+                    done = i
+                    break
+                pack(near, held, sums, within)
+                pack(point, held, load(boxes.point, leaf * LANES), within)
+                held += bit_count(within)
+                if last or held >= lists.progress[i, REVIEW]:
+                    x[d + 1] = min(x[d + 1], limit_for(kth_bound(near, point, 0, held, how.counts, k), x[d], how, norm))
+                    held = keep_within(near, point, held, x[d + 1])
+                    lists.progress[i, REVIEW] = next_review(held)
+                lists.progress[i, HELD] = held
+        return done
+
+    return compiled(sweep)
+
+
+class Sweep:
+    least_step = 32
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree, self.sweep, self.room = tree, _sweeper(tree.norm, tree.capped), 256
+        # Leaves are visited far apart: in their own order each would be nearer than the last, and all would be listed.
+        leaves = len(tree.boxes.point) // LANES
+        self.stride = next(
+            step for step in range(int(leaves * 0.618) + 1, 2 * leaves + 1) if math.gcd(step, leaves) == 1
+        )
+
+    def propose(self, queries: np.ndarray, k: int) -> Neighbours:
+        room, real = self.room + 2 * k, self.tree.how.caps.dtype
+        while True:
+            queries = queries[: max(1, min(64, (1 << 21) // room))]
+            m, d = queries.shape
+            lists = Lists(
+                np.empty((m, d + 2), real),
+                np.empty((m, room), real),
+                np.empty((m, room), np.int32),
+                np.empty((m, 2), np.int64),
+            )
+            done = self.sweep(self.tree.boxes, self.tree.how, queries, k, self.stride, lists)
+            if done < m:  # more ties than there was room for
+                room *= 4
+                self.room = min(room, 1 << 14)
+            if done or not m:
+                held = lists.progress[:done, HELD]
+                points = np.concatenate([np.empty(0, np.int32), *(lists.point[i, :n] for i, n in enumerate(held))])
+                return Neighbours(np.concatenate([[0], np.cumsum(held)]), points, np.empty(0))
