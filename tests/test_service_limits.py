@@ -269,6 +269,13 @@ def test_keys_and_types_as_jdbc_asks_for_them(writer):
     assert ask("CommandGetTables", "table_name", table_pattern="peo%") == [("people",)]
 
 
+def test_by_default_not_even_the_databases_own_file_is_reached(tmp_path, home):
+    path = make_bank(tmp_path / "bank.duckdb")
+    with serving(path) as server:
+        for sql in (f"FROM read_blob('{path}')", f"FROM knn_predict('{home}/open/in.csv')"):
+            refused(server, sql, "--allow-dir")
+
+
 def test_a_port_in_use(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -178,6 +178,9 @@ def _lock_down(con: DuckDBPyConnection, settings: Settings) -> None:
             raise Error(f"--memory-limit is {settings.memory_limit!r}, but it must be a size such as 4GB.") from error
     folders = [os.path.abspath(folder) for folder in settings.allow_dirs]
     con.execute(f"SET GLOBAL allowed_directories = {literal(folders)}")
+    needs_no_file = not settings.write and not folders
+    if needs_no_file:
+        con.execute("SET GLOBAL temp_directory = ''")
     for setting in (
         "autoinstall_known_extensions",
         "autoload_known_extensions",
@@ -185,4 +188,6 @@ def _lock_down(con: DuckDBPyConnection, settings: Settings) -> None:
         "enable_external_access",
     ):
         con.execute(f"SET GLOBAL {setting} = false")
+    if needs_no_file:  # DuckDB otherwise lets its readers open the database's own file, deleted rows and all
+        con.execute("SET GLOBAL disabled_filesystems = 'LocalFileSystem'")
     con.execute("SET GLOBAL lock_configuration = true")
