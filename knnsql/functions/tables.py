@@ -88,7 +88,7 @@ def _neighbors_sql(
         source=source_sql(pin, schemas, source),
         answer=_answer("tied" if with_ties else "nearest", pin, k, NEIGHBOUR_COLUMNS),
         rank=_RANK_WITH_TIES if with_ties else '"knn place"',
-        # Without ties, every window streams and keeps the rows in order.
+        # Without ties, the windows are running counts, which keep the rows in order with no sort.
         order='ORDER BY "knn before" ASC, "knn place" ASC' if with_ties else "",
         id_type=id_type(pin),
         label_type=label_type(pin),
