@@ -81,9 +81,9 @@ def fit(
     """
     session = session_of(con)
     with _our_errors():
-        _, database, schemas = con.execute("SELECT knn__now(), current_database(), current_schemas(false)").fetchall()[
-            0
-        ]
+        [(_, database, schemas)] = con.execute(
+            "SELECT knn__now(), current_database(), current_schemas(false)"
+        ).fetchall()
         request = fitting.Request(database, name, options, replace)
         checked = request.options()
         if not isinstance(source, str | os.PathLike):

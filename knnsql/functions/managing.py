@@ -83,7 +83,7 @@ def followed(session: Session, source: str, database: str, schemas: list[str]) -
     with session.lock:
         if not (table := sources.find_table(session.side, source, database, schemas)):
             return None
-        is_view = sources.comment_of(session.side, table) is None
+        is_view = not sources.is_base_table(session.side, table)
         try:
             kinds = sources.column_types(session.side, f"FROM {identifier(*table)}")
         except duckdb.CatalogException as error:

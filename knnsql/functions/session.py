@@ -147,7 +147,7 @@ class Pin:
             "SELECT database_oid FROM duckdb_databases() "
             f"WHERE readonly AND type = 'duckdb' AND lower(database_name) = lower({literal(table.catalog)})"
         ).fetchall()
-        return rows[0][0] if rows and (is_table or sources.comment_of(side, table) is not None) else None
+        return rows[0][0] if rows and (is_table or sources.is_base_table(side, table)) else None
 
 
 class Session:

@@ -21,7 +21,7 @@ from knnsql.model.names import find
 from knnsql.search.space import Metric
 from knnsql.search.workers import Workers
 from knnsql.store.quoting import identifier, literal
-from knnsql.store.sources import column_types, comment_of
+from knnsql.store.sources import column_types, is_base_table
 
 WHOLE_NUMBERS = {sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint", "hugeint")}
 NUMBERS = WHOLE_NUMBERS | {"float", "double", "decimal"}
@@ -168,7 +168,7 @@ class Loader:
         return self._fingerprint(self.con.execute(query).fetchall()[0][0])
 
     def _rowids_count_up(self) -> bool:
-        if self.hides_rowid or comment_of(self.con, self.definition.table) is None:
+        if self.hides_rowid or not is_base_table(self.con, self.definition.table):
             return False
         return bool(self.con.execute(f"SELECT max(rowid) + 1 = count(*) FROM {self.source}").fetchall()[0][0])
 
@@ -185,9 +185,10 @@ class Loader:
         ordered = self.con.execute("SELECT current_setting('preserve_insertion_order')").fetchall()[0][0]
         columns, rows = ", ".join(map(self._selected, self.found)), _numbered(self.source)
         # Only a base table is sure to have the same rows at each reading in a transaction.
-        is_table = comment_of(self.con, self.definition.table) is not None
+        is_table = is_base_table(self.con, self.definition.table)
         size = self.con.execute(f"SELECT count(*) FROM {self.source}").fetchall()[0][0] if is_table else 0
-        apart = bool(ordered) and is_table and self.width > WIDE and size <= 20 * ROW_GROUP
+        in_pieces = size > 20 * ROW_GROUP  # or the rows would be in memory three times over
+        apart = bool(ordered) and is_table and self.width > WIDE and not in_pieces
         if apart:
             # A last row holds the checksum, which another thread works out meanwhile.
             checksum = f"SELECT ({_checksum(self.row_hash, rows)})::UBIGINT AS {_HASH}"
@@ -198,7 +199,7 @@ class Loader:
             query = f"SELECT {columns}, {self.row_hash} AS {_HASH} FROM {rows} {order}"
         relation = self.con.sql(query)
         parts: Iterable[pa.Table]
-        if size > 20 * ROW_GROUP:  # in pieces, or the rows would be in memory three times over
+        if in_pieces:
             parts = (pa.Table.from_batches([batch]) for batch in relation.to_arrow_reader(ROW_GROUP))
         else:
             parts = [relation.to_arrow_table(ROW_GROUP)]

@@ -60,6 +60,10 @@ def comment_of(con: DuckDBPyConnection, table: Table) -> str | None:
     return next((comment for *names, comment in rows if all(map(same, names, table))), None)
 
 
+def is_base_table(con: DuckDBPyConnection, table: Table) -> bool:
+    return comment_of(con, table) is not None
+
+
 def check_text(source: object) -> str:
     if not isinstance(source, str) or not source:
         raise Error(f"The source is {source!r}, but it must be the name of a table, a view or a file, in quotes.")
