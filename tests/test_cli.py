@@ -282,6 +282,38 @@ def test_ctrl_c_does_not_wait_for_threads_that_cannot_be_interrupted():
             process.kill()
 
 
+def test_ctrl_c_that_lands_in_a_finalizer_still_unwinds_the_command():
+    program = textwrap.dedent("""
+        import signal, time
+        from knnsql.cli import stopping
+        class Dying:
+            def __del__(self):
+                signal.raise_signal(signal.SIGINT)
+        stopping.GRACE_SECONDS = 20
+        with stopping.ending_on_signals():
+            try:
+                Dying()
+                while True:
+                    time.sleep(0.01)
+            finally:
+                print("tidied", flush=True)
+    """)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (130, "tidied\n", "Stopped.\n")
+
+
+def test_a_flood_of_signals_prints_nothing():
+    program = textwrap.dedent("""
+        import signal, time
+        from knnsql.cli import stopping
+        with stopping.watching({signal.SIGINT: stopping.carry_on}, lambda number: time.sleep(60)):
+            for _ in range(20_000):
+                signal.raise_signal(signal.SIGINT)
+    """)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr[:200]) == (0, "")
+
+
 def test_the_installed_command_is_the_module():
     command = Path(sys.executable).with_name("knnsql")
     outputs = [subprocess.check_output([*way, "--help"], env=environment()) for way in ([command], KNNSQL)]

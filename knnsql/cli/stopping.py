@@ -20,6 +20,7 @@ interrupters: list[Callable[[], None]] = []
 """Called from another thread, over and over, once the process is asked to stop."""
 
 _received: list[int] = []
+_swallowed = threading.Event()
 
 
 def asked() -> bool:
@@ -42,20 +43,21 @@ def watching(handlers: dict[int, Any], react: Callable[[int], None]) -> Iterator
     threading.Thread(target=listen, name="signals", daemon=True).start()
     # A signal that the parent set aside, as a shell does for a background job, stays so.
     handlers = {number: new for number, new in handlers.items() if signal.getsignal(number) != signal.SIG_IGN}
-    earlier_socket = signal.set_wakeup_fd(waking.fileno())
+    earlier_socket = signal.set_wakeup_fd(waking.fileno(), warn_on_full_buffer=False)
     earlier = {number: signal.signal(number, new) for number, new in handlers.items()}
     try:
         yield
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
-        signal.set_wakeup_fd(earlier_socket)
+        signal.set_wakeup_fd(earlier_socket, warn_on_full_buffer=False)
         waking.close()
 
 
 @contextmanager
 def ending_on_signals() -> Iterator[None]:
     """On a signal, let the block unwind and tidy up, but end the process within the grace period whatever it does."""
+    sys.unraisablehook = _notice_swallowed
     try:
         with watching({signal.SIGINT: _unwind, signal.SIGTERM: _unwind}, _insist):
             yield
@@ -73,6 +75,14 @@ def _unwind(number: int, frame: object) -> None:
     raise KeyboardInterrupt
 
 
+def _notice_swallowed(unraisable: "sys.UnraisableHookArgs") -> None:
+    """A handler may run inside a finalizer or a weak reference's callback, from which no exception gets out."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        _swallowed.set()
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
 def _insist(number: int) -> None:
     _received.append(number)
     deadline = time.monotonic() + GRACE_SECONDS
@@ -82,6 +92,9 @@ def _insist(number: int) -> None:
             with suppress(Exception):
                 interrupt()
         time.sleep(min(left, 0.4))
+        if _swallowed.is_set():
+            _swallowed.clear()
+            signal.raise_signal(number)
     _end(number)
 
 
