@@ -59,6 +59,15 @@ def test_the_command_writes_one_page_that_needs_no_network(tmp_path):
     assert path.read_text("utf-8") == text
 
 
+@pytest.mark.parametrize("label", ["kind", "size"])
+def test_a_small_report_does_not_import_numba(con, tmp_path, label):
+    rows = "SELECT sin(i) AS a, cos(7 * i) AS b, a + b > 0 AS kind, a - b AS size FROM range(60) AS t(i)"
+    con.sql(rows).write_csv(str(examples := tmp_path / "examples.csv"))
+    done = run("report", "--train", examples, "--label", label, "-o", tmp_path / "r.html", PYTHONPROFILEIMPORTTIME="1")
+    imported = {line.split("|")[-1].strip().partition(".")[0] for line in done.stderr.splitlines()}
+    assert "matplotlib" in imported and "numba" not in imported
+
+
 @pytest.mark.parametrize(("rare", "doubtful"), [(3, True), (5, False)])
 def test_a_gain_of_a_few_rows_is_said_to_be_doubtful(con, rare, doubtful):
     fitted(con, "x, y", ", ".join(f"({i + 100 * (i < rare)}, {i < rare})" for i in range(20)))

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from knnsql.functions.session import Pin
 
 MOST_CLASSES_SHOWN = 12
+# A report votes on each row hundreds of times. For this few examples that still ends sooner than numba would compile.
+FEW_EXAMPLES, COMPILING_SECONDS = 100, 4.0
 
 
 _TRIAL_FLAGS = {
@@ -176,8 +178,11 @@ def report(
     from knnsql.evaluation.scores import objective_of
     from knnsql.functions.judging import k_of
     from knnsql.report.page import page
+    from knnsql.search.kernels import PATIENCE
 
     run = Judging(job, **given)
+    if len(run.pin.model.examples) <= FEW_EXAMPLES:
+        PATIENCE["cold"] = COMPILING_SECONDS
     with outputs.whole(output) as partial, run.trial("Writing the report") as trial:
         k, objective = k_of(trial.model, run.given.get("k")), run.given.get("objective")
         text = page(trial, k, objective_of(trial.model.options, objective), positive)
