@@ -276,6 +276,16 @@ def test_by_default_not_even_the_databases_own_file_is_reached(tmp_path, home):
             refused(server, sql, "--allow-dir")
 
 
+def test_with_a_flag_the_databases_own_files_are_the_only_exception(tmp_path, home):
+    path = make_bank(tmp_path / "bank.duckdb")
+    for flags in (["--allow-dir", home / "open"], ["--write"]):
+        with serving(path, *flags) as server:
+            assert server.rows(f"SELECT size FROM read_blob('{path}')") == [(path.stat().st_size,)]
+            refused(server, f"FROM read_blob('{server.log}')", "--allow-dir")
+            for own in (path, f"{path}.wal"):
+                refused(server, f"COPY borrowers TO '{own}' (FORMAT csv, USE_TMP_FILE false)", "read-only|belongs to")
+
+
 def test_a_port_in_use(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
