@@ -1,7 +1,7 @@
 """What every command is built from.
 
-    @command("knnsql evaluate --db bank.duckdb", flags.PREDICTING, flags.RESULT, uses=["k"])
-    def evaluate(job: Job, method: Annotated[str, typer.Option(help="...")] = "loo") -> None:
+    @command("knnsql tune --db bank.duckdb", flags.PREDICTING, flags.RESULT, uses=["objective"])
+    def tune(job: Job, max_k: Annotated[int, typer.Option(help="...")] = 50) -> None:
         con = job.connect()
         job.show(con.sql(...))
 
@@ -13,9 +13,8 @@ inside the function, because `knnsql --help` imports every command.
 import inspect
 import logging
 import os
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -28,14 +27,6 @@ if TYPE_CHECKING:
 
 TRAINED = "model"
 """The name of the model that --train fits."""
-
-_CONTENTS = [
-    f"SELECT 1 FROM duckdb_{kind}() WHERE database_name = current_database() AND {condition} LIMIT 1"
-    for kind, condition in {
-        **dict.fromkeys(["tables", "views", "schemas", "types", "functions"], "NOT internal"),
-        "sequences": "true",
-    }.items()
-]
 
 log = logging.getLogger("knnsql")
 
@@ -52,12 +43,18 @@ class Job:
         self.format: str = given.get("format", "table")
         self.output: str | None = given.get("output")
         self.options = flags.model_options(given)
+        self.judging = {flag.name: given.get(flag.name) for flag in flags.JUDGING}
         self.reading = flags.read_options(given)
         # None stands for the default model.
         self.model: str | None = given.get("model") or (TRAINED if self.train else None)
         self._con: DuckDBPyConnection | None = None
         self._made: str | None = None
         self._written: list[str] = []
+
+    @property
+    def wants_rows(self) -> bool:
+        """Whether a file or a format was asked for, in place of what the command prints for a reader."""
+        return bool(self.output) or self.format != "table"
 
     def protect(self, given: dict[str, Any]) -> None:
         """Refuse an output that would replace an input. `given` are the command's own parameters."""
@@ -66,7 +63,7 @@ class Job:
         for output in self._written:
             from knnsql.store.files.sparing import spare
 
-            spare(output, [self.train, given.get("test"), self.metrics, self.db])
+            spare(output, [self.train, self.judging["test"], self.metrics, self.db])
 
     def connect(self, write: bool = False, create: bool = False, memory: bool = False) -> "DuckDBPyConnection":
         """Open the database, with --metrics registered and any --train model fitted as the default.
@@ -122,9 +119,11 @@ class Job:
     def unmake(self) -> None:
         """After a failure, remove a database that this run made and that holds nothing. The lock is still ours."""
         if self._made and self._con:
+            from knnsql.cli import database
+
             # The failure itself is the one to report. A cursor sees only what was committed, and is not interrupted.
             with suppress(Exception), self._con.cursor() as cursor:
-                if not any(cursor.execute(query).fetchall() for query in _CONTENTS):
+                if database.is_empty(cursor):
                     os.remove(self._made)
                     os.remove(f"{self._made}.wal")
 
@@ -137,22 +136,6 @@ class Job:
             log.info("Wrote %s to %s.", printing.counted(rows, "row"), self.output)
         else:
             printing.show(self._con, relation, self.format)
-
-    @contextmanager
-    def progress(self, description: str, total: float | None = None) -> Iterator[Callable[..., None]]:
-        """A progress bar on a terminal. Yields `update(completed=..., advance=..., total=..., description=...)`."""
-        if self.quiet or not sys.stderr.isatty():
-            yield lambda **changes: None
-            return
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
-        title = TextColumn("{task.description}", markup=False)
-        columns = title, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            bar.console.show_cursor()  # A job that is killed could not bring it back.
-            task = bar.add_task(description, total=total)
-            yield lambda **changes: bar.update(task, **changes)
 
 
 def command(example: str, *groups: flags.Group, uses: Sequence[str] = ()) -> Callable[[Callable[..., None]], Any]:

@@ -1,4 +1,4 @@
-"""Opening a database for a command: waiting for its lock, and choosing the model."""
+"""Opening a database for a command: waiting for its lock, and telling whether it is empty."""
 
 import logging
 import os
@@ -15,6 +15,14 @@ from knnsql.store import sources
 from knnsql.store.quoting import identifier, literal
 
 Result = TypeVar("Result")
+
+_CONTENTS = [
+    f"SELECT 1 FROM duckdb_{kind}() WHERE database_name = current_database() AND {condition} LIMIT 1"
+    for kind, condition in {
+        **dict.fromkeys(["tables", "views", "schemas", "types", "functions"], "NOT internal"),
+        "sequences": "true",
+    }.items()
+]
 
 
 def opened(path: str, wait: float, write: bool, create: bool) -> DuckDBPyConnection:
@@ -35,6 +43,10 @@ def attach(con: DuckDBPyConnection, path: str, wait: float, source: str) -> str:
     con.execute("SET search_path = 'memory.main,db.main'")
     table = sources.find_table(con, source, "db", [])
     return identifier(*table) if table else source
+
+
+def is_empty(con: DuckDBPyConnection) -> bool:
+    return not any(con.execute(query).fetchall() for query in _CONTENTS)
 
 
 def _must_exist(path: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from knnsql.cli.printing import plain
+from knnsql.cli.printing import aligned, column_widths, plain
 
 if TYPE_CHECKING:
     from knnsql.evaluation.tuning import Candidate
@@ -12,27 +12,18 @@ HEIGHT, WIDTH = 14, 60
 MARKS = {"inverse_square": "x", "distance": "+", "uniform": "o"}
 
 
-def _widths(rows: Sequence[Sequence[object]]) -> list[int]:
-    from rich.cells import cell_len
-
-    return [max(cell_len(plain(cell)) for cell in column) for column in zip(*rows, strict=True)]
-
-
 def width(rows: Sequence[Sequence[object]]) -> int:
     """How many columns of the terminal a table takes."""
-    return sum(_widths(rows)) + 2 * (len(rows[0]) - 1)
+    return sum(column_widths(map(plain, row) for row in rows)) + 2 * (len(rows[0]) - 1)
 
 
 def table(rows: Sequence[Sequence[object]]) -> None:
     """Print rows after an empty line, with the first column to the left and the others to the right."""
-    from rich.cells import cell_len
-
     cells = [[plain(cell) for cell in row] for row in rows]
-    widths = _widths(rows)
+    widths = column_widths(cells)
     print()
-    for first, *rest in cells:
-        padded = (" " * (width - cell_len(cell)) + cell for cell, width in zip(rest, widths[1:], strict=True))
-        print("  ".join([first + " " * (widths[0] - cell_len(first)), *padded]).rstrip())
+    for line in cells:
+        print(aligned(line, widths, [place > 0 for place in range(len(widths))]))
 
 
 def curve(candidates: Sequence["Candidate"], shown: Callable[[float], str]) -> None:

@@ -10,7 +10,7 @@ import typer
 from knnsql.cli import drawing, flags
 from knnsql.cli.common import Job, command, log
 from knnsql.cli.judge import Judging
-from knnsql.cli.printing import counted, plain
+from knnsql.cli.printing import counted, plain, progress
 from knnsql.errors import Error, listed
 from knnsql.store.quoting import identifier, literal
 
@@ -132,11 +132,11 @@ def explain(
         cause = "a missing number" + ", or is a zero vector" * (model.options.metric == "cosine")
         raise Error(f"This row has {cause}, so it gets no answer. Give every number, or fit with --missing impute.")
     names, without = model.definition.feature_names, []
-    with job.progress("Ignoring each feature", total=len(names)) as update:
+    with progress("Ignoring each feature", job.quiet, total=len(names)) as update:
         for name in names:
             without.append(explanation.without(model, name, matrix, k, found["prediction"], workers))
             update(advance=1)
-    if job.output or job.format != "table":
+    if job.wants_rows:
         call = f'knn_explain("knn row", {k}, model := {literal(model.definition.name)})'
         moves = literal([move._asdict() for move in without])
         job.show(run.con.sql(f'SELECT unnest({call}), {moves} AS without FROM ({row}) AS "knn row"'))

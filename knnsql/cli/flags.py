@@ -68,6 +68,17 @@ RESULT: Group = (
         metavar="FILE",
     ),
 )
+JUDGING: Group = tuple(
+    _flag(name, kind | None, None, meaning, metavar=metavar, rich_help_panel="Judging options")
+    for name, kind, metavar, meaning in [
+        ("method", str, "NAME", "How rows are held out: loo, holdout or kfold. Default: loo."),
+        ("test", str, "SOURCE", "Judge on these labelled rows: a table, a view or a file."),
+        ("train_fraction", float, "FRACTION", "The share that a holdout trains on. Default: 0.7."),
+        ("folds", int, "N", "The number of folds. Default: 5."),
+        ("seed", int, "N", "The seed of a holdout or of the folds. Default: 0."),
+        ("group_by", str, "COLUMN", "Judge no row by rows that share its value in this column."),
+    ]
+)
 PREDICTING: Group = (*MODEL, *TRAIN, *METRICS, *READING)
 """All that a command needs to work with either a stored model or one fitted on the spot."""
 

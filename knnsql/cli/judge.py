@@ -1,19 +1,18 @@
 """The commands that say how good a model is: evaluate, tune and report."""
 
-import inspect
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from inspect import Parameter
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from knnsql.cli import drawing, flags
 from knnsql.cli.common import Job, command, log
-from knnsql.cli.printing import counted, plain
-from knnsql.errors import Error
+from knnsql.cli.printing import counted, plain, progress
+from knnsql.errors import Error, require
 from knnsql.evaluation import DEFAULT_MAX_K
 from knnsql.store.quoting import literal
 
@@ -28,36 +27,14 @@ MOST_CLASSES_SHOWN = 12
 FEW_EXAMPLES, COMPILING_SECONDS = 100, 4.0
 
 
-_TRIAL_FLAGS = {
-    "method": (str, "NAME", "How rows are held out: loo, holdout or kfold. Default: loo."),
-    "test": (str, "SOURCE", "Judge on these labelled rows: a table, a view or a file."),
-    "train_fraction": (float, "FRACTION", "The share that a holdout trains on. Default: 0.7."),
-    "folds": (int, "N", "The number of folds. Default: 5."),
-    "seed": (int, "N", "The seed of a holdout or of the folds. Default: 0."),
-    "group_by": (str, "COLUMN", "Judge no row by rows that share its value in this column."),
-}
-
-
-def _with_trial_flags(function: Callable[..., None]) -> Callable[..., None]:
-    """Spell out a command's last parameter, **given, as the flags that say which rows are judged."""
-    *parameters, _ = inspect.signature(function).parameters.values()
-    for name, (kind, metavar, meaning) in _TRIAL_FLAGS.items():
-        option = typer.Option(metavar=metavar, help=meaning, rich_help_panel="Judging options")
-        parameters.append(
-            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option])
-        )
-    vars(function)["__signature__"] = inspect.Signature(parameters)
-    return function
-
-
 class Judging:
     """A command's connection, and its model as it is now."""
 
-    def __init__(self, job: Job, **given: Any) -> None:
+    def __init__(self, job: Job) -> None:
         from knnsql.functions import api
 
         # With --train these are the model's own options, which fit has settled.
-        self.job, self.given = job, given | ({} if job.train else job.options)
+        self.job, self.given = job, job.judging | ({} if job.train else job.options)
         self.con: DuckDBPyConnection = job.connect()
         query = "SELECT txid_current(), current_database(), current_schemas(false)"
         transaction, self.database, self.schemas = self.con.execute(query).fetchall()[0]
@@ -73,21 +50,26 @@ class Judging:
         if self.given.get("test") is not None:
             rows = self.con.sql(judging.test_rows_sql(self.pin, self.schemas, self.given["test"]))
             test = whole(rows.to_arrow_table()[0])
-        with self.job.progress(description, total=1) as update:
+        with progress(description, self.job.quiet, total=1) as update:
             yield replace(judging.trial_of(self.pin, self.given, test), advance=lambda part: update(advance=part))
 
     def shown_as_rows(self, function: str, rows: Sequence[tuple[Any, ...]]) -> bool:
         """Give the SQL function's rows if a file or a format was asked for."""
         from knnsql.functions import judging
 
-        if wanted := bool(self.job.output) or self.job.format != "table":
+        if self.job.wants_rows:
             self.job.show(self.con.sql(judging.rows_sql(self.pin, function, self.given, literal(json.dumps(rows)))))
-        return wanted
+        return self.job.wants_rows
 
 
-@command("knnsql evaluate --train data/borrowers.csv --label overdue", flags.PREDICTING, flags.RESULT, uses=["k"])
-@_with_trial_flags
-def evaluate(job: Job, **given: Any) -> None:
+@command(
+    "knnsql evaluate --train data/borrowers.csv --label overdue",
+    flags.JUDGING,
+    flags.PREDICTING,
+    flags.RESULT,
+    uses=["k"],
+)
+def evaluate(job: Job) -> None:
     """Say how well a model does on rows that it has not seen, beside the baseline of guessing.
 
     --k tries another k on a stored model. With -o or --format, the result is the rows of knn_evaluate.
@@ -95,7 +77,7 @@ def evaluate(job: Job, **given: Any) -> None:
     from knnsql.evaluation import figures, scores, wording
     from knnsql.functions.judging import k_of
 
-    run = Judging(job, **given)
+    run = Judging(job)
     with run.trial("Evaluating") as trial:
         k = k_of(trial.model, run.given.get("k"))
         found = scores.verdicts(trial, k)
@@ -117,13 +99,11 @@ def evaluate(job: Job, **given: Any) -> None:
     print(f"\n{wording.against_baseline(trial, found, overall)[1]}")
 
 
-@command("knnsql tune --db bank.duckdb --apply", flags.PREDICTING, flags.RESULT, uses=["objective"])
-@_with_trial_flags
+@command("knnsql tune --db bank.duckdb --apply", flags.JUDGING, flags.PREDICTING, flags.RESULT, uses=["objective"])
 def tune(
     job: Job,
     max_k: Annotated[int, typer.Option(metavar="K", help="The largest k to try.")] = DEFAULT_MAX_K,
     apply: Annotated[bool, typer.Option("--apply", help="Store the best k and weights in the model.")] = False,
-    **given: Any,
 ) -> None:
     """Score every k and weighting, draw the curve and name the best.
 
@@ -135,7 +115,7 @@ def tune(
 
     if apply and job.train:
         raise typer.BadParameter("a model from --train is not stored. Use knnsql fit --k auto.", param_hint="--apply")
-    run = Judging(job, **given)
+    run = Judging(job)
     definition = run.pin.definition
     objective = scores.objective_of(definition.options, run.given.get("objective"))
     with run.trial("Tuning") as trial:
@@ -157,18 +137,15 @@ def tune(
         log.info("Model %s now has k = %d and %s weights.", definition.name, best.k, best.weights)
 
 
-@command("knnsql report --db bank.duckdb -o risk.html", flags.PREDICTING, uses=["k", "objective"])
-@_with_trial_flags
+@command("knnsql report --db bank.duckdb -o risk.html", flags.JUDGING, flags.PREDICTING, uses=["k", "objective"])
 def report(
     job: Job,
     output: Annotated[str, typer.Option("-o", "--output", metavar="FILE.html", help="The page to write.")],
     positive: Annotated[
         str | None, typer.Option(metavar="LABEL", help="The class whose threshold is shown. By default the rarest.")
     ] = None,
-    **given: Any,
 ) -> None:
     """Write one self-contained page on how good a model is and what it relies on."""
-    from knnsql.errors import require
     from knnsql.store import outputs
 
     if not output.lower().endswith((".html", ".htm")):
@@ -180,12 +157,11 @@ def report(
     from knnsql.report.page import page
     from knnsql.search.kernels import PATIENCE
 
-    run = Judging(job, **given)
+    run = Judging(job)
     if len(run.pin.model.examples) <= FEW_EXAMPLES:
         PATIENCE["cold"] = COMPILING_SECONDS
     with outputs.whole(output) as partial, run.trial("Writing the report") as trial:
         k, objective = k_of(trial.model, run.given.get("k")), run.given.get("objective")
         text = page(trial, k, objective_of(trial.model.options, objective), positive)
-        with open(partial, "w", encoding="utf-8") as file:
-            file.write(text)
+        Path(partial).write_text(text, "utf-8")
     log.info("Wrote %s.", output)

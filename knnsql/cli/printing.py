@@ -1,10 +1,11 @@
-"""What a command prints: results on standard output, notes and errors on standard error."""
+"""What a command prints: results on standard output, notes, progress and errors on standard error."""
 
 import logging
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,23 @@ def print_notes(quiet: bool) -> None:
     log.setLevel(logging.WARNING if quiet else logging.INFO)
 
 
+@contextmanager
+def progress(description: str, quiet: bool, total: float | None = None) -> Iterator[Callable[..., None]]:
+    """A progress bar on a terminal. Yields `update(completed=..., advance=..., total=..., description=...)`."""
+    if quiet or not sys.stderr.isatty():
+        yield lambda **changes: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    title = TextColumn("{task.description}", markup=False)
+    columns = title, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        bar.console.show_cursor()  # A job that is killed could not bring it back.
+        task = bar.add_task(description, total=total)
+        yield lambda **changes: bar.update(task, **changes)
+
+
 def complain(error: BaseException) -> None:
     """Print an error as one paragraph."""
     words = words_of(error) or type(error).__name__
@@ -76,12 +94,10 @@ def write(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", path: str) ->
     if re.search(r"(?i)\b(show\s|information_schema\.|duckdb_(views|columns)\b)", relation.sql_query()):
         relation = relation.materialize()
     try:
-        rows = outputs.write(con, relation, path)
+        return outputs.write(con, relation, path)
     except duckdb.Error as error:
         # The line that DuckDB points at is the writer's, which the user never typed.
         raise Error(words_of(error).partition("\n\nLINE ")[0]) from error
-    con.execute("DROP VIEW IF EXISTS temp.main.knnsql_output")
-    return rows
 
 
 def show_facts(facts: Mapping[str, object]) -> None:
@@ -115,16 +131,22 @@ def _show_whole_table(relation: "DuckDBPyRelation") -> None:
     texts = relation.project(", ".join(f"coalesce(#{place + 1}::VARCHAR, 'NULL')" for place in range(len(names))))
     rows = ([plain(cell) for cell in row] for row in texts.iter_rows())
     first = list(islice(rows, ROWS_THAT_SET_WIDTHS))
-    widths = [max(map(_width, column)) for column in zip(names, *first, strict=True)]
+    widths = column_widths([names, *first])
+    lines = chain([names, ["-" * width for width in widths]], first, rows)
+    sys.stdout.writelines(aligned(cells, widths, right) + "\n" for cells in lines)
 
-    def line(cells: Iterable[str]) -> str:
-        padded = (
-            " " * (width - _width(cell)) + cell if is_number else cell + " " * (width - _width(cell))
-            for cell, width, is_number in zip(cells, widths, right, strict=True)
-        )
-        return "  ".join(padded).rstrip(" ") + "\n"
 
-    sys.stdout.writelines(map(line, chain([names, ["-" * width for width in widths]], first, rows)))
+def column_widths(rows: Iterable[Iterable[str]]) -> list[int]:
+    return [max(map(_width, column)) for column in zip(*rows, strict=True)]
+
+
+def aligned(cells: Iterable[str], widths: Sequence[int], right: Sequence[bool]) -> str:
+    """One line of a table, with each cell to the right or the left of its column."""
+    padded = (
+        " " * (width - _width(cell)) + cell if to_right else cell + " " * (width - _width(cell))
+        for cell, width, to_right in zip(cells, widths, right, strict=True)
+    )
+    return "  ".join(padded).rstrip(" ")
 
 
 def _width(text: str) -> int:

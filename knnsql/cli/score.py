@@ -3,41 +3,40 @@
 import sys
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from knnsql.cli import flags, stopping
 from knnsql.cli.common import Job, command, log
-from knnsql.cli.printing import counted
+from knnsql.cli.printing import counted, progress
 
 EXAMPLE = "knnsql score data/applicants.csv -o scored.csv --train data/borrowers.csv --label overdue --proba"
-
-
-def _option(name: str, meaning: str, *short: str, **settings: Any) -> Any:
-    return typer.Option(*short, name, help=meaning, **settings)
 
 
 @command(EXAMPLE, flags.PREDICTING, uses=["k"])
 def score(
     job: Job,
-    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, globs or folders, or one table.")],
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, globs or folders, or one table.")],
     output: Annotated[
-        str, _option("--output", "A file, or a folder that gets one Parquet file for each input.", "-o", metavar="OUT")
+        str,
+        Option("-o", "--output", help="A file, or a folder that gets one Parquet file for each input.", metavar="OUT"),
     ],
-    proba: Annotated[bool, _option("--proba", "Add a column proba_LABEL for each label.")] = False,
-    neighbors: Annotated[bool, _option("--neighbors", "Add the neighbours' ids, labels and distances.")] = False,
-    prefix: Annotated[str, _option("--prefix", "Put this before the name of each added column.", metavar="TEXT")] = "",
-    new_only: Annotated[bool, _option("--new-only", "Skip every output that exists, however it was made.")] = False,
+    proba: Annotated[bool, Option("--proba", help="Add a column proba_LABEL for each label.")] = False,
+    neighbors: Annotated[bool, Option("--neighbors", help="Add the neighbours' ids, labels and distances.")] = False,
+    prefix: Annotated[
+        str, Option("--prefix", help="Put this before the name of each added column.", metavar="TEXT")
+    ] = "",
+    new_only: Annotated[bool, Option("--new-only", help="Skip every output that exists, however it was made.")] = False,
     max_unscored: Annotated[
         float,
-        _option(
-            "--max-unscored", "Fail if a larger part of an input gets no prediction.", metavar="PART", min=0, max=1
+        Option(
+            "--max-unscored", help="Fail if a larger part of an input gets no prediction.", metavar="PART", min=0, max=1
         ),
     ] = 0.5,
     summary: Annotated[
-        str | None, _option("--summary", "Write the model's identity and the counts here.", metavar="FILE.json")
+        str | None, Option("--summary", help="Write the model's identity and the counts here.", metavar="FILE.json")
     ] = None,
     cluster: Annotated[
-        str | None, _option("--cluster", "Run on the Dask scheduler at this address, or local.", metavar="ADDRESS")
+        str | None, Option("--cluster", help="Run on the Dask scheduler at this address, or local.", metavar="ADDRESS")
     ] = None,
 ) -> None:
     """Write rows with their predictions. Each output appears whole or not at all."""
@@ -50,7 +49,7 @@ def score(
     scoring = Scoring(inputs, output, settings, job.model, new_only, summary, cluster, also_read)
     stopping.interrupters.append(scoring.stop)
     con = job.connect()
-    with job.progress("Scoring") as update:
+    with progress("Scoring", job.quiet) as update:
         report = scoring.run(con, release=job.close, progress=update if sys.stderr.isatty() else None)
     # Rows that were left out are reported even under --quiet.
     (log.warning if report["empty_rows"] else log.info)("%s", _line(report, output))

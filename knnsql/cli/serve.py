@@ -2,25 +2,13 @@
 
 import os
 import signal
-import threading
-from pathlib import Path
+from queue import SimpleQueue
 from typing import Annotated
 
 from typer import Option
 
 from knnsql.cli import flags, stopping
 from knnsql.cli.common import Job, command, log
-from knnsql.errors import Error
-
-
-def _check_metrics(metrics: str, folders: list[str]) -> None:
-    path = Path(metrics)
-    for folder in folders:
-        if any(place.is_relative_to(Path(folder).resolve()) for place in (path.resolve(), path.parent.resolve())):
-            raise Error(
-                f"The metrics file {metrics} is inside --allow-dir {folder}, where a client could replace it with code "
-                "that the next start would run. Move it out of that folder."
-            )
 
 
 @command("knnsql serve --db bank.duckdb --allow-dir data", flags.METRICS, flags.READING)
@@ -56,27 +44,20 @@ def serve(
 
     chosen = os.environ.get("KNNSQL_TOKEN")
     token = chosen or secrets.token_urlsafe(24)
-    settings = Settings(token, host, port, write, allow_dir or (), tls_cert, tls_key, timeout, memory_limit)
-    if write and job.metrics:
-        _check_metrics(job.metrics, allow_dir or [])
+    settings = Settings(
+        token, host, port, write, allow_dir or (), tls_cert, tls_key, timeout, memory_limit, job.metrics
+    )
     settings.check_port()  # Before the database, whose lock a server on that port is likely to hold.
     server = Server(job.connect(write=write, create=write), settings)
 
-    heard: list[int] = []
-    done = threading.Event()
-
-    def react(number: int) -> None:
-        heard.append(number)
-        done.set()
-
-    with stopping.watching(dict.fromkeys([signal.SIGINT, signal.SIGTERM], stopping.carry_on), react):
+    heard: SimpleQueue[int] = SimpleQueue()
+    with stopping.watching(dict.fromkeys([signal.SIGINT, signal.SIGTERM], stopping.carry_on), heard.put):
         if not chosen:
             print(f"Token: {token}")
         print(
             f"Serving {job.db} ({'writable' if write else 'read-only'}) at {settings.address(server.port)}", flush=True
         )
-        done.wait()
-        status = 0 if heard[0] == signal.SIGTERM else 130
+        status = 0 if heard.get() == signal.SIGTERM else 130
         ended = server.stop()
         log.info("The server has stopped.")
         if not ended:

@@ -27,6 +27,7 @@ class Settings:
     tls_key: str | None = None
     timeout: float = 300
     memory_limit: str | None = None
+    metrics: str | None = None
 
     def __post_init__(self) -> None:
         if not self.token or not all("!" <= character <= "~" for character in self.token):
@@ -41,8 +42,15 @@ class Settings:
         for folder in self.allow_dirs:
             if not Path(folder).is_dir():
                 raise Error(f"--allow-dir {folder} is not a folder. Name one that exists.")
-            if self.tls_key and Path(self.tls_key).resolve().is_relative_to(Path(folder).resolve()):
+            if self.tls_key and _is_inside(self.tls_key, folder):
                 raise Error(f"--allow-dir {folder} would let clients read the key {self.tls_key}. Keep it elsewhere.")
+            # A link to the file, if it lies in the folder, could be replaced too.
+            code = self.metrics
+            if self.write and code and (_is_inside(code, folder) or _is_inside(Path(code).parent, folder)):
+                raise Error(
+                    f"The metrics file {code} is inside --allow-dir {folder}, where a client could replace it with "
+                    "code that the next start would run. Move it out of that folder."
+                )
 
     def address(self, port: int) -> str:
         """The URI that clients connect to."""
@@ -72,6 +80,10 @@ class Settings:
         except OSError as error:
             cause = (error.strerror or str(error)).partition(" (while")[0]
             raise Error(f"Cannot listen on port {self.port} of {self.host}: {cause}. Choose another --port.") from error
+
+
+def _is_inside(path: str | Path, folder: str) -> bool:
+    return Path(path).resolve().is_relative_to(Path(folder).resolve())
 
 
 def _is_loopback(host: str) -> bool:

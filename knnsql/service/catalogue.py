@@ -22,11 +22,6 @@ def schema(columns: str) -> pa.Schema:
     return pa.schema([pa.field(name, _TYPES[kind or "text"], not required) for name, _, kind, required in parts])
 
 
-def table(columns: pa.Schema, rows: list[Any]) -> pa.Table:
-    """Rows as a table of that schema."""
-    return pa.Table.from_pylist([dict(zip(columns.names, row, strict=True)) for row in rows], columns)
-
-
 def _where(request: Any, **columns: str) -> str:
     """The conditions for each field of the request that is set: LIKE for a pattern, and equality for a name."""
     conditions = ["true"]
@@ -124,4 +119,5 @@ def answer(con: DuckDBPyConnection, kind: str, request: Any) -> pa.Table:
     columns, rows = ANSWERS[kind]
     if getattr(request, "include_schema", False):
         columns += " table_schema:bytes!"
-    return table(schema(columns), rows(con, request))
+    fields = schema(columns)
+    return pa.Table.from_pylist([dict(zip(fields.names, row, strict=True)) for row in rows(con, request)], fields)

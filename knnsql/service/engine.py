@@ -1,7 +1,6 @@
-"""The database behind the server: locked down, with a pool of cursors and a watch on every running call."""
+"""The database behind the server: a pool of cursors, and a watch on every running call."""
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -13,11 +12,10 @@ import duckdb
 from duckdb import DuckDBPyConnection
 from pyarrow import flight
 
-from knnsql.errors import Error, words_of
+from knnsql.errors import Error
 from knnsql.functions import api
 from knnsql.service.access import Settings
-from knnsql.service.rules import Refused
-from knnsql.store.quoting import literal
+from knnsql.service.sandbox import for_client, lock_down
 
 IDLE_CURSORS = 64
 WATCH_SECONDS = 0.05
@@ -54,7 +52,7 @@ class Engine:
     """Lends a registered cursor to each call, and stops a call that is cancelled or runs too long."""
 
     def __init__(self, con: DuckDBPyConnection, settings: Settings) -> None:
-        _lock_down(con, settings)
+        lock_down(con, settings)
         self.settings = settings
         self._con = con
         self._idle: list[DuckDBPyConnection] = []
@@ -76,7 +74,7 @@ class Engine:
             call.reusable, outcome = False, "cancelled"
             raise
         except Exception as error:
-            failure = call.stopped or self.failure(error)
+            failure = call.stopped or for_client(error)
             outcome = _OUTCOMES.get(type(failure), "failed")
             raise failure from None
         finally:
@@ -90,23 +88,6 @@ class Engine:
                 call.cursor.close()
             if call.logged or outcome != "ok":
                 self._log(peer, outcome, call, what)
-
-    def failure(self, error: Exception) -> flight.FlightError:
-        """An error as a client should get it: any other kind would reach it with a traceback."""
-        if isinstance(error, flight.FlightError):
-            return error
-        # gRPC drops a status whose text is long.
-        words = words_of(error).encode(errors="replace")[:1500].decode(errors="ignore")
-        if isinstance(error, Refused) or "outside the allowed folders" in words:
-            return flight.FlightUnauthorizedError(words)
-        if isinstance(error, duckdb.PermissionException) or "disabled by configuration" in words:
-            return flight.FlightUnauthorizedError(f"Clients reach only files under the server's --allow-dir. {words}")
-        if "the configuration has been locked" in words:
-            return flight.FlightUnauthorizedError(f"Clients cannot change the server's settings. {words}")
-        if isinstance(error, duckdb.OutOfMemoryException):
-            cause = words.partition("\n")[0]
-            return flight.FlightServerError(f"The query needs more than the server's --memory-limit. {cause}")
-        return flight.FlightServerError(words)
 
     def close(self, patience: float) -> bool:
         """Stop every call and close the cursors. Returns whether all had ended within `patience` seconds."""
@@ -168,26 +149,3 @@ _OUTCOMES = {
 
 def _stopping() -> flight.FlightError:
     return flight.FlightUnavailableError("The server is stopping.")
-
-
-def _lock_down(con: DuckDBPyConnection, settings: Settings) -> None:
-    if settings.memory_limit:
-        try:
-            con.execute(f"SET GLOBAL memory_limit = {literal(settings.memory_limit)}")
-        except duckdb.Error as error:
-            raise Error(f"--memory-limit is {settings.memory_limit!r}, but it must be a size such as 4GB.") from error
-    folders = [os.path.abspath(folder) for folder in settings.allow_dirs]
-    con.execute(f"SET GLOBAL allowed_directories = {literal(folders)}")
-    needs_no_file = not settings.write and not folders
-    if needs_no_file:
-        con.execute("SET GLOBAL temp_directory = ''")
-    for setting in (
-        "autoinstall_known_extensions",
-        "autoload_known_extensions",
-        "python_enable_replacements",
-        "enable_external_access",
-    ):
-        con.execute(f"SET GLOBAL {setting} = false")
-    if needs_no_file:  # DuckDB otherwise lets its readers open the database's own file, deleted rows and all
-        con.execute("SET GLOBAL disabled_filesystems = 'LocalFileSystem'")
-    con.execute("SET GLOBAL lock_configuration = true")

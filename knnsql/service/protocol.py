@@ -69,10 +69,8 @@ def _classes() -> dict[str, Any]:
                 added.type, added.type_name = kinds.TYPE_MESSAGE, f".{_PACKAGE}.{kind}"
             else:
                 added.type = getattr(kinds, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    found = {name: pool.FindMessageTypeByName(f"{_PACKAGE}.{name}") for name in _MESSAGES}
-    return {name: message_factory.GetMessageClass(descriptor) for name, descriptor in found.items()}
+    classes = message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
+    return {name: classes[f"{_PACKAGE}.{name}"] for name in _MESSAGES}
 
 
 _CLASSES = _classes()

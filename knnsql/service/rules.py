@@ -72,11 +72,12 @@ def _built_in() -> set[str]:
 def _check_reading(statement: Statement, words: list[str]) -> None:
     if _copies(words) or "export" in words and "database" in words:
         raise needs_write("to write a file")
-    for name in statements.called(statement.query) & statements.WRITING_FUNCTIONS:
+    called = statements.called(statement.query)
+    for name in called & statements.WRITING_FUNCTIONS:
         raise needs_write(f"{name}()")
     if not statements.only_reads(statement):
         raise needs_write(f"this {words[0].upper()} statement")
-    names = statements.called(statement.query) | ({words[1].strip('"')} if words[0] == "pragma" else set())
+    names = called | ({words[1].strip('"')} if words[0] == "pragma" else set())
     for name in names & _RUNNING_TEXT:
         raise needs_write(f"{name}(), whose text could hold a write")
 

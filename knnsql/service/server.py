@@ -19,6 +19,7 @@ from knnsql.errors import Error
 from knnsql.service import about, catalogue, protocol, rules, running
 from knnsql.service.access import Handshake, Settings, TokenCheck
 from knnsql.service.engine import Engine
+from knnsql.service.sandbox import for_client
 
 REQUEST_BYTES = 2 * 2**20
 """A statement with its parameters. It travels back in tickets, which must fit in a client's 4 MiB."""
@@ -33,11 +34,11 @@ _DESCRIBING = {*catalogue.ANSWERS, "CommandGetSqlInfo", "CommandGetXdbcTypeInfo"
 
 def _plainly_failing(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
-    def wrapped(self: "Server", *arguments: Any) -> Any:
+    def wrapped(*arguments: Any) -> Any:
         try:
-            return method(self, *arguments)
+            return method(*arguments)
         except Exception as error:
-            raise self.engine.failure(error) from None
+            raise for_client(error) from None
 
     return wrapped
 
@@ -209,10 +210,10 @@ def _handle(sql: str, parameters: pa.Table | None) -> bytes:
     return handle
 
 
-def _batches(reader: Any, limit: int = UPLOAD_BYTES) -> Iterator[pa.RecordBatch]:
+def _batches(reader: Any) -> Iterator[pa.RecordBatch]:
     for chunk in reader:
         if chunk.data is not None:
-            _check_size("A batch of rows", chunk.data.nbytes, limit)
+            _check_size("A batch of rows", chunk.data.nbytes, UPLOAD_BYTES)
             chunk.data.validate(full=True)
             yield chunk.data
 
