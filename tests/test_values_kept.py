@@ -13,8 +13,8 @@ from scoring import fitted, run
 
 import knnsql
 from knnsql import Error
+from knnsql.batch.claims import claimed
 from knnsql.batch.job import score
-from knnsql.batch.places import claimed
 from knnsql.service import protocol, rules, server
 from knnsql.service.access import Settings
 from knnsql.store import files, outputs, tables

@@ -80,10 +80,10 @@ class ClusterEngine(Engine):
     def __init__(self, scorer: Scorer, workers: Workers, zone: str, client: Any, outputs: int) -> None:
         super().__init__(scorer, workers, zone)
         self.client, self.job = client, f"knnsql-{os.urandom(8).hex()}"
-        self.threads = sum(client.nthreads().values())
-        self.width = 2 * self.threads
+        threads = sum(client.nthreads().values())
+        self.width = 2 * threads
         self.is_lost = False
-        self.in_pieces = outputs < self.threads
+        self.in_pieces = outputs < threads
 
     def make(self, output: Output) -> Counts:
         if self.in_pieces:

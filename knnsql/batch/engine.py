@@ -94,7 +94,7 @@ class Engine:
         """Write an output, whole or not at all."""
         total = Counts()
         with self.cursor() as con, whole(output.path, output.name) as partial:
-            states = [self._state(file) for file in output.inputs]
+            states = [state_of(file) for file in output.inputs]
             readings = [self._read(con, file) for file in output.inputs]
             layout = self._layout(con, readings)
             found = {name: type_ for name, type_ in layout.items() if _has_values(name, readings)}
@@ -111,7 +111,7 @@ class Engine:
                             counts.add(more)
                             self.on_rows(output, more.rows)
                             yield table.drop_columns(in_folders)
-                    if self._state(reading.file) != state:
+                    if state_of(reading.file) != state:
                         raise Error(f"{reading.file.name} changed while it was being read. Run the job again.")
                     self._check_unscored(reading.file, counts)
                     total.add(counts)
@@ -172,10 +172,6 @@ class Engine:
             layout = dict(zip(layout, map(str, united.types), strict=True))
         # A VARIANT would not come back from Arrow as it went in.
         return {name: "JSON" if type_ == "VARIANT" else type_ for name, type_ in layout.items()}
-
-    def _state(self, file: File) -> dict[str, object]:
-        with blaming(file):
-            return state_of(file)
 
     def _check_unscored(self, file: File, counts: Counts) -> None:
         most = self.scorer.settings.max_unscored

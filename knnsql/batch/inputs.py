@@ -1,12 +1,10 @@
 """What a job reads: files, or one table, which is saved to a file so that the job can let go of the database."""
 
 import os
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import duckdb
-import pyarrow.parquet as pq
 
 from knnsql.batch.places import Output
 from knnsql.errors import Error, words_of
@@ -68,14 +66,3 @@ def _frame(con: duckdb.DuckDBPyConnection, frame: Any) -> duckdb.DuckDBPyRelatio
     if hasattr(frame, "__arrow_c_stream__"):
         return con.from_arrow(frame)
     raise Error(f"The input is a {type(frame).__name__}, but it must be paths, a table's name or a data frame.")
-
-
-def estimated_rows(file: File) -> int:
-    """For a progress bar: exact for Parquet, and otherwise as the file's first lines suggest."""
-    with suppress(OSError, ValueError), open(file.path, "rb") as stream:
-        if file.format == "parquet":
-            return int(pq.read_metadata(stream).num_rows)
-        start, size = stream.read(65_536), os.path.getsize(file.path)
-        is_plain = not file.compression and file.format != "workbook"
-        return 1 + (size * start.count(b"\n") // max(len(start), 1) if is_plain else size // 16)
-    return 1

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -13,20 +12,13 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection
 
+from knnsql.batch.claims import claimed
 from knnsql.batch.counts import Counts
 from knnsql.batch.engine import Engine
 from knnsql.batch.folder import mention_leftovers, to_retype
-from knnsql.batch.inputs import Inputs, estimated_rows
-from knnsql.batch.places import (
-    Output,
-    claimed,
-    is_folder,
-    origin_of,
-    place,
-    refuse_other_origin,
-    refuse_overlap,
-    state_of,
-)
+from knnsql.batch.inputs import Inputs
+from knnsql.batch.places import Output, is_folder, origin_of, place, refuse_other_origin, refuse_overlap, state_of
+from knnsql.batch.progress import Bar, Progress
 from knnsql.batch.scorer import Scorer
 from knnsql.batch.settings import Settings
 from knnsql.batch.sinks import record_in
@@ -34,11 +26,8 @@ from knnsql.errors import Error, listed
 from knnsql.functions import api
 from knnsql.search.workers import Interrupted, Workers
 from knnsql.store.files import ReadOptions
-from knnsql.store.files.reading import blaming
 from knnsql.store.files.sparing import spare_views
 from knnsql.store.outputs import whole
-
-Progress = Callable[..., None]
 
 _FAILURES_SHOWN = 10
 
@@ -148,7 +137,7 @@ class Job:
         return list((by_name | {result["output"]: result for result in rewritten}).values())
 
     def _make_all(self, engine: Engine, outputs: list[Output], progress: Progress | None) -> list[dict[str, Any]]:
-        bar = _Bar(outputs, progress)
+        bar = Bar(outputs, progress)
         engine.on_rows = bar.advance
 
         def settle(output: Output) -> dict[str, Any]:
@@ -187,8 +176,7 @@ class Job:
             raise Error(f"{output.name} was not written by knnsql score, and is left as it is. Move it away first.")
         if not earlier:
             return self.new_only
-        with blaming(file):
-            state = state_of(file)
+        state = state_of(file)
         refuse_other_origin(output, earlier["inputs"][0], origin_of(file) | state)
         then, now = earlier | earlier["inputs"][0], engine.describe() | state
         # A registered metric can change through anything that it calls or reads.
@@ -220,18 +208,3 @@ def _failed(failures: list[str], count: int) -> str:
     rest = f" The other {len(failures) - _FAILURES_SHOWN:,} are in the log." * (len(failures) > _FAILURES_SHOWN)
     good = "; the others have their outputs" * (len(failures) < count)
     return f"{len(failures):,} of {count:,} inputs could not be scored{good}. {shown}{rest}"
-
-
-class _Bar:
-    """Progress in rows. Their number is estimated for text files, and put right as each output is finished."""
-
-    def __init__(self, outputs: list[Output], progress: Progress | None) -> None:
-        self.progress, self.lock = progress or (lambda **changes: None), threading.Lock()
-        self.left = {each.name: sum(map(estimated_rows, each.inputs)) if progress else 0 for each in outputs}
-        self.progress(total=sum(self.left.values()))
-
-    def advance(self, output: Output, rows: int) -> None:
-        with self.lock:
-            rows = min(rows, self.left[output.name])
-            self.left[output.name] -= rows
-        self.progress(advance=rows)

@@ -1,15 +1,14 @@
-"""Where each input's rows go, and keeping other jobs away from there."""
+"""Where each input's rows go, and which input an output was made from."""
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from knnsql.errors import Error
 from knnsql.store.files.paths import File, partitions, split_extension
-from knnsql.store.outputs import PARTIAL, extension_of, partial_stem
+from knnsql.store.files.reading import blaming
+from knnsql.store.outputs import extension_of
 
 
 @dataclass(frozen=True)
@@ -84,79 +83,8 @@ def refuse_other_origin(output: Output, then: dict[str, object], now: dict[str, 
 
 def state_of(file: File) -> dict[str, object]:
     """Enough to tell that a file has changed, without reading all of it. A Parquet file's end describes the rest."""
-    with open(file.path, "rb") as stream:
+    with blaming(file), open(file.path, "rb") as stream:
         status = os.fstat(stream.fileno())
         stream.seek(max(status.st_size - 65_536, 0))
         end = hashlib.sha256(stream.read()).hexdigest()
     return {"bytes": status.st_size, "modified_ns": status.st_mtime_ns, "end_sha256": end}
-
-
-@contextmanager
-def claimed(output: str, outputs: list[Output]) -> Iterator[None]:
-    """Be the only job that writes to this output, and clear away what killed jobs and workers left beside it."""
-    if os.name != "posix":
-        yield
-        return
-    import fcntl
-
-    real = os.path.realpath(output)
-    folder, name = (real, "knnsql") if is_folder(output) else os.path.split(real)
-    lock = os.path.join(folder, f"{partial_stem(name)}.lock")
-    try:
-        os.makedirs(folder, exist_ok=True)
-        descriptor = os.open(lock, os.O_CREAT | os.O_RDWR, 0o666)
-    except OSError as error:
-        raise Error(f"Cannot write {output}: {error.strerror}.") from error
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_held = os.path.samestat(os.fstat(descriptor), os.stat(lock))
-        except (BlockingIOError, FileNotFoundError):
-            is_held = False
-        if not is_held:
-            raise Error(f"Another job is writing to {output}. Run this one after it, or write to another place.")
-        try:
-            with _holding_folders(output, real):
-                try:
-                    _sweep(outputs)
-                    yield
-                finally:
-                    _sweep(outputs)
-        finally:
-            with suppress(OSError):
-                os.remove(lock)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _holding_folders(output: str, real: str) -> Iterator[None]:
-    """A job has its output folder to itself and shares those above, so out/ and out/day=1/ exclude each other."""
-    import fcntl
-
-    modes = dict.fromkeys(Path(real).parents, fcntl.LOCK_SH) | (
-        {Path(real): fcntl.LOCK_EX} if is_folder(output) else {}
-    )
-    with ExitStack() as held:
-        for folder, mode in modes.items():
-            try:
-                descriptor = os.open(folder, os.O_RDONLY)
-                held.callback(os.close, descriptor)
-                fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Error(
-                    f"Another job is writing to {folder}. Run this one after it, or write to another place."
-                ) from None
-            except OSError:
-                continue  # Not every folder can be read, and not every file system locks one.
-        yield
-
-
-def _sweep(outputs: list[Output]) -> None:
-    places = [os.path.split(os.path.realpath(output.path)) for output in outputs]
-    stems = {(folder, partial_stem(name)) for folder, name in places}
-    for folder in {folder for folder, _ in places}:
-        with suppress(OSError):
-            for name in os.listdir(folder):
-                if (partial := PARTIAL.fullmatch(name)) and (folder, partial[1]) in stems:
-                    os.remove(os.path.join(folder, name))
