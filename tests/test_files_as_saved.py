@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
-from test_files import CLEAN, ROWS, column, relation, rows, save
+from test_files import CLEAN, ROWS, column, relation, rows, save, workbook
 
 import knnsql
 from knnsql import Error
@@ -176,3 +176,36 @@ def test_what_a_column_of_each_type_wants():
         "unused": ["INTERVAL", "VARCHAR[]", "DOUBLE[][]"],
     }
     assert {kind: set(map(wanted_kind, types)) for kind, types in kinds.items()} == {kind: {kind} for kind in kinds}
+
+
+@pytest.mark.parametrize(
+    ("end", "row"),
+    [
+        ([["Source: the bank"]], 4),
+        ([["* estimated"], ["Confidential"]], 4),
+        ([["All amounts are rounded"]], 4),
+        ([[], ["Confidential"]], 5),
+    ],
+)
+def test_a_footnote_in_a_column_of_text_is_asked_about(end, row):
+    table = [["name", "x", "y"], ["Ada Lee", 1, 2], ["Bo", 2, 5], *end]
+    save("f.csv", "".join(",".join(map(str, [*cells, "", "", ""][:3])) + "\n" for cells in table))
+    for path in (workbook({"Data": table}), "f.csv"):
+        with pytest.raises(Error, match=f"{path}, (row|line) {row} has only words.*--notes drop"):
+            relation(path, {"name": "text"})
+        assert relation(path, notes="drop").fetchall() == [("Ada Lee", 1, 2), ("Bo", 2, 5)]
+        assert relation(path, notes="keep").fetchall()[-1] == (end[-1][0], None, None)
+
+
+def test_a_last_row_with_only_a_name_is_a_row():
+    assert rows("name,x,y\nAda,1,2\nBo,2,5\nCy Young,,\n")[-1] == ("Cy Young", None, None)
+    assert rows("name,x,y\nAda,1,2\n\nBo,2,5\n\nCy,,\n")[-1] == ("Cy", None, None)
+    assert rows("name,x,y\nAda,1,2\nCy,,\nSource: the bank,,\n", notes="drop")[-1] == ("Cy", None, None)
+
+
+@pytest.mark.parametrize("separator", " \t,;")
+def test_row_names_from_r_are_named_as_the_cause(separator):
+    header, body = '"x" "y"\n'.replace(" ", separator), '"1" 1.5 "a"\n"2" NA "b"\n'.replace(" ", separator)
+    with pytest.raises(Error, match="f.csv has 3 cells in its rows, but 2 names.*write.table.*col.names = NA"):
+        rows(header + body)
+    assert rows('""' + separator + header + body) == [(1, 1.5, "a"), (2, None, "b")]

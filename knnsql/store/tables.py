@@ -1,6 +1,7 @@
 """Putting rows into a table, all or none of them, with no value bent to the table's types."""
 
 import logging
+from collections.abc import Iterable
 
 from duckdb import DuckDBPyConnection
 
@@ -11,6 +12,9 @@ from knnsql.store.quoting import identifier, literal
 from knnsql.store.sources import column_types
 
 _STAGED = "temp.main.knn__incoming"
+_IS_ROUNDED = """regexp_full_match(text, '-?[0-9]{16,}') AND try_cast(text AS HUGEINT) NOT IN (
+    try_cast(try_cast(text AS DOUBLE) AS HUGEINT), try_cast(try_cast(text AS DOUBLE)::VARCHAR AS HUGEINT)
+)"""
 
 
 def load(con: DuckDBPyConnection, table: str, select: str, append: bool, schema: str | None = None) -> int:
@@ -50,20 +54,26 @@ def select_to_append(con: DuckDBPyConnection, table: str, paths: list[str], read
     existing = stored_name(con, table)
     types = column_types(con, f"FROM {identifier(existing)}") if existing else {}
     wanted = {name: files.wanted_kind(str(kind)) for name, kind in types.items()}
-    if numbers := [name for name, kind in wanted.items() if kind == "number"]:
-        # Where a number is wanted, the reader takes 0042 for 42.
-        as_text = files.select(con, paths, reading, dict.fromkeys(wanted, "text"))
-        for name in column_types(con, as_text):
+    numbers = [name for name, kind in wanted.items() if kind == "number"]
+    exact = {name: "exact" for name, kind in types.items() if kind.id in ("decimal", "hugeint", "uhugeint")}
+    as_text = files.select(con, paths, reading, dict.fromkeys(wanted, "text")) if numbers else ""
+
+    def refuse(names: Iterable[str], condition: str) -> None:
+        """`condition` is on a number's text."""
+        for name in names:
             if column := find(name, numbers):
-                text = f"{identifier(name)}::VARCHAR"
-                query = f"SELECT {text} FROM ({as_text}) WHERE regexp_matches({text}, '^0[0-9]') LIMIT 1"
-                for (value,) in con.execute(query).fetchall():
+                texts = f"SELECT {identifier(name)}::VARCHAR AS text FROM ({as_text})"
+                for (value,) in con.execute(f"FROM ({texts}) WHERE {condition} LIMIT 1").fetchall():
                     raise _misfit(identifier(existing), column, str(types[column]), value, "VARCHAR")
-    wanted |= {name: "exact" for name, kind in types.items() if kind.id in ("decimal", "hugeint", "uhugeint")}
+
+    # Where a number is wanted, the reader takes 0042 for 42, and rounds a long whole number beside fractions.
+    refuse(column_types(con, as_text) if numbers else [], "regexp_matches(text, '^0[0-9]')")
     try:
-        return files.select(con, paths, reading, wanted)
+        select = files.select(con, paths, reading, wanted | exact)
     except Error as error:
         raise Error(str(error).replace("the model needs", f"the table {table!r} needs")) from error
+    refuse([name for name, kind in column_types(con, select).items() if kind.id == "double"], _IS_ROUNDED)
+    return select
 
 
 def _misfit(table: str, column: str, kind: str, value: str, new_kind: str) -> Error:

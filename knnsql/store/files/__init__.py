@@ -44,9 +44,9 @@ def select(
     alone cannot, such as a column that holds only NA. Other columns then stay text wherever they are in doubt,
     unless `others` is None.
     """
-    from knnsql.store.files.reading import read
+    from knnsql.store.files.reading import read_together
     from knnsql.store.files.uniting import check_names, unite
 
-    readings = [read(con, file, options, wanted, others) for file in expand(con, paths)]
+    readings = read_together(con, expand(con, paths), options, wanted, others)
     check_names(readings)
-    return unite(readings, wanted)
+    return unite(readings, wanted, con)

@@ -8,7 +8,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, TextIO
@@ -60,6 +60,8 @@ class Cells:
     unit: str = "line"
     delimiter: str | None = None
     pads_quotes: bool = False  # Whether spaces follow quoted cells, as in "1" , "2".
+    # The JSON columns whose numbers are scanned as text, each with a number that DOUBLE would change.
+    beyond_double: dict[int, str] = field(default_factory=dict)
 
     @property
     def source(self) -> str:
@@ -74,6 +76,14 @@ class Cells:
         """Where a value first stands, for a message."""
         line = next((line for line, row in self.rows() if row[column].strip() == value.strip()), None)
         return f"{self.file.name}{f', {self.unit} {line}' if line else ''}, column {self.names[column]!r}"
+
+
+def union(selects: list[str]) -> str:
+    """The rows of each in turn. Nested by halves, since DuckDB limits the depth of a statement."""
+    if len(selects) == 1:
+        return selects[0]
+    half = len(selects) // 2
+    return f"({union(selects[:half])}) UNION ALL ({union(selects[half:])})"
 
 
 def check_columns(file: File, count: int) -> None:

@@ -8,7 +8,8 @@ from knnsql.errors import Error
 from knnsql.model.names import folded
 from knnsql.store.files.cells import THREE_PLACES, Cells
 from knnsql.store.files.dates import read_dates
-from knnsql.store.files.options import ReadOptions
+from knnsql.store.files.digits import EXACT_UP_TO, decimal_for, overflow
+from knnsql.store.files.options import Doubt, ReadOptions
 from knnsql.store.files.shapes import ABSENT, DATES, GAPS, NUMBERS, PLAIN, WHOLE, Shapes, trimmed
 from knnsql.store.quoting import literal
 
@@ -23,15 +24,20 @@ _NEEDS = {
     "boolean": (_BOOLEANS, "Write it as true or false"),
     "list": ({"list"}, "Write all of its numbers, as in [1.5, 2]"),
 }
+PASSED_ON = ("unused", "carried", "verbatim")  # The kinds of column that are never a reason to stop.
 _EVIDENCE = {"point": ".", "grouped_point": ".", "comma_groups": ".", "comma": ",", "point_groups": ","}
 
 
 class Column(NamedTuple):
-    """`sql` gives the values, and `text` the cells as text. A column with no value at all has no type."""
+    """`sql` gives the values, and `text` the cells as text. A column with no value at all has no type.
+
+    `is_short` is whether its numbers are known to fit a DOUBLE.
+    """
 
     type: str | None
     sql: str
     text: str
+    is_short: bool = False
 
 
 def kinds_of(wanted: Mapping[str, str] | None) -> dict[str, str]:
@@ -39,12 +45,15 @@ def kinds_of(wanted: Mapping[str, str] | None) -> dict[str, str]:
 
 
 class Typing:
-    """Types the text columns of one file."""
+    """Types the text columns of one file, and keeps what they tell of how it was written."""
 
     def __init__(self, con: "DuckDBPyConnection", cells: Cells, shapes: dict[int, Shapes], options: ReadOptions):
         self.con, self.cells, self.shapes, self.options = con, cells, shapes, options
         numeric = [seen for seen in shapes.values() if seen.keys() <= NUMBERS | ABSENT]
         self.marks = _marks(shape for seen in numeric for shape in seen)
+        self.shown_marks: set[str] = set()
+        self.shown_orders: dict[str, str] = {}  # By the folded name of a column of dates.
+        self.assumed: dict[int, str] = {}  # A cell such as 1.234, where only the format makes its point decimal.
 
     def column(self, i: int, wanted: str | None) -> Column:
         """`wanted` is what the caller knows: a kind that a model needs, None for nothing, or one of these.
@@ -78,7 +87,6 @@ class Typing:
 
         typed = None
         if wanted == "unused":
-            # A column that is only carried along is never a reason to stop.
             with suppress(Error):
                 typed = self._typed(i, cell, found, None) if self.cells.is_grid and not _in_doubt(seen) else None
         elif wanted != "text":
@@ -88,14 +96,14 @@ class Typing:
             strays = found - serving
             value = seen[min(strays or found, key=lambda shape: seen[shape].cells)].example
             raise Error(f"{self.cells.place(i, value)} has {value!r}, but the model needs a {wanted}. {way_out}.")
-        column = Column(*(typed or ("VARCHAR", text)), text)
+        column = Column(*(typed or ("VARCHAR", text)), text, is_short=not _is_long(seen))
         return self._unrounded(column) if wanted is None and _is_long(seen) else column
 
     def _unrounded(self, number: Column) -> Column:
         """Fractions beside a whole number that DOUBLE would round: as DECIMAL, or as text if that cannot hold them."""
         if number.type != "DOUBLE":
             return number
-        rounded = f"regexp_full_match({number.text}, '-?[0-9]{{15,}}[1-9]0*')"
+        rounded = f"regexp_full_match({_uncast(number)}, '[-+]?[0-9]{{15,}}[1-9]0*')"
         if not self.con.sql(f"SELECT 1 FROM {self.cells.source} WHERE {rounded} LIMIT 1").fetchall():
             return number
         exact = self._exact(number)
@@ -112,22 +120,14 @@ class Typing:
             WHERE number IS NOT NULL
         """).fetchall()
         text = f"CASE WHEN {column.sql} IS NOT NULL THEN {column.text} END" if keeps_missing else column.text
-        return Column("VARCHAR", text, text) if is_bent else Column(column.type, column.sql, text)
+        return Column("VARCHAR", text, text) if is_bent else column._replace(text=text)
 
     def _exact(self, number: Column) -> Column:
         """Fractions as DECIMAL, unless they have exponents or more digits than it holds."""
         if number.type != "DOUBLE":
             return number
-        plain = number.sql.removeprefix("try_cast(").removesuffix(" AS DOUBLE)")
-        [(whole, places, has_exponent)] = self.con.sql(f"""
-            SELECT max(length(regexp_extract(n, '[0-9]+'))), max(length(regexp_extract(n, '\\.([0-9]*)', 1))),
-                bool_or(NOT regexp_full_match(n, '[-+0-9.]+(e0)?'))
-            FROM (SELECT {plain} AS n FROM {self.cells.source}) WHERE try_cast(n AS DOUBLE) IS NOT NULL
-        """).fetchall()
-        if has_exponent or whole is None or whole + places > 38:
-            return number
-        type_ = f"DECIMAL({18 if whole + places <= 18 else 38},{places})"
-        return Column(type_, f"try_cast({plain} AS {type_})", number.text)
+        type_ = decimal_for(self.con, f"SELECT {_uncast(number)} FROM {self.cells.source}")
+        return Column(type_, f"try_cast({_uncast(number)} AS {type_})", number.text) if type_ else number
 
     def _carried(self, i: int, column: Column) -> Column:
         """NA stays NA, and 1.10 stays 1.10: as DECIMAL if every cell has as many places, and else as text."""
@@ -151,13 +151,15 @@ class Typing:
     def _typed(self, i: int, cell: str, found: set[str], wanted: str | None) -> tuple[str, str] | None:
         values = sum(self.shapes[i][shape].cells for shape in found)
         has_pattern = "%" in (self.options.date_format or "")
-        if wanted in (None, "date") and (found <= DATES or has_pattern):
-            dates = read_dates(self.con, self.cells, i, cell, found, values, self.options)
-            if dates:
-                return dates
+        may_be_dates = wanted in (None, "date") and (found <= DATES or has_pattern)
+        if may_be_dates and (dates := read_dates(self.con, self.cells, i, cell, found, values, self.options)):
+            if dates.order:
+                self.shown_orders[folded(self.cells.names[i])] = dates.order
+            return dates.type, dates.sql
         if wanted in (None, "number") and found <= NUMBERS | ({"code"} if wanted == "number" else set()):
             if number := self._number(i, cell, found, wanted):
                 self._refuse_overflow(i)
+                self.shown_marks |= self._telling(_marks(found))
             return number
         if wanted in (None, "list") and found == {"list"}:
             self._refuse_overflow(i)
@@ -167,12 +169,8 @@ class Typing:
         return None
 
     def _refuse_overflow(self, i: int) -> None:
-        """Read as infinity, 1e400 would pass for a missing number."""
         for value in filter(None, (each.overflowing for each in self.shapes[i].values())):
-            raise Error(
-                f"{self.cells.place(i, value)} has {value[:80]!r}, but the limit for a number is 1e100. "
-                "Correct it, or rescale the column."
-            )
+            raise overflow(self.cells.place(i, value), value)
 
     def _number(self, i: int, cell: str, found: set[str], wanted: str | None) -> tuple[str, str] | None:
         if self.cells.delimiter != ";" and self.options.decimal != "," and wanted != "number":
@@ -198,20 +196,36 @@ class Typing:
 
     def _mark(self, i: int, found: set[str], unsure: str) -> str:
         """The decimal mark for cells such as 34.500: as given, or as other cells show, or as the format has it."""
+        if i in self.cells.beyond_double:
+            return "."
         if self.options.decimal:
             return self.options.decimal
-        # A sheet's number cells say nothing of how its text was typed.
-        for marks in (_marks(found), self.marks - {"."} if self.cells.file.format == "workbook" else self.marks):
+        for marks in (_marks(found), self._telling(self.marks)):
             if len(marks) == 1:
                 return min(marks)
-        if (self.cells.delimiter == "," or not self.cells.is_grid) and "comma_or_group" not in found:
-            return "."
         value = self.shapes[i][unsure].example
-        written, other = (".", ",") if "." in value else (",", ".")
-        raise Error(
-            f"{self.cells.place(i, value)} has {value!r}, which could be {float(_digits(value, '.')):g} or "
-            f"{_digits(value, '')}. Give --decimal '{written}' for the first, or --decimal '{other}' for the second."
-        )
+        if (self.cells.delimiter == "," or not self.cells.is_grid) and "comma_or_group" not in found:
+            self.assumed[i] = value
+            return "."
+        raise either_mark(self.cells.place(i, value), value)
+
+    def _telling(self, marks: set[str]) -> set[str]:
+        """A sheet's number cells say nothing of how its text was typed."""
+        return marks - {"."} if self.cells.file.format == "workbook" else marks
+
+
+def either_mark(place: str, value: str, reason: str = "") -> Doubt:
+    written, other = (".", ",") if "." in value else (",", ".")
+    return Doubt(
+        f"{place} has {value!r}, which could be {float(_digits(value, '.')):g} or {_digits(value, '')}{reason}. "
+        f"Give --decimal '{written}' for the first, or --decimal '{other}' for the second.",
+        "decimal",
+    )
+
+
+def _uncast(number: Column) -> str:
+    """SQL for the text that a column of DOUBLE is cast from."""
+    return number.sql.removeprefix("try_cast(").removesuffix(" AS DOUBLE)")
 
 
 def _in_doubt(seen: Shapes) -> bool:
@@ -220,7 +234,7 @@ def _in_doubt(seen: Shapes) -> bool:
 
 
 def _is_long(seen: Shapes) -> bool:
-    return "long" in seen or ("whole" in seen and (seen["whole"].size or 0) >= 2**53)
+    return any((each.size or 0) >= EXACT_UP_TO for each in seen.values())
 
 
 def _marks(shapes: Iterable[str]) -> set[str]:

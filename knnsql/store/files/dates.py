@@ -1,10 +1,10 @@
 """Dates and times in the spellings that people use."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from knnsql.errors import Error
 from knnsql.store.files.cells import Cells
-from knnsql.store.files.options import ReadOptions
+from knnsql.store.files.options import Doubt, ReadOptions
 from knnsql.store.quoting import literal
 
 if TYPE_CHECKING:
@@ -17,10 +17,18 @@ _ORDERS = {"dmy": ["%d/%m/%y", "%d/%m/%Y", "%d-%m-%Y"], "mdy": ["%m/%d/%y", "%m/
 _TIMES = ["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"]
 
 
+class Dates(NamedTuple):
+    """`order` is dmy or mdy, if the column can be read in that order alone."""
+
+    type: str
+    sql: str
+    order: str | None
+
+
 def read_dates(
     con: "DuckDBPyConnection", cells: Cells, i: int, cell: str, found: set[str], values: int, options: ReadOptions
-) -> tuple[str, str] | None:
-    """The type and the SQL of column i, if one reading makes a date of all of its `values`."""
+) -> Dates | None:
+    """Column i as dates, if one reading makes a date of all of its `values`."""
     type_ = "TIMESTAMPTZ" if "zoned" in found else "TIMESTAMP"
     iso = f"try_cast({cell} AS {type_})"
     if "%" in (options.date_format or ""):
@@ -37,18 +45,20 @@ def read_dates(
         FROM (SELECT {cell} AS cell, {first} AS a, {last} AS b FROM {cells.source})
     """).fetchall()
     if first_count == last_count == values and differing and "spelled_date" in found:
-        raise Error(
+        raise Doubt(
             f"{cells.place(i, differing)} has {differing!r}, and no date in the column shows whether the day or the "
-            "month comes first. Give --date-format dmy or --date-format mdy."
+            "month comes first. Give --date-format dmy or --date-format mdy.",
+            "date_format",
         )
     if values not in (first_count, last_count):
         return None
     sql = first if first_count == values else last
     if "spelled_date" in found or "%y" in (options.date_format or ""):
         sql = _in_century(con, cells, i, cell, sql, options)
-    if has_time or found & {"timestamp", "zoned"}:
-        return type_, f"{sql}::{type_}"
-    return "DATE", f"{sql}::DATE"
+    if not (has_time or found & {"timestamp", "zoned"}):
+        type_ = "DATE"
+    order = None if first_count == last_count else "dmy" if first_count == values else "mdy"
+    return Dates(type_, f"{sql}::{type_}", order)
 
 
 def _in_century(con: "DuckDBPyConnection", cells: Cells, i: int, cell: str, date: str, options: ReadOptions) -> str:

@@ -35,7 +35,11 @@ def open_delimited(con: "DuckDBPyConnection", file: File, options: ReadOptions) 
     if declared:
         lines[0] = "\n"
     delimiter = options.separator or (declared[1] if declared else _delimiter(lines[_above(options) :]))
-    header_line, names = find_header(_head(lines, delimiter), file.name, "line", options)
+    head = _head(lines, delimiter)
+    header_line, names = find_header(head, file.name, "line", options)
+
+    if header_line and not options.ragged:
+        _refuse_row_names([row for line, row in head if line > header_line and filled(row)], len(names), file.name)
 
     def records() -> Iterator[Row]:
         with text_of(file, options) as text:
@@ -104,8 +108,22 @@ def _delimiter(lines: list[str]) -> str:
         widths = Counter(len(row) for _, row in _head(lines, delimiter) if row)
         return max((count / widths.total() for width, count in widths.items() if width > 1), default=0)
 
+    if lines and re.fullmatch(r'"[^"]*"( "[^"]*")+\s*', lines[0]):
+        return " "  # As R's write.table has it.
     best = max("\t;,|", key=agreement)
     return best if agreement(best) else ","
+
+
+def _refuse_row_names(rows: list[list[str]], width: int, name: str) -> None:
+    """Padding such a header at its end would give every column the name of the next."""
+    are_wider = all(len(row) == width + 1 for row in rows) and any(row[-1].strip() for row in rows)
+    if are_wider and len({row[0] for row in rows}) == len(rows):
+        raise Error(
+            f"{name} has {width + 1} cells in its rows, but {width} name{'s' * (width > 1)} in its header, as when R's "
+            "write.table puts row names first. Save it with row.names = FALSE or col.names = NA, or add a name at the "
+            "start of the header. If it is the last column that has no name, give --ragged pad; if the header or the "
+            "separator was mistaken, --header-line or --delimiter."
+        )
 
 
 def _of_width(records: Iterator[Row], width: int, least: int, name: str, options: ReadOptions) -> Iterator[Row]:

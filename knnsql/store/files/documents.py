@@ -1,9 +1,11 @@
 """A table that was saved as one JSON object, as pandas, R and web services save it."""
 
 import json
+import math
 from typing import TYPE_CHECKING, Any
 
 from knnsql.store.files.cells import Cells, exact_number, held, note, text_of
+from knnsql.store.files.digits import overflow
 from knnsql.store.files.options import ReadOptions
 from knnsql.store.files.paths import File
 
@@ -17,6 +19,13 @@ _WRAPPERS = ("data", "records", "rows", "results", "items", "value")
 
 def open_document(con: "DuckDBPyConnection", file: File, options: ReadOptions) -> Cells | None:
     """None if the file is one record, or several in a row."""
+    overflowing = []
+
+    def number(written: str) -> float:
+        if math.isinf(value := float(written)):
+            overflowing.append(written)
+        return value
+
     with text_of(file, options) as text:
         try:
             first = text.readline()
@@ -24,19 +33,21 @@ def open_document(con: "DuckDBPyConnection", file: File, options: ReadOptions) -
                 first += after
                 if after.lstrip().startswith("{"):
                     return None
-            document = json.loads(first + text.read())
+            document = json.loads(first + text.read(), parse_float=number)
         except (json.JSONDecodeError, RecursionError):
             return None
     records = _records(document)
     names = list(dict.fromkeys(name for record in records for name in record))
     if not names:
         return None
+    if overflowing:
+        raise overflow(file.name, overflowing[0])
     note("%s is one JSON object, read as a table of %d rows.", file.name, len(records))
     columns = [_texts([record.get(name) for record in records]) for name in names]
     rows = list(enumerate(map(list, zip(*columns, strict=True)), 1))
     scan = held(con, iter(rows), len(names))
-    blanked = ((number, [cell or "" for cell in row]) for number, row in rows)
-    return Cells(file, names, [None] * len(names), scan, list(blanked).__iter__, "record")
+    blanked = [(record, [cell or "" for cell in row]) for record, row in rows]
+    return Cells(file, names, [None] * len(names), scan, lambda: iter(blanked), "record")
 
 
 def _records(document: dict[str, Any]) -> Records:

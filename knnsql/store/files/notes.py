@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from knnsql.errors import Error
 from knnsql.model.names import folded
-from knnsql.store.files.cells import Cells
+from knnsql.store.files.cells import Cells, Row
 from knnsql.store.files.header import HEAD, filled, numbers
 from knnsql.store.files.options import ReadOptions
-from knnsql.store.files.shapes import ABSENT, DATES, NUMBERS, Shapes, pattern_of, trimmed
+from knnsql.store.files.shapes import ABSENT, DATES, MEAN, NUMBERS, TOTAL, Shapes, pattern_of, trimmed
 from knnsql.store.quoting import literal
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _VALUES = NUMBERS | DATES | {"code", "list"}
 _NO_WORDS = _VALUES | ABSENT | {"total", "mean"}
 _MOST = 1000  # A column with more words than this is a column of words.
+_NOTE_START = r"[*†‡©¹²³]+ ?\w|[^\W\d][\w ]*: |(\(\w\)|\[\w\]|\w\)) "  # As in * a, Source: a, and (1) a.
 
 
 def find_notes(
@@ -29,15 +30,13 @@ def find_notes(
     repeats = any(each.named for each in shapes[len(names) - 1].values()) and not numbers(names)
     worded = _worded(con, cells, {i: seen for i, seen in shapes.items() if kinds.get(folded(cells.names[i])) != "text"})
     lines = _rule(con, cells, shapes)
-    if not (repeats or worded):
-        return lines
-
-    doubtful: list[tuple[int, list[str]]] = []
-    footnotes: list[tuple[int, list[str]]] = []
+    below = dict(_footnotes(cells)) if _ends_in_lone_cell(con, cells, shapes) else {}
+    doubtful: list[Row] = []
+    footnotes: list[Row] = []
     is_top = True
-    for line, cells_of_line in cells.rows():
+    for line, cells_of_line in cells.rows() if repeats or worded else ():
         row = _bare(cells_of_line)
-        if line in lines or not filled(row):
+        if line in lines or line in below or not filled(row):
             continue
         columns = worded.get(tuple(row), 0)
         if repeats and row == names:
@@ -48,7 +47,7 @@ def find_notes(
             footnotes.append((line, row))
         else:
             is_top, footnotes = False, []
-    doubtful += footnotes
+    doubtful += [*footnotes, *below.items()]
     if doubtful and options.notes != "drop":
         line, row = min(doubtful)
         raise Error(
@@ -57,6 +56,48 @@ def find_notes(
             f"footnote, --notes keep if it is a row like the others, or --header-line {line} if these are the names."
         )
     return lines | {line for line, _ in doubtful}
+
+
+def _ends_in_lone_cell(con: "DuckDBPyConnection", cells: Cells, shapes: dict[int, Shapes]) -> bool:
+    """Whether the last row has one cell. The file is scanned only if that could be a cell of words."""
+    full = [seen for seen in shapes.values() if "blank" not in seen]
+    if len(full) > 1 or not any(seen.keys() - _NO_WORDS for seen in full or shapes.values()):
+        return False
+    are_filled = ", ".join(f"{trimmed(f'c{i}')} <> ''" for i in range(len(cells.names)))
+    [(last,)] = con.sql(f"""
+        SELECT arg_max(filled, position)
+        FROM (
+            SELECT len(list_filter([{are_filled}], lambda it: it)) AS filled, row_number() OVER () AS position
+            FROM {cells.source}
+        )
+        WHERE filled > 0
+    """).fetchall()
+    return bool(last == 1)
+
+
+def _footnotes(cells: Cells) -> list[Row]:
+    """The lone cells that end a table, from the first that is unlike a value of its column.
+
+    Such a cell follows the table's only empty row, starts as a note does, or has more words than any above it.
+    """
+    lone: list[Row] = []
+    spaces = [0] * len(cells.names)
+    end, is_unbroken = 0, True
+    for line, row in cells.rows():
+        if len(filled(row)) > 1:
+            is_unbroken = is_unbroken and (not end or line == end + len(lone) + 1)
+            lone, end = [], line + "".join(row).count("\n") * (cells.unit == "line")
+            spaces = [max(most, cell.strip().count(" ")) for most, cell in zip(spaces, row, strict=True)]
+        elif filled(row):
+            lone.append((line, row))
+    for at, (line, row) in enumerate(lone if end else []):
+        [(i, cell)] = [(i, cell.strip()) for i, cell in enumerate(row) if cell.strip()]
+        if not re.search(r"[^\W\d]{2}", cell) or any(re.fullmatch(label, cell) for label in (TOTAL, MEAN)):
+            continue
+        is_apart = is_unbroken and line > end + at + 1
+        if is_apart or re.match(_NOTE_START, cell) or cell.count(" ") > max(spaces[i], 1):
+            return lone[at:]
+    return []
 
 
 def _rule(con: "DuckDBPyConnection", cells: Cells, shapes: dict[int, Shapes]) -> set[int]:

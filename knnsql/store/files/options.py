@@ -11,6 +11,14 @@ def _option(meaning: str, *choices: str) -> Any:
     return field(default=None, metadata={"help": meaning, "choices": choices})
 
 
+class Doubt(Error):
+    """Cells that can be read in two ways, until the field `option` of ReadOptions is given."""
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     """How to read text files and workbooks. Every field is text, and None leaves the matter to the file."""

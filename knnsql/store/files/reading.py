@@ -1,20 +1,24 @@
 """One file, from its path to named and typed columns."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import duckdb
 
 from knnsql.errors import Error
 from knnsql.model.names import find, folded
 from knnsql.store.files.cells import Cells, Scan, check_columns, note
-from knnsql.store.files.columns import Column, Typing, kinds_of
+from knnsql.store.files.columns import PASSED_ON, Column, Typing, kinds_of
 from knnsql.store.files.delimited import open_delimited, through_python
+from knnsql.store.files.digits import overflow
 from knnsql.store.files.header import filled
 from knnsql.store.files.notes import find_notes
-from knnsql.store.files.options import ReadOptions
+from knnsql.store.files.options import Doubt, ReadOptions
 from knnsql.store.files.paths import File
 from knnsql.store.files.records import open_json, open_parquet
 from knnsql.store.files.shapes import Shapes, count_shapes, trimmed
@@ -27,7 +31,11 @@ _ARCHIVES = (".zip", ".bz2", ".xz", ".7z", ".tar", ".tar.gz", ".tgz")
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read one file: its `columns` by name, from the rows of `scan` that meet `condition`."""
+    """How to read one file: its `columns` by name, from the rows of `scan` that meet `condition`.
+
+    `marks` are the decimal marks that its numbers show. `assumed` has a cell such as 1.234 for each column in which
+    nothing but the file's format makes the point decimal.
+    """
 
     file: File
     columns: dict[str, Column]
@@ -35,6 +43,23 @@ class Reading:
     width: int
     condition: str = ""
     empty_rows: int = 0
+    marks: set[str] = field(default_factory=set)
+    assumed: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> str:
+        """What follows FROM."""
+        return self.scan.sql(self.width) + self.condition
+
+
+class _Unsettled(NamedTuple):
+    """A column that its own file leaves in doubt."""
+
+    doubt: Doubt
+    typing: Typing
+    position: int
+    name: str
+    kind: str | None
 
 
 @contextmanager
@@ -69,27 +94,75 @@ def read(
 
     `others` is the kind of the columns that are not wanted. Only a comma-separated file's can be "verbatim".
     """
+    return read_together(con, [file], options, wanted, others)[0]
+
+
+def read_together(
+    con: duckdb.DuckDBPyConnection,
+    files: Sequence[File],
+    options: ReadOptions,
+    wanted: Mapping[str, str] | None,
+    others: str | None,
+) -> list[Reading]:
+    """Like `read`. A file that shows no date order or decimal mark gets the one that the files saved like it show."""
+    readings, waiting = [], []
+    shown: dict[tuple[object, ...], set[str]] = defaultdict(set)
+    for file in files:
+        with blaming(file):
+            reading, typing, unsettled = _read_alone(con, file, options, kinds_of(wanted), others if wanted else None)
+        readings.append(reading)
+        waiting += [(reading, column) for column in unsettled]
+        shown[_topic(typing.cells, "decimal")] |= typing.shown_marks
+        for name, order in typing.shown_orders.items():
+            shown[_topic(typing.cells, "date_format", name)].add(order)
+
+    for reading, (doubt, typing, i, name, kind) in waiting:
+        answers = shown[_topic(typing.cells, doubt.option, name)]
+        if len(answers) != 1:
+            raise Error(str(doubt))
+        told = Typing(con, typing.cells, typing.shapes, replace(options, **{doubt.option: min(answers)}))
+        with blaming(reading.file):
+            reading.columns[name] = told.column(i, kind)
+    return readings
+
+
+def _topic(cells: Cells, option: str, column: str = "") -> tuple[object, ...]:
+    """Files of one format and separator share their decimal mark, and the date order of each column."""
+    return cells.file.format, cells.delimiter, option, folded(column.strip()) if option == "date_format" else None
+
+
+def _read_alone(
+    con: duckdb.DuckDBPyConnection, file: File, options: ReadOptions, kinds: dict[str, str], others: str | None
+) -> tuple[Reading, Typing, list[_Unsettled]]:
     if file.name.lower().endswith(_ARCHIVES):
         raise Error(f"{file.name} is packed in a way that knnsql does not read. Unpack it, or pack it as .gz or .zst.")
-    with blaming(file):
-        cells, shapes = _counted(con, _OPENERS[file.format](con, file, options))
-        condition, empty, kinds = "", 0, kinds_of(wanted)
-        if cells.is_grid:
-            if notes := find_notes(con, cells, shapes, options, kinds):
-                cells, shapes = _without(con, cells, notes, "what is no data")
-            cells, shapes = _without_totals(con, cells, shapes, options)
-            condition, empty = _without_empty_rows(con, cells, shapes)
+    cells, shapes = _counted(con, _OPENERS[file.format](con, file, options))
+    condition, empty = "", 0
+    if cells.is_grid:
+        if notes := find_notes(con, cells, shapes, options, kinds):
+            cells, shapes = _without(con, cells, notes, "what is no data")
+        cells, shapes = _without_totals(con, cells, shapes, options)
+        condition, empty = _without_empty_rows(con, cells, shapes)
 
-        typing = Typing(con, cells, shapes, options)
-        if others == "verbatim" and cells.delimiter != ",":
-            others = "carried"
-        columns = {}
-        for i, name in _named(cells, shapes).items():
-            if cells.types[i] is None:
-                columns[name] = typing.column(i, kinds.get(folded(name), others if wanted else None))
-            else:
-                columns[name] = Column(cells.types[i], f"c{i}", f"c{i}::VARCHAR")
-        return Reading(file, columns, cells.scan, len(cells.names), condition, empty)
+    if others == "verbatim" and cells.delimiter != ",":
+        others = "carried"
+    typing, names = Typing(con, cells, shapes, options), _named(cells, shapes)
+    columns, unsettled = {}, []
+    for i, name in names.items():
+        kind = kinds.get(folded(name), others)
+        if math.isinf(float(cells.beyond_double.get(i, 0))) and kind not in (*PASSED_ON, "text"):
+            raise overflow(cells.place(i, cells.beyond_double[i]), cells.beyond_double[i])
+        columns[name] = Column(cells.types[i], f"c{i}", f"c{i}::VARCHAR")
+        if cells.types[i] is None:
+            try:
+                columns[name] = typing.column(i, kind)
+            except Doubt as doubt:
+                unsettled.append(_Unsettled(doubt, typing, i, name, kind))
+        elif kind == "list" and i in cells.beyond_double and cells.types[i] == "VARCHAR[]":
+            columns[name] = columns[name]._replace(type="DOUBLE[]", sql=f"c{i}::DOUBLE[]")
+    assumed = {names[i]: value for i, value in typing.assumed.items()}
+    reading = Reading(file, columns, cells.scan, len(cells.names), condition, empty, typing.shown_marks, assumed)
+    return reading, typing, unsettled
 
 
 def _counted(con: duckdb.DuckDBPyConnection, cells: Cells) -> tuple[Cells, dict[int, Shapes]]:

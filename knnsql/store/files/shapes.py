@@ -64,7 +64,7 @@ _PATTERNS = {
 class Seen(NamedTuple):
     """The cells of one shape in one column. `total` and `most` are of those that are plain numbers.
 
-    `named` is whether one of them is the column's own name. `size` is the largest magnitude of a plain number, and
+    `named` is whether one of them is the column's own name. `size` is the largest magnitude of a whole number, and
     `overflowing` a cell with a number beyond any DOUBLE.
     """
 
@@ -118,7 +118,11 @@ def count_shapes(con: "DuckDBPyConnection", cells: Cells) -> dict[int, Shapes]:
             SELECT *, CASE WHEN shape < 3 THEN try_cast(cell AS DOUBLE) END AS value FROM shaped
         )
         SELECT position, shape, count(*), any_value(cell), count_if(raw <> cell) > 0, sum(value), max(value),
-            bool_or(cell = name AND name <> ''), max(abs(value)), any_value(CASE WHEN CASE
+            bool_or(cell = name AND name <> ''), max(CASE
+                WHEN shape = 0 THEN abs(value)
+                WHEN shape IN {tuple(sorted(map(names.index, WHOLE)))}
+                    THEN try_cast(regexp_replace(cell, '[^0-9]', '', 'g') AS DOUBLE)
+            END), any_value(CASE WHEN CASE
                 WHEN shape < 3 THEN isinf(value)
                 WHEN shape = {names.index("list")}
                     THEN regexp_matches(cell, '[eE][+]?(309|3[1-9][0-9]|[4-9][0-9][0-9])')

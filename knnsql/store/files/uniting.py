@@ -4,20 +4,26 @@ import datetime
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from itertools import groupby
 
+import duckdb
+
 from knnsql.errors import Error, listed
 from knnsql.model.names import folded
-from knnsql.store.files.cells import note
-from knnsql.store.files.columns import Column, kinds_of
+from knnsql.store.files.cells import note, union
+from knnsql.store.files.columns import PASSED_ON, Column, either_mark, kinds_of
 from knnsql.store.files.paths import File, partitions
 from knnsql.store.files.reading import Reading
+from knnsql.store.files.rounding import first_rounded, is_at_risk, unrounded_type
 from knnsql.store.quoting import identifier, literal
 
 Layout = dict[str, str | None]  # Columns with their types. None leaves a type to UNION.
+
+
+_MEASURED = ("number", "list")  # A model takes these as DOUBLE.
 
 
 def partition_columns(file: File, wanted: Mapping[str, str] | None) -> dict[str, Column]:
@@ -70,15 +76,40 @@ def check_names(readings: list[Reading]) -> None:
             note("%s has no %s, so its rows get NULL there.", file, listed(sorted(every - own)))
 
 
-def layout_of(readings: list[Reading], wanted: Mapping[str, str] | None) -> Layout:
-    """The columns of all the files together."""
+def layout_of(
+    readings: list[Reading], wanted: Mapping[str, str] | None, con: duckdb.DuckDBPyConnection | None = None
+) -> Layout:
+    """The columns of all the files together. Without `con`, any that must be scanned are on a new connection."""
     names: dict[str, str] = {}
-    types: dict[str, set[str | None]] = defaultdict(set)
+    parts: dict[str, list[tuple[Reading, Column]]] = defaultdict(list)
     for reading in readings:
         for key, (name, column) in _columns(reading, wanted).items():
             names.setdefault(key, name)
-            types[key].add(column.type)
-    return {name: common_type(types[key]) for key, name in names.items()}
+            if column.type:
+                parts[key].append((reading, column))
+
+    layout: Layout = {}
+    kinds, unsure = kinds_of(wanted), _of_unsure_mark(readings, wanted)
+    for key, name in names.items():
+        type_ = "VARCHAR" if key in unsure else common_type({column.type for _, column in parts[key]})
+        if kinds.get(key) not in _MEASURED and any(is_at_risk(column, type_) for _, column in parts[key]):
+            with nullcontext(con) if con else duckdb.connect() as scanning:
+                type_ = unrounded_type(scanning, parts[key], type_)
+        layout[name] = type_
+    return layout
+
+
+def _of_unsure_mark(readings: list[Reading], wanted: Mapping[str, str] | None) -> set[str]:
+    """The columns that stay text, for a cell such as 1.234 beside a file with decimal commas. None may be needed."""
+    kinds, unsure = kinds_of(wanted), set()
+    with_commas = [reading.file.name for reading in readings if reading.marks == {","}]
+    for reading in readings if with_commas else []:
+        for name, value in reading.assumed.items():
+            if not wanted or kinds.get(folded(name), "unused") not in PASSED_ON:
+                place = f"{reading.file.name}, column {name!r}"
+                raise either_mark(place, value, f", since {with_commas[0]} has decimal commas")
+            unsure.add(folded(name))
+    return unsure
 
 
 def _items(reading: Reading, wanted: Mapping[str, str] | None, layout: Layout) -> str:
@@ -87,13 +118,28 @@ def _items(reading: Reading, wanted: Mapping[str, str] | None, layout: Layout) -
 
 
 def select_one(reading: Reading, wanted: Mapping[str, str] | None, layout: Layout) -> str:
-    """One file's rows in the columns of several."""
-    return f"SELECT {_items(reading, wanted, layout)} FROM {reading.scan.sql(reading.width)}{reading.condition}"
+    """One file's rows in the columns of several, which may have been chosen from their types alone."""
+    kinds, types = kinds_of(wanted), {folded(name): type_ for name, type_ in layout.items()}
+    for key, (name, column) in _columns(reading, wanted).items():
+        if (type_ := types.get(key)) and kinds.get(key) not in _MEASURED and is_at_risk(column, type_):
+            with duckdb.connect() as con:
+                if value := first_rounded(con, reading, column, type_):
+                    raise Error(
+                        f"{reading.file.name}, column {name!r} has {value[:80]!r}, which would be rounded beside the "
+                        "fractions of other files. Write one output file for them all, or give this file its own."
+                    )
+    return _select(reading, wanted, layout)
 
 
-def unite(readings: list[Reading], wanted: Mapping[str, str] | None) -> str:
+def _select(reading: Reading, wanted: Mapping[str, str] | None, layout: Layout) -> str:
+    return f"SELECT {_items(reading, wanted, layout)} FROM {reading.rows}"
+
+
+def unite(
+    readings: list[Reading], wanted: Mapping[str, str] | None, con: duckdb.DuckDBPyConnection | None = None
+) -> str:
     """The rows of each file in turn. Neighbouring files that are read alike share one scan."""
-    layout = layout_of(readings, wanted)
+    layout = layout_of(readings, wanted, con)
 
     def manner(reading: Reading) -> tuple[object, ...]:
         scan = replace(reading.scan, paths=()) if reading.scan.paths else reading.file
@@ -104,8 +150,8 @@ def unite(readings: list[Reading], wanted: Mapping[str, str] | None) -> str:
     for _, group in groupby(readings, manner):
         alike = list(group)
         scan = replace(alike[0].scan, paths=tuple(path for reading in alike for path in reading.scan.paths))
-        selects.append(select_one(replace(alike[0], scan=scan), wanted, layout))
-    return selects[0] if len(selects) == 1 else f"SELECT * FROM ({_union(selects)})"
+        selects.append(_select(replace(alike[0], scan=scan), wanted, layout))
+    return selects[0] if len(selects) == 1 else f"SELECT * FROM ({union(selects)})"
 
 
 def common_type(types: set[str | None]) -> str | None:
@@ -134,12 +180,8 @@ def _as(column: Column | None, type_: str | None) -> str:
         return f"NULL::{type_}" if type_ else "NULL"
     if type_ in (None, column.type):
         return column.sql
-    return column.text if type_ == "VARCHAR" else f"({column.sql})::{type_}"
-
-
-def _union(selects: list[str]) -> str:
-    """Nested by halves, since DuckDB limits the depth of a statement."""
-    if len(selects) == 1:
-        return selects[0]
-    half = len(selects) // 2
-    return f"({_union(selects[:half])}) UNION ALL ({_union(selects[half:])})"
+    if type_ == "VARCHAR":
+        return column.text
+    # Cast directly, the DOUBLE 0.1 would show its binary error in a DECIMAL of many places.
+    as_printed = "::VARCHAR" * (column.type in ("FLOAT", "DOUBLE") and str(type_).startswith("DECIMAL"))
+    return f"({column.sql}){as_printed}::{type_}"
