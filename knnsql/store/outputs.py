@@ -149,10 +149,8 @@ def _write_sheet(relation: "DuckDBPyRelation", path: str) -> int:
     names = relation.columns
     if len(names) > _SHEET_COLUMNS:
         raise Error(f"A sheet holds {_SHEET_COLUMNS:,} columns, but the result has {len(names):,}. Write .parquet.")
-    cells = ", ".join(
-        f"{_for_sheet(f'#{i}', type_)} AS {identifier(f'c{i}')}" for i, type_ in enumerate(relation.types, 1)
-    )
-    result = relation.project(cells)
+    cells = (f"{_for_sheet(f'#{i}', type_)} AS c{i}" for i, type_ in enumerate(relation.types, 1))
+    result = relation.project(", ".join(cells))
 
     book = xlsxwriter.Workbook(path, {"constant_memory": True, "use_zip64": True})
     sheet = book.add_worksheet()

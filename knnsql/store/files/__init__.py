@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from knnsql.store.files.digits import NUMBER_TYPE
 from knnsql.store.files.options import ReadOptions
 from knnsql.store.files.paths import Paths, expand, is_path
 
@@ -16,10 +17,9 @@ if TYPE_CHECKING:
 __all__ = ["ReadOptions", "is_path", "select", "wanted_kind"]
 
 _DEFAULTS = ReadOptions()
-_NUMBER = r"(U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\))"
 _KINDS = {
-    "number": _NUMBER,
-    "list": _NUMBER + r"\[\d*\]",
+    "number": NUMBER_TYPE,
+    "list": NUMBER_TYPE + r"\[\d*\]",
     "date": r"DATE|TIMESTAMP[\w ]*",
     "boolean": "BOOLEAN",
     "text": r"VARCHAR[\w .]*|ENUM\(.*\)|UUID|BLOB",

@@ -154,7 +154,7 @@ class Typing:
         may_be_dates = wanted in (None, "date") and (found <= DATES or has_pattern)
         if may_be_dates and (dates := read_dates(self.con, self.cells, i, cell, found, values, self.options)):
             if dates.order:
-                self.shown_orders[folded(self.cells.names[i])] = dates.order
+                self.shown_orders[folded(self.cells.names[i].strip())] = dates.order
             return dates.type, dates.sql
         if wanted in (None, "number") and found <= NUMBERS | ({"code"} if wanted == "number" else set()):
             if number := self._number(i, cell, found, wanted):

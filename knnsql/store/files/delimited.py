@@ -27,14 +27,15 @@ csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
 
 
 def open_delimited(con: "DuckDBPyConnection", file: File, options: ReadOptions) -> Cells:
+    given_line = int(options.header_line or 0)
     with text_of(file, options) as text:
-        lines = list(islice(text, HEAD + int(options.header_line or 0)))
+        lines = list(islice(text, HEAD + given_line))
     if lines and "\0" in lines[0]:
         raise Error(f"{file.name} is not UTF-8 text. If it is text, name its encoding, as in --encoding utf-16.")
     declared = re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', lines[0], re.IGNORECASE) if lines else None
     if declared:
         lines[0] = "\n"
-    delimiter = options.separator or (declared[1] if declared else _delimiter(lines[_above(options) :]))
+    delimiter = options.separator or (declared[1] if declared else _delimiter(lines[max(given_line - 1, 0) :]))
     head = _head(lines, delimiter)
     header_line, names = find_header(head, file.name, "line", options)
 
@@ -73,10 +74,6 @@ def open_delimited(con: "DuckDBPyConnection", file: File, options: ReadOptions) 
 
 def through_python(con: "DuckDBPyConnection", cells: Cells) -> Cells:
     return replace(cells, scan=held(con, cells.rows(), len(cells.names)))
-
-
-def _above(options: ReadOptions) -> int:
-    return max(int(options.header_line or 0) - 1, 0)
 
 
 def _records(lines: Iterable[str], delimiter: str, name: str, skipped: int = 0, strict: bool = True) -> Iterator[Row]:

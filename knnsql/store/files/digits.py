@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 EXACT_UP_TO = 2**53
+NUMBER_TYPE = r"(U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\))"
 
 
 def overflow(place: str, value: str) -> Error:

@@ -1,4 +1,4 @@
-"""One file, from its path to named and typed columns."""
+"""Files, from their paths to named and typed columns."""
 
 import math
 import re
@@ -11,12 +11,12 @@ from typing import NamedTuple
 import duckdb
 
 from knnsql.errors import Error
-from knnsql.model.names import find, folded
+from knnsql.model.names import folded
 from knnsql.store.files.cells import Cells, Scan, check_columns, note
 from knnsql.store.files.columns import PASSED_ON, Column, Typing, kinds_of
 from knnsql.store.files.delimited import open_delimited, through_python
 from knnsql.store.files.digits import overflow
-from knnsql.store.files.header import filled
+from knnsql.store.files.naming import column_names
 from knnsql.store.files.notes import find_notes
 from knnsql.store.files.options import Doubt, ReadOptions
 from knnsql.store.files.paths import File
@@ -141,12 +141,13 @@ def _read_alone(
     if cells.is_grid:
         if notes := find_notes(con, cells, shapes, options, kinds):
             cells, shapes = _without(con, cells, notes, "what is no data")
-        cells, shapes = _without_totals(con, cells, shapes, options)
+        if totals := find_totals(cells, shapes, options):
+            cells, shapes = _without(con, cells, totals, "the totals")
         condition, empty = _without_empty_rows(con, cells, shapes)
 
     if others == "verbatim" and cells.delimiter != ",":
         others = "carried"
-    typing, names = Typing(con, cells, shapes, options), _named(cells, shapes)
+    typing, names = Typing(con, cells, shapes, options), column_names(cells, shapes)
     columns, unsettled = {}, []
     for i, name in names.items():
         kind = kinds.get(folded(name), others)
@@ -181,21 +182,6 @@ def _counted(con: duckdb.DuckDBPyConnection, cells: Cells) -> tuple[Cells, dict[
     return cells, count_shapes(con, cells)
 
 
-def _without_totals(
-    con: duckdb.DuckDBPyConnection, cells: Cells, shapes: dict[int, Shapes], options: ReadOptions
-) -> tuple[Cells, dict[int, Shapes]]:
-    totals = [] if options.totals == "keep" else find_totals(cells, shapes)
-    if not totals:
-        return cells, shapes
-    line, row = totals[-1]
-    if options.totals != "drop":
-        raise Error(
-            f"{cells.file.name}, {cells.unit} {line} looks like a row of totals: {', '.join(filled(row)[:6])}. "
-            "Give --totals drop to leave it out, or --totals keep if it is a row like the others."
-        )
-    return _without(con, cells, {line for line, _ in totals}, "the totals")
-
-
 def _without(
     con: duckdb.DuckDBPyConnection, cells: Cells, lines: set[int], what: str
 ) -> tuple[Cells, dict[int, Shapes]]:
@@ -216,22 +202,3 @@ def _without_empty_rows(con: duckdb.DuckDBPyConnection, cells: Cells, shapes: di
         return "", 0
     note("%s: left out %d empty row%s.", cells.file.name, empty, "s" * (empty > 1))
     return f" WHERE {joined} <> ''", empty
-
-
-def _first_name(cells: Cells, shapes: dict[int, Shapes]) -> str:
-    """pandas and R put row numbers in a first column with no name. Called row_id, they are taken for no feature."""
-    is_index = not cells.names[0] and any(cells.names) and shapes[0].keys() == {"whole"}
-    return "row_id" if is_index and not find("row_id", cells.names) else cells.names[0]
-
-
-def _named(cells: Cells, shapes: dict[int, Shapes]) -> dict[int, str]:
-    """The columns that have a name or a value. One with no name is called by its position, as DuckDB calls it."""
-    names: dict[int, str] = {}
-    taken: dict[str, int] = {}
-    for i, name in enumerate([_first_name(cells, shapes), *cells.names[1:]]):
-        if name or shapes[i].keys() - {"blank"}:
-            names[i] = (name.strip() if cells.is_grid else name) or f"column{i}"
-            if taken.setdefault(folded(names[i]), i) != i:
-                first = taken[folded(names[i])]
-                raise Error(f"{cells.file.name} calls columns {first + 1} and {i + 1} both {name!r}. Rename one.")
-    return names

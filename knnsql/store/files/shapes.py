@@ -15,7 +15,7 @@ _LEAD = "[1-9][0-9]{0,2}"
 _EXPONENT = "([eE][-+]?[0-9]{1,3})"
 GAPS = "[\u00a0\u202f\u2009'’ ]"
 _TIME = "[T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\\.[0-9]{1,6}0*)?)?"
-ISO_DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
+_DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
 TOTAL = "(?i)((grand |sub-?)?totals?|sum|summe|gesamt(summe|ergebnis)?|totale|totaal|total général|итого|合计|合計) ?:?"
 MEAN = "(?i)(average|avg|mean|mittelwert|durchschnitt|moyenne) ?:?"
 
@@ -50,9 +50,9 @@ _PATTERNS = {
     "code": f"{_SIGN}([0-9]+(\\.[0-9]+)?|{_LEAD}( [0-9]{{3}})+)",
     "float_or_code": "[1-9][0-9]*E[0-9]{1,3}",
     "float": f"(?i){_SIGN}({_WHOLE}(\\.|\\.?{_EXPONENT})|inf|infinity)",
-    "date": ISO_DATE,
-    "timestamp": ISO_DATE + _TIME,
-    "zoned": f"{ISO_DATE}{_TIME}(Z| UTC|[-+][0-9]{{2}}(:?[0-9]{{2}})?)",
+    "date": _DATE,
+    "timestamp": _DATE + _TIME,
+    "zoned": f"{_DATE}{_TIME}(Z| UTC|[-+][0-9]{{2}}(:?[0-9]{{2}})?)",
     "spelled_date": (
         "([0-9]{1,2}/[0-9]{1,2}/[0-9]{2}|[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}|[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}"
         "|[0-9]{1,2}[- ][A-Za-z]{3,9}[- ]([0-9]{2}){1,2}|[A-Za-z]{3,9} [0-9]{1,2},? [0-9]{4})"
@@ -101,6 +101,11 @@ def count_shapes(con: "DuckDBPyConnection", cells: Cells) -> dict[int, Shapes]:
         f"WHEN regexp_full_match(cell, {literal(pattern)}) THEN {i}" for i, pattern in enumerate(_PATTERNS.values())
     )
     names = list(_PATTERNS)
+
+    def among(*some: str) -> str:
+        return f"shape IN ({', '.join(str(names.index(name)) for name in sorted(some))})"
+
+    is_plain = among("whole", "point_or_group", "point")
     counted = con.sql(f"""
         WITH written AS (
             SELECT unnest({columns}) AS position, unnest([{", ".join(f"c{i}" for i in columns)}]) AS raw,
@@ -115,18 +120,18 @@ def count_shapes(con: "DuckDBPyConnection", cells: Cells) -> dict[int, Shapes]:
         ), shaped AS (
             SELECT *, CASE {cases} END AS shape FROM bare
         ), valued AS (
-            SELECT *, CASE WHEN shape < 3 THEN try_cast(cell AS DOUBLE) END AS value FROM shaped
+            SELECT *, CASE WHEN {is_plain} THEN try_cast(cell AS DOUBLE) END AS value FROM shaped
         )
         SELECT position, shape, count(*), any_value(cell), count_if(raw <> cell) > 0, sum(value), max(value),
             bool_or(cell = name AND name <> ''), max(CASE
-                WHEN shape = 0 THEN abs(value)
-                WHEN shape IN {tuple(sorted(map(names.index, WHOLE)))}
+                WHEN {among("whole")} THEN abs(value)
+                WHEN {among(*WHOLE)}
                     THEN try_cast(regexp_replace(cell, '[^0-9]', '', 'g') AS DOUBLE)
             END), any_value(CASE WHEN CASE
-                WHEN shape < 3 THEN isinf(value)
-                WHEN shape = {names.index("list")}
+                WHEN {is_plain} THEN isinf(value)
+                WHEN {among("list")}
                     THEN regexp_matches(cell, '[eE][+]?(309|3[1-9][0-9]|[4-9][0-9][0-9])')
-                WHEN shape IN {tuple(sorted(map(names.index, NUMBERS)))} THEN regexp_matches(cell, '[0-9]')
+                WHEN {among(*NUMBERS)} THEN regexp_matches(cell, '[0-9]')
                     AND isinf(try_cast(translate(cell, ',−', '.-') AS DOUBLE))
             END THEN cell END)
         FROM valued GROUP BY ALL

@@ -4,20 +4,34 @@ import math
 import re
 from collections import deque
 
+from knnsql.errors import Error
 from knnsql.store.files.cells import Cells, Row
 from knnsql.store.files.header import filled
+from knnsql.store.files.options import ReadOptions
 from knnsql.store.files.shapes import MEAN, TOTAL, Shapes
 
 
-def find_totals(cells: Cells, shapes: dict[int, Shapes]) -> list[Row]:
+def find_totals(cells: Cells, shapes: dict[int, Shapes], options: ReadOptions) -> set[int]:
+    """The lines to leave out. They are asked about, unless the options say what to do."""
+    totals = [] if options.totals == "keep" else _totals(cells, shapes)
+    if totals and options.totals != "drop":
+        line, row = totals[-1]
+        raise Error(
+            f"{cells.file.name}, {cells.unit} {line} looks like a row of totals: {', '.join(filled(row)[:6])}. "
+            "Give --totals drop to leave it out, or --totals keep if it is a row like the others."
+        )
+    return {line for line, _ in totals}
+
+
+def _totals(cells: Cells, shapes: dict[int, Shapes]) -> list[Row]:
     """The last row, if it is labelled as totals, or if it has a gap that no other row has and its numbers are sums.
 
     A row of means counts too. Rows labelled as subtotals come before it in the list.
     """
-    sums = {i: _sum_in(seen) for i, seen in shapes.items()}
+    has_sum = any(map(_sum_in, shapes.values()))
     gappy = [i for i, seen in shapes.items() if "blank" in seen and len(seen) > 1]
     means = [i for i, seen in shapes.items() if "mean" in seen and seen["mean"].cells == 1]
-    if not (means or any("total" in seen for seen in shapes.values()) or (gappy and any(sums.values()))):
+    if not (means or any("total" in seen for seen in shapes.values()) or (gappy and has_sum)):
         return []
 
     gaps = dict.fromkeys(gappy, 0)

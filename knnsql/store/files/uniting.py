@@ -15,6 +15,7 @@ from knnsql.errors import Error, listed
 from knnsql.model.names import folded
 from knnsql.store.files.cells import note, union
 from knnsql.store.files.columns import PASSED_ON, Column, either_mark, kinds_of
+from knnsql.store.files.digits import NUMBER_TYPE
 from knnsql.store.files.paths import File, partitions
 from knnsql.store.files.reading import Reading
 from knnsql.store.files.rounding import first_rounded, is_at_risk, unrounded_type
@@ -156,21 +157,21 @@ def unite(
 
 def common_type(types: set[str | None]) -> str | None:
     """The type for a column that has these types in its files. None leaves it to UNION, where that loses nothing."""
-    known = {type_ for type_ in types if type_ not in (None, '"NULL"')}
+    known = {type_ for type_ in types if type_ and type_ != '"NULL"'}
     if len(known) < 2:
         return known.pop() if known else "VARCHAR"
-    kinds = {_kind(str(type_)) for type_ in known}
+    kinds = {_kind(type_) for type_ in known}
     if len(kinds) > 1:
         return "VARCHAR"
     # UNION would put BIGINT and FLOAT together as FLOAT.
-    floats = [type_ for type_ in known if str(type_).startswith(("FLOAT", "DOUBLE"))]
-    return "DOUBLE" + "[]" * ("[" in str(floats[0])) if floats else None
+    floats = [type_ for type_ in known if type_.startswith(("FLOAT", "DOUBLE"))]
+    return "DOUBLE" + "[]" * ("[" in floats[0]) if floats else None
 
 
 def _kind(type_: str) -> str:
     """Types of one kind can be united as they are."""
     element, depth = re.sub(r"(\[\d*\])+$", "", type_), "[]" * type_.endswith("]")
-    if re.fullmatch(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL.*", element):
+    if re.fullmatch(NUMBER_TYPE, element):
         return "number" + depth
     return ("date" if element.startswith(("DATE", "TIMESTAMP")) else element.split("(")[0]) + depth
 

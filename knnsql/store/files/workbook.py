@@ -4,6 +4,7 @@ import datetime
 import re
 import zipfile
 from functools import partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
@@ -23,7 +24,7 @@ def open_workbook(con: "DuckDBPyConnection", file: File, options: ReadOptions) -
     try:
         with open(file.path, "rb") as stream:
             book = calamine.CalamineWorkbook.from_filelike(stream)
-        sheet = _sheet(book, file.name, options)
+        sheet = _sheet(calamine, book, file.name, options)
     except calamine.CalamineError as error:
         raise Error(f"Cannot read {file.name} as a workbook: {error}. It may be empty, cut short or locked.") from None
 
@@ -44,7 +45,7 @@ def open_workbook(con: "DuckDBPyConnection", file: File, options: ReadOptions) -
     return Cells(file, names, [None] * len(names), held(con, iter(rows), len(names)), lambda: iter(rows), "row")
 
 
-def _sheet(book: Any, name: str, options: ReadOptions) -> Any:
+def _sheet(calamine: ModuleType, book: Any, name: str, options: ReadOptions) -> Any:
     """The sheet that was asked for, or else the only visible one that holds a table."""
     load = partial(book.get_sheet_by_name, load_merged_cells=True)
     if options.sheet is not None:
@@ -52,8 +53,7 @@ def _sheet(book: Any, name: str, options: ReadOptions) -> Any:
         if not find(wanted, book.sheet_names) and wanted.isdecimal() and 1 <= int(wanted) <= len(book.sheet_names):
             return load(book.sheet_names[int(wanted) - 1])
         return load(resolve("sheet", wanted, book.sheet_names, name))
-    kinds = require("python_calamine", "excel")
-    shown = (kinds.SheetVisibleEnum.Visible, kinds.SheetTypeEnum.WorkSheet)
+    shown = (calamine.SheetVisibleEnum.Visible, calamine.SheetTypeEnum.WorkSheet)
     sheets = [load(each.name) for each in book.sheets_metadata if (each.visible, each.typ) == shown]
     used = [sheet for sheet in sheets if sheet.height]
     tables = [sheet for sheet in used if sheet.height > 1 and sheet.width > 1] or used
