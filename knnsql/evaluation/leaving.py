@@ -7,7 +7,7 @@ import numpy as np
 
 from knnsql.model import vote
 from knnsql.model.arrays import distinct_rows
-from knnsql.model.ballots import Places, Voters
+from knnsql.model.ballots import Ballots, Places, Voters
 from knnsql.model.predictor import Predictor
 from knnsql.search.index import Index
 from knnsql.search.neighbours import Neighbours
@@ -28,8 +28,12 @@ class Block(NamedTuple):
     times: np.ndarray
 
 
-def task_voters(predictor: Predictor, found: Neighbours, k: int) -> Iterator[tuple[slice, Voters]]:
-    ballots = predictor.ballots("classify" if predictor.options.task == "classify" else "regress")
+def _ballots(predictor: Predictor) -> Ballots:
+    return predictor.ballots("classify" if predictor.options.task == "classify" else "regress")
+
+
+def _voters(predictor: Predictor, found: Neighbours, k: int) -> Iterator[tuple[slice, Voters]]:
+    ballots = _ballots(predictor)
     return ballots.voters(found, k if ballots.in_row_order else None)
 
 
@@ -48,7 +52,7 @@ def strangers(
         rows, times = rows[complete], times[complete]
 
     def blocks(among: slice, found: Neighbours) -> list[Result]:
-        listed = task_voters(predictor, found, k)
+        listed = _voters(predictor, found, k)
         return [use(Block(predictor, voters, rows[among][some], times[among][some])) for some, voters in listed]
 
     return _searched(predictor, queries, k, blocks, workers)
@@ -83,10 +87,10 @@ class Leaving:
 
     def __init__(self, predictor: Predictor, groups: np.ndarray | None = None) -> None:
         self.predictor, self.groups = predictor, groups
-        self.classes = predictor.options.task == "classify"
+        self.has_classes = predictor.options.task == "classify"
         examples, point_of = predictor.examples, predictor.places.point_of
-        self.outcome = examples.codes if self.classes else examples.values
-        ballots = predictor.ballots("classify" if self.classes else "regress")
+        self.outcome = examples.codes if self.has_classes else examples.values
+        ballots = _ballots(predictor)
         self.entries = len(ballots.outcome)
         # Each example's entry in the ballots, or None when each has its own.
         self.entry_of = point_of if len(ballots.count) else None
@@ -122,11 +126,11 @@ class Leaving:
         """A predictor on some of the examples that keeps the scaling and class weights of all."""
         whole, geometry = self.predictor, self.predictor.geometry
         part = whole.with_vote(whole.options)
-        part.examples = whole.examples.take(rows, same_classes=self.classes)
+        part.examples = whole.examples.take(rows, same_classes=self.has_classes)
         places = part.places = Places(geometry.place(part.examples.matrix))
         space = geometry.space(places.points, places.counts, geometry.shrink(places.points, workers))
         part.index = Index(space, whole.metric)
-        if self.classes:
+        if self.has_classes:
             part.class_weights = whole.class_weights
         return part
 
@@ -149,7 +153,7 @@ class Leaving:
                 first, sizes = starts[points.start], np.diff(starts[points.start : points.stop + 1])
                 pieces = _repeated(found, np.repeat(np.arange(len(sizes)), sizes))
             for piece, neighbours in pieces:
-                for some, voters in task_voters(predictor, neighbours, wanted):
+                for some, voters in _voters(predictor, neighbours, wanted):
                     workers.check()
                     at = slice(first + piece.start + some.start, first + piece.start + some.stop)
                     results.append(use(Block(predictor, self._without(voters, rows[at]), rows[at], times[at])))
@@ -183,17 +187,15 @@ class Leaving:
             return voters._replace(count=(np.repeat(own, sizes) != theirs).astype(np.int32))
         if self.groups is None:
             at = np.flatnonzero(np.repeat(self.entry_of[rows], sizes) == voters.entry)
-            gone, mean = (
-                np.ones(len(at), np.int32),
-                self.outcome[rows[np.searchsorted(voters.offsets, at, "right") - 1]],
-            )
+            gone = np.ones(len(at), np.int32)
+            mean = self.outcome[rows[np.searchsorted(voters.offsets, at, "right") - 1]]
         else:
             keys = np.repeat(self.groups[rows], sizes) * self.entries + voters.entry
             share = np.minimum(np.searchsorted(self.shares, keys), len(self.shares) - 1)
             at = np.flatnonzero(self.shares[share] == keys)
             gone, mean = self.share_sizes[share[at]], self.share_means[share[at]]
         voters.count[at] -= gone
-        if not self.classes:
+        if not self.has_classes:
             # The entry's variance is left as it was: no score uses the voters' spread.
             voters.outcome[at] += (voters.outcome[at] - mean) * gone / np.maximum(voters.count[at], 1)
         return voters

@@ -45,12 +45,8 @@ class Verdicts(NamedTuple):
         cls, block: Block, outcome: np.ndarray, k: int, hold: int | None = None, weights: str | None = None
     ) -> "Verdicts":
         """A block's vote at one k. `hold` is a class, OWN or ALL; with None there are only predictions."""
-        voters, actual, tally, none = (
-            block.voters,
-            outcome[block.rows],
-            _tally(block, k, weights),
-            np.empty(0, np.int32),
-        )
+        voters, actual, none = block.voters, outcome[block.rows], np.empty(0, np.int32)
+        tally = _tally(block, k, weights)
         found = cls(block.rows, actual, tally.prediction, block.times, none, none, none, none, none)
         if hold is None or block.predictor.options.task != "classify":
             return found
@@ -143,9 +139,8 @@ def auc(trial: Trial, found: Verdicts, k: int, weights: str | None = None) -> fl
     if len(present) < 2:
         return np.nan
     if not found.is_whole:
-        return 1 - float(
-            (_outranked(trial, found, k, weights)[present] / (sizes * (sizes.sum() - sizes))[present]).mean()
-        )
+        pairs = sizes * (sizes.sum() - sizes)
+        return 1 - float((_outranked(trial, found, k, weights)[present] / pairs[present]).mean())
     present = present[1:] if classes == 2 else present
     order = np.flatnonzero(found.code == 1) if classes == 2 else np.argsort(found.code, kind="stable")
     row = np.repeat(np.arange(len(found.actual)), found.sizes)[order]
@@ -153,12 +148,8 @@ def auc(trial: Trial, found: Verdicts, k: int, weights: str | None = None) -> fl
     areas = []
     for code in present:
         own = slice(starts[code], starts[code + 1])
-        probability, weight, right = (
-            found.probability[order[own]],
-            found.weight[row[own]],
-            found.actual[row[own]] == code,
-        )
-        levels, level = levels_of(probability)
+        weight, right = found.weight[row[own]], found.actual[row[own]] == code
+        levels, level = levels_of(found.probability[order[own]])
         hits, others = (
             np.bincount(level + 1, weight * side, len(levels) + 1).astype(float) for side in (right, ~right)
         )

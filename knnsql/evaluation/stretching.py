@@ -33,14 +33,14 @@ LIMIT = 2.0**200
 
 class _Search:
     def __init__(self, model: Model, k: int, objective: str, workers: Workers) -> None:
-        self.model, self.workers, self.classes = model, workers, model.options.task == "classify"
+        self.model, self.workers, self.has_classes = model, workers, model.options.task == "classify"
         outcome, width = splits.outcomes(model), model.examples.matrix.shape[1]
         rows, _ = splits.sample(outcome, max(min(MOST_EXAMPLES, MOST_VALUES // width), 1000, 4 * k))
-        self.examples, self.outcome = model.examples.take(rows, self.classes), outcome[rows]
+        self.examples, self.outcome = model.examples.take(rows, self.has_classes), outcome[rows]
         self.rows, self.times = splits.sample(self.outcome, MOST_JUDGED, favour_rare=True)
-        self.k, self.guide = k, "brier" if self.classes else objective
+        self.k, self.guide = k, "brier" if self.has_classes else objective
         self.weight = self.times
-        if self.classes:
+        if self.has_classes:
             option = "balanced" if objective == "balanced_error" else model.options.class_weights
             self.weight = self.times * self.examples.class_weights(option)[self.outcome[self.rows]]
         self.tried: set[bytes] = set()

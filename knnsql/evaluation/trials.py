@@ -48,10 +48,11 @@ class Method(NamedTuple):
             raise Error("The method 'test' needs labelled rows. Name them, as in test := 'recent' or --test FILE.")
         if name == "test" and "group_by" in given:
             raise Error("group_by divides the model's own examples, so it cannot go with a test source. Leave one out.")
-        fraction = number("train_fraction", given.get("train_fraction", 0.7))
+        given = cls._field_defaults | given
+        fraction = number("train_fraction", given["train_fraction"])
         if not 0 < fraction < 1:
             raise Error(f"train_fraction is {fraction:g}, but it must lie between 0 and 1, as 0.7 does.")
-        return cls(name, fraction, _whole("folds", given.get("folds", 5), 2), _whole("seed", given.get("seed", 0), 0))
+        return cls(name, fraction, _whole("folds", given["folds"], 2), _whole("seed", given["seed"], 0))
 
     def __str__(self) -> str:
         return {
