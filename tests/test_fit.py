@@ -284,7 +284,7 @@ def test_fit_commits_at_once(con):
 
 
 def test_examples_that_would_not_fit_are_refused(con, monkeypatch):
-    monkeypatch.setattr("knnsql.store.loading._machine_memory", lambda: 2**30)
+    monkeypatch.setattr("knnsql.store.memory._machine_memory", lambda: 2**30)
     con.execute("CREATE VIEW ex AS SELECT range AS x, 1 AS y FROM range(1000000000000)")
     refused(con, "CALL knn_fit('m', 'ex', label := 'y')", "would not fit in memory", "1.0 GiB")
 

@@ -22,9 +22,10 @@ from knnsql.model.model import Model, match_features
 from knnsql.model.names import find, resolve
 from knnsql.model.options import whole_k
 from knnsql.store.catalog import Catalog
-from knnsql.store.loading import Loader, transaction
+from knnsql.store.loading import Loader
 from knnsql.store.quoting import identifier, literal
 from knnsql.store.sources import column_types
+from knnsql.store.transactions import transaction
 
 if TYPE_CHECKING:
     from knnsql.evaluation.trials import Trial

@@ -18,8 +18,10 @@ from knnsql.model.definition import Table
 from knnsql.model.options import Options
 from knnsql.store import files, fitting, sources
 from knnsql.store.catalog import Catalog
-from knnsql.store.loading import check_size, checksum_query, transaction
+from knnsql.store.checksums import checksum_query
+from knnsql.store.memory import check_size
 from knnsql.store.quoting import identifier, literal
+from knnsql.store.transactions import transaction
 
 _ROWS = "knn__rows"
 

@@ -22,8 +22,9 @@ from knnsql.search.workers import Workers
 from knnsql.store import sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.files import ReadOptions
-from knnsql.store.loading import Loader, transaction
+from knnsql.store.loading import Loader
 from knnsql.store.quoting import literal
+from knnsql.store.transactions import transaction
 
 # Settings of a connection that can change what a view holds, and that the side cursor therefore copies.
 SHARED_SETTINGS = ("TimeZone", "Calendar", "integer_division", "ieee_floating_point_ops", "file_search_path")
@@ -162,7 +163,7 @@ class Session:
         self.stop = threading.Event()
         self._transaction: int | None = None
         self._pins: dict[tuple[str, str | None], Pin] = {}
-        self._unpinned: list[Pin] = []
+        self._unpinned: list[Pin] = []  # held only so that a statement under way can still find them
         self._catalogs: dict[str, Catalog] = {}
         self.settings: dict[str, object] = {}
 

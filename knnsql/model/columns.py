@@ -84,7 +84,7 @@ def numbers(array: pa.Array, feature: Feature, zone: str | None = None) -> np.nd
         values = flags(array)
     elif pa.types.is_temporal(kind):
         values = _microseconds(_on_the_same_clock(array, zone)) / (1 if feature.kind == "date" else DAY)
-    elif feature.kind == "date" and pa.types.is_string(kind):
+    elif feature.kind == "date" and kind in (pa.string(), pa.large_string()):
         try:
             return numbers(array.cast(pa.timestamp("us")), feature, zone)
         except pa.ArrowInvalid as error:

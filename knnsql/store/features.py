@@ -13,9 +13,8 @@ from knnsql.model.definition import Definition, Feature, Table
 from knnsql.model.model import Model
 from knnsql.model.names import find, folded, resolve
 from knnsql.model.options import METRICS, Options, check_width
-from knnsql.store.loading import NUMBERS, WHOLE_NUMBERS
 from knnsql.store.quoting import identifier
-from knnsql.store.sources import column_types
+from knnsql.store.sources import NUMBERS, WHOLE_NUMBERS, column_types
 
 # With fewer rows than this, unique values are no sign of an identifier.
 IDENTIFIER_ROWS = 20

@@ -16,8 +16,11 @@ from knnsql.search.space import Metric
 from knnsql.search.workers import Interrupted, Workers
 from knnsql.store import features, sources
 from knnsql.store.catalog import Catalog
-from knnsql.store.loading import Loader, check_size, checksum_query, transaction
+from knnsql.store.checksums import checksum_query
+from knnsql.store.loading import Loader
+from knnsql.store.memory import check_size
 from knnsql.store.quoting import identifier, literal
+from knnsql.store.transactions import transaction
 
 # A number label with more distinct values than this is taken for an amount.
 MOST_CLASSES = 20

@@ -11,6 +11,9 @@ from knnsql.model.definition import Table
 from knnsql.model.names import same
 from knnsql.store.quoting import identifier, literal
 
+WHOLE_NUMBERS = {sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint", "hugeint")}
+NUMBERS = WHOLE_NUMBERS | {"float", "double", "decimal"}
+
 _PART = r'"(?:[^"]|"")+"|[^."]+'
 
 

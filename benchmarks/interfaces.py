@@ -1,0 +1,232 @@
+"""Every function and command through SQL, Python, the command line and the service, beside what its parts explain."""
+
+import argparse
+import compileall
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import chdir
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from parts import Parts, best, process
+from service import serving
+
+import knnsql
+
+FEATURES = "age, income, joined, region"
+FIT = "CALL knn_fit('m', 'examples', label := 'plan', replace := true)"
+ONE_ROW = "SELECT knn_classify(42, 35000, DATE '2020-05-17', 'north', 5)"
+INSERT = "INSERT INTO examples VALUES (30, 30000, DATE '2021-01-01', 'south', 'basic')"
+
+
+class Job(NamedTuple):
+    """`work` is the parts of one run on an indexed model, besides passing on its result."""
+
+    name: str
+    sql: str
+    work: object  # Parts -> seconds
+    command: tuple = ()  # by default, knnsql query
+    python: object = None  # connection -> anything; by default, the SQL on a data frame
+    before: str = ""  # run, and not timed, before each run
+
+
+def scoring(parts):
+    return parts.statement + parts.udf + parts.search(5)
+
+
+def judging(parts):
+    return parts.statement + parts.search(6) + parts.vote(6)
+
+
+JOBS = [
+    Job("`knn_classify`", f"SELECT knn_classify({FEATURES}, 5) FROM queries", scoring),
+    Job("the row form", "SELECT knn_classify(queries, 5) FROM queries", scoring),
+    Job("`knn_regress`", "SELECT knn_regress(queries, 5, model := 'spend') FROM queries", scoring),
+    Job("`knn_proba`", f"SELECT knn_proba({FEATURES}, 5) FROM queries", scoring),
+    Job("`knn_explain`", f"SELECT knn_explain({FEATURES}, 5) FROM queries", scoring),
+    Job("`knn_predict`", "FROM knn_predict('queries')", scoring),
+    Job("`knn_neighbors`", "FROM knn_neighbors('queries')", scoring),
+    Job(
+        "`knn_distance`",
+        "SELECT knn_distance([age::DOUBLE, income::DOUBLE], [42, 35000]) FROM queries",
+        lambda parts: parts.statement + parts.udf,
+    ),
+    Job("`knn_evaluate`", "FROM knn_evaluate()", judging, ("evaluate",)),
+    Job("`knn_confusion`", "FROM knn_confusion()", judging),
+    Job("`knn_thresholds`", "FROM knn_thresholds(positive := 'premium')", judging),
+    Job(
+        "`knn_tune`",
+        "FROM knn_tune(max_k := 15)",
+        lambda parts: parts.statement + parts.search(16) + 45 * parts.vote(8),
+        ("tune", "--max-k", "15"),
+    ),
+    Job("`knn_importance`", "FROM knn_importance()", lambda parts: 5 * judging(parts) + 4 * parts.build),
+    Job("one row", ONE_ROW, lambda parts: parts.statement),
+    Job("one row after an INSERT", ONE_ROW, lambda parts: parts.statement + parts.load, before=INSERT),
+    Job(
+        "`knn_fit`",
+        FIT,
+        lambda parts: parts.statement + parts.load + parts.commit,
+        ("fit", "examples", "--name", "m", "--label", "plan", "--replace"),
+        lambda con: knnsql.fit(con, "m", "examples", label="plan", replace=True),
+    ),
+    Job("`knn_use`", "CALL knn_use('m')", lambda parts: parts.commit, ("use", "m")),
+    Job(
+        "`knn_drop`",
+        "CALL knn_drop('spare')",
+        lambda parts: parts.commit,
+        ("drop", "spare"),
+        before="CALL knn_fit('spare', 'queries', label := 'region', features := ['age'])",
+    ),
+]
+
+
+def customers(rng, rows):
+    """Whole numbers, a skewed decimal, a date and a category: unlike anything in workloads.py."""
+    age, income = rng.integers(18, 90, rows), rng.lognormal(10.4, 0.6, rows).round(2)
+    days = (20_000 - rng.exponential(1500, rows)).astype(np.int32)
+    region = rng.choice(["north", "south", "east", "west", "islands"], rows, p=[0.4, 0.3, 0.15, 0.14, 0.01])
+    spend = np.log(income) + age / 60 + (region == "north") / 2 + rng.normal(size=rows) / 2
+    plan = np.array(["basic", "standard", "premium"])[np.digitize(spend, [11.2, 12.4])]
+    columns = {"age": age, "income": income, "joined": pa.array(days).view(pa.date32()), "region": region}
+    return pa.table({**columns, "plan": plan, "spend": spend})
+
+
+def prepare(rows):
+    """main.duckdb, with `rows` examples and as many queries, and the queries as files."""
+    rng = np.random.default_rng(7)
+    examples, queries = customers(rng, rows), customers(rng, rows).select(range(4))
+    pq.write_table(queries, "queries.parquet")
+    with knnsql.connect("main.duckdb") as con:
+        con.from_arrow(examples.drop_columns("spend")).create("examples")
+        con.from_arrow(examples.drop_columns("plan")).create("spenders")
+        con.from_arrow(queries).project("age, income::DECIMAL(12, 2) AS income, joined, region").create("queries")
+        con.execute(f"{FIT}; CALL knn_fit('spend', 'spenders', label := 'spend'); COPY queries TO 'queries.csv'")
+
+
+def command(*arguments, **settings):
+    return process("-m", "knnsql", *arguments, "--db", "main.duckdb", **settings)
+
+
+def cell(seconds, explained):
+    shown = f"{seconds:.2f} s" if seconds >= 0.1 else f"{seconds * 1000:.1f} ms"
+    return f"{shown} ({seconds / explained:.1f}×)"
+
+
+def in_process(jobs, runs):
+    """For each job: its cells for SQL and Python, and its seconds. Each result is kept in a table of served.duckdb."""
+    found = {}
+    with knnsql.connect("served.duckdb") as con, con.cursor() as frames:
+        knnsql.register(frames)
+        frames.register("queries", con.table("queries").df())
+        parts = Parts(con, ONE_ROW, FEATURES)
+        for place, job in enumerate(jobs):
+
+            def before(job=job):
+                return job.before and con.execute(job.before).fetchall()
+
+            before()
+            result = con.sql(job.sql).to_arrow_table()
+            seconds = best(lambda job=job: con.sql(job.sql).to_arrow_table(), runs, before)
+            cells = [cell(seconds, job.work(parts) + parts.passing(result))]
+            con.from_arrow(result).create(f"result_{place}")
+            python = job.python or (lambda con, job=job: con.sql(job.sql).df())
+            converting = best(con.table(f"result_{place}").df, runs) + best(frames.table("queries").to_arrow_table, 1)
+            cells.append(cell(best(lambda python=python: python(frames), runs, before), seconds + converting))
+            found[job.name] = cells, seconds
+        return found, parts
+
+
+def through_commands(jobs, found, parts, runs):
+    for job in jobs:
+
+        def before(job=job):
+            return job.before and command("query", job.before)
+
+        arguments = job.command or ("query", job.sql, "-o", "out.parquet")
+        seconds = best(lambda arguments=arguments: command(*arguments), runs, before)
+        explained = parts.start + found[job.name][1] + (0 if job.command else parts.writing("out.parquet"))
+        if job.name not in ("`knn_distance`", "`knn_use`", "`knn_drop`"):
+            explained += parts.load + (0 if "one row" in job.name or job.sql == FIT else parts.first_search)
+        found[job.name][0].append(cell(seconds, explained))
+
+
+def through_service(jobs, found, runs):
+    with serving(Path("served.duckdb"), "--write") as (_, connect), connect() as client, client.cursor() as cursor:
+
+        def fetched(sql):
+            return sql and cursor.execute(sql).fetch_arrow_table()
+
+        for place, job in enumerate(jobs):
+            seconds = best(lambda job=job: fetched(job.sql), runs + 1, lambda job=job: fetched(job.before))
+            carrying = best(lambda place=place: fetched(f"FROM result_{place}"), runs)
+            found[job.name][0].append(cell(seconds, found[job.name][1] + carrying))
+
+
+def without_sql(found, parts, runs):
+    """The commands and Python functions that have no SQL function."""
+    cold = parts.start + parts.load + parts.first_search
+    predicting, judged = found["`knn_predict`"][1], found["`knn_evaluate`"][1]
+
+    def row(name, arguments, explained, python="", **settings):
+        seconds = best(lambda: command(*arguments, **settings), runs)
+        print(f"| {name} | | {python} | {cell(seconds, explained)} | |", flush=True)
+
+    with knnsql.connect("main.duckdb", read_only=True) as con:
+        seconds = best(lambda: knnsql.score(con, "queries.parquet", "out.parquet"), runs + 1)
+    writing = parts.writing("out.parquet")
+    python = cell(seconds, predicting + writing)
+    row("`score`", ("score", "queries.parquet", "-o", "out.parquet"), cold + predicting + writing, python)
+    row("`load`", ("load", "queries.csv", "--table", "loaded", "--append"), parts.start + parts.reading("queries.csv"))
+    row("`models`", ("models",), parts.start)
+    row("`shell`, one row", ("shell",), parts.start + parts.load + parts.statement, input=ONE_ROW)
+    explaining = ("explain", "age=42", "income=35000", "joined=2020-05-17", "region=north")
+    row("`explain`", explaining, parts.start + 5 * parts.load)
+    tuning = found["`knn_tune`"][1] * (50 / 15) ** 2
+    charts = best(lambda: process("-c", "import jinja2, matplotlib.figure"), runs)
+    row("`report`", ("report", "-o", "out.html"), cold + charts + 2 * judged + tuning + found["`knn_importance`"][1])
+
+    def first_answer():
+        began = time.perf_counter()
+        with serving(Path("main.duckdb")) as (_, connect), connect() as client, client.cursor() as cursor:
+            cursor.execute(ONE_ROW).fetchall()
+            return time.perf_counter() - began
+
+    seconds = min(first_answer() for _ in range(runs))
+    print(f"| `serve`, to its first answer | | | {cell(seconds, parts.start + parts.load + parts.statement)} | |")
+
+
+def main(argv):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[1_000, 1_000_000])
+    parser.add_argument("--only", metavar="TEXT", help="run only the functions with this in their name")
+    options = parser.parse_args(argv)
+    jobs = [job for job in JOBS if (options.only or "") in job.name]
+    compileall.compile_dir(knnsql.__path__[0], quiet=1)  # as pip does
+    for rows in options.rows:
+        runs = 5 if rows < 100_000 else 2
+        print(f"\n| {rows:,} examples and queries | SQL | Python | command line | service |\n|---|--:|--:|--:|--:|")
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            prepare(rows)
+            shutil.copy("main.duckdb", "served.duckdb")
+            found, parts = in_process(jobs, runs)
+            through_commands(jobs, found, parts, runs)
+            through_service(jobs, found, runs)
+            for name, (cells, _) in found.items():
+                print(f"| {name} | {' | '.join(cells)} |", flush=True)
+            if not options.only:
+                without_sql(found, parts, runs)
+            print(f"\n{parts}")
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except subprocess.CalledProcessError as error:
+        sys.exit(error.stderr)

@@ -1,0 +1,48 @@
+"""Whether a table's rows would fit in memory as examples."""
+
+import functools
+import re
+
+import duckdb
+from duckdb import DuckDBPyConnection
+
+from knnsql.errors import Error
+
+# At the peak of loading, a value is in Arrow, in the matrix and twice in a filter; a row has a label and bookkeeping.
+BYTES_A_VALUE, BYTES_A_ROW = 24, 40
+
+
+@functools.cache
+def _machine_memory() -> float:
+    """What DuckDB allows itself by default: most of the machine's, or of the container's."""
+    with duckdb.connect() as con:
+        text = con.execute("SELECT current_setting('memory_limit')").fetchall()[0][0]
+    size, unit = re.findall(r"([\d.]+) (.)", text)[0]
+    return float(size) * 1024 ** "bKMGTP".index(unit)
+
+
+def _memory() -> float:
+    try:
+        import resource
+    except ImportError:  # Windows
+        return _machine_memory()
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min([_machine_memory(), *(limit for limit in limits if limit > 0)])
+
+
+def check_size(con: DuckDBPyConnection, source: str, width: int) -> None:
+    """Refuse examples that would not fit in memory, without reading them all."""
+    row_bytes = width * BYTES_A_VALUE + BYTES_A_ROW
+
+    def has_more_than(size: float) -> bool:
+        most = min(int(size // row_bytes), 2**31 - 64)
+        return bool(
+            con.execute(f"SELECT count(*) > {most} FROM (SELECT 1 FROM {source} LIMIT {most + 1})").fetchall()[0][0]
+        )
+
+    if has_more_than(2**28) and has_more_than(memory := _memory()):
+        raise Error(
+            f"The examples would not fit in memory: there are more than {int(memory // row_bytes):,} rows of "
+            f"{width:,} features, which is all that {memory / 2**30:.1f} GiB can index. "
+            "Fit on a view with fewer rows or features."
+        )
