@@ -6,7 +6,8 @@ import pytest
 from small import column, fitted, one, refit, refused
 
 import knnsql
-from knnsql.functions import api
+from knnsql.functions import api, managing
+from knnsql.store import fitting
 
 
 def state(con):
@@ -287,6 +288,18 @@ def test_examples_that_would_not_fit_are_refused(con, monkeypatch):
     monkeypatch.setattr("knnsql.store.memory._machine_memory", lambda: 2**30)
     con.execute("CREATE VIEW ex AS SELECT range AS x, 1 AS y FROM range(1000000000000)")
     refused(con, "CALL knn_fit('m', 'ex', label := 'y')", "would not fit in memory", "1.0 GiB")
+
+
+@pytest.mark.parametrize("source", ["ex", "copied"])
+@pytest.mark.parametrize(("length", "words"), [(4000, "would not fit in memory"), (5000, "limit is 4,096")])
+def test_long_lists_are_refused_before_they_are_read(con, source, length, words):
+    rows = f"SELECT range(range, range + {length}) AS v, range % 2 AS y FROM range(1000000000)"
+    con.execute(f"CREATE VIEW ex AS {rows}")
+    with pytest.raises(knnsql.Error, match=words):
+        if source == "ex":
+            knnsql.fit(con, "m", "ex", label="y")
+        else:
+            managing.fit(api.session_of(con), fitting.Request("memory", "m", {"label": "y"}, False), rows)
 
 
 def test_a_dropped_column_or_table_is_named(con):

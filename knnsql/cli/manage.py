@@ -27,7 +27,7 @@ def load(
     """
     import duckdb
 
-    from knnsql.store import files, loading, tables
+    from knnsql.store import files, tables, transactions
 
     table = table or flags.name_from(paths[0])
     if append and job.db and os.path.exists(job.db):
@@ -38,7 +38,7 @@ def load(
         with duckdb.connect() as scratch:
             select = files.select(scratch, paths, job.reading)
         con = job.connect(write=True, create=True)
-    with loading.transaction(con):
+    with transactions.transaction(con):
         unforeseen = append and tables.stored_name(con, table) is None
         rows = tables.load(con, table, select, append)
     if unforeseen:

@@ -124,7 +124,7 @@ def _show_as_file(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", exten
 
 def _show_whole_table(relation: "DuckDBPyRelation") -> None:
     """DuckDB's own table stops at 10,000 rows, so a pipe or a file gets this one."""
-    from knnsql.store.loading import NUMBERS
+    from knnsql.store.sources import NUMBERS
 
     names = [plain(name) for name in relation.columns]
     right = [kind.id in NUMBERS for kind in relation.types]

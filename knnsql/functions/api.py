@@ -88,7 +88,7 @@ def fit(
         checked = request.options()
         if not isinstance(source, str | os.PathLike):
             return managing.fit_rows(session, request, _frame(source))
-        if isinstance(source, str) and (found := managing.followed(session, source, database, schemas)):
+        if isinstance(source, str) and (found := managing.followed(session, request, source, schemas)):
             table, is_view, checksum = found
             return managing.fit(
                 session, request, fitting.Followed(table, is_view, con.execute(checksum).fetchall()[0][0])

@@ -16,10 +16,9 @@ from knnsql.functions.udfs import on_constants, over_rows, template
 from knnsql.model.arrays import from_texts
 from knnsql.model.definition import Table
 from knnsql.model.options import Options
-from knnsql.store import files, fitting, sources
+from knnsql.store import features, files, fitting, sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.checksums import checksum_query
-from knnsql.store.memory import check_size
 from knnsql.store.quoting import identifier, literal
 from knnsql.store.transactions import transaction
 
@@ -80,10 +79,12 @@ def fit_rows(session: Session, request: fitting.Request, rows: object, select: s
             session.side.unregister(_ROWS)
 
 
-def followed(session: Session, source: str, database: str, schemas: list[str]) -> tuple[Table, bool, str] | None:
+def followed(
+    session: Session, request: fitting.Request, source: str, schemas: list[str]
+) -> tuple[Table, bool, str] | None:
     """The committed table of that name, whether it is a view, and SQL for its checksum as the caller sees it."""
     with session.lock:
-        if not (table := sources.find_table(session.side, source, database, schemas)):
+        if not (table := sources.find_table(session.side, source, request.database, schemas)):
             return None
         is_view = not sources.is_base_table(session.side, table)
         try:
@@ -93,7 +94,7 @@ def followed(session: Session, source: str, database: str, schemas: list[str]) -
                 f"A model cannot follow the view {table.name!r}: {str(error).splitlines()[0]} A view of examples may "
                 "use no temp table, data frame or knn function. Store its rows with CREATE TABLE, and fit on that."
             ) from None
-        check_size(session.side, identifier(*table), 1)  # before the checksum reads every row
+        features.check_room(session.side, table, kinds, request.options())
     parts = [source] if table.name == source else sources.name_parts(source)
     return table, is_view, checksum_query(identifier(*parts), is_view, kinds)
 
@@ -110,7 +111,7 @@ def fit_sql(
     request = fitting.Request(database, name, given, replace)
     request.options()
     parts = sources.name_parts(source)
-    if found := followed(session, source, database, schemas):
+    if found := followed(session, request, source, schemas):
         table, is_view, checksum = found
         call = f"knn__fit_table({number}, {literal(json.dumps([request, table, is_view]))}, ({checksum}))"
     elif files.is_path(source):

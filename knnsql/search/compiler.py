@@ -19,7 +19,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
-from numba.extending import lower_builtin, register_jitable, type_callable
+from numba.extending import lower_builtin, overload, register_jitable, type_callable
 
 from knnsql.search import kernels
 
@@ -98,6 +98,10 @@ def _prefetch(context: Any, b: Any, signature: Any, values: Any) -> Any:
     kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     b.call(cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0"), arguments)
     return context.get_dummy_value()
+
+
+overload(kernels.smaller, jit_options=FLAGS)(lambda x, y: lambda x, y: x if x < y else y)
+overload(kernels.larger, jit_options=FLAGS)(lambda x, y: lambda x, y: x if x > y else y)
 
 
 def inlined(function: kernels.Function) -> kernels.Function:

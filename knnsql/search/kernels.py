@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Seconds of slow work to put up with before turning to numba: when it has yet to be imported, and when it has been.
@@ -29,6 +31,15 @@ def helper(function: Function) -> Function:
 
 def prefetch(array: Any, at: int) -> None:
     """In compiled code, ask for the cache line of flat element `at`, which need not exist."""
+
+
+def smaller(x: Any, y: Any) -> Any:
+    """Of numbers or arrays with no NaN. Compiled, it is one instruction, where np.minimum is three."""
+    return np.minimum(x, y)
+
+
+def larger(x: Any, y: Any) -> Any:
+    return np.maximum(x, y)
 
 
 class Kernel:

@@ -31,7 +31,8 @@ def sort_by_key(keys: np.ndarray, items: np.ndarray, start: int, stop: int) -> N
     """Shell sort by key, then item. It needs no memory, and is linear on the nearly sorted lists that filters give."""
     gap, descents = 1, 0
     for i in range(start + 1, stop):
-        descents += (keys[i - 1] > keys[i]) | ((keys[i - 1] == keys[i]) & (items[i - 1] > items[i]))
+        before, at = np.uintp(i - 1), np.uintp(i)
+        descents += (keys[before] > keys[at]) | ((keys[before] == keys[at]) & (items[before] > items[at]))
     if not descents:
         return
     while gap * 8 < descents or gap * 256 < stop - start:
@@ -53,13 +54,13 @@ def _settle(offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, count
         start, stop = stop, offsets[i + 1]
         sort_by_key(distances, point, start, stop)
         first, examples = -1.0, 0
-        for at in range(start, stop):
+        for at in range(np.uintp(start), np.uintp(stop)):
             if distances[at] > first * (1 + TIE):
                 if examples >= k:
                     break
                 first = distances[at]
-            point[kept], distances[kept] = point[at], first
-            examples += count_of(counts, point[kept])
+            examples += count_of(counts, point[at])
+            point[np.uintp(kept)], distances[np.uintp(kept)] = point[at], first
             kept += 1
         offsets[i + 1] = kept
     return kept
@@ -69,13 +70,18 @@ def _settle(offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, count
 def _measure_and_settle(
     space: Space, queries: np.ndarray, offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, k: int
 ) -> int:
-    d = queries.shape[1]
+    points, d, last = space.points, queries.shape[1], len(point) - 1
     for i in range(len(offsets) - 1):
+        query = queries[i]
         for at in range(np.uintp(offsets[i]), np.uintp(offsets[i + 1])):
             ahead: Any = np.intp(at) + AHEAD
-            prefetch(space.points, d * point[min(ahead, len(point) - 1)])
+            first, j = d * point[np.uintp(min(ahead, last))], min(d, 32) - 1
+            prefetch(points, first)
+            while j > 0:
+                prefetch(points, first + j)
+                j -= 8
             row = np.uintp(point[at])
-            distances[at] = distance(space, queries[i], space.points[row], shrink_of(space, row))
+            distances[at] = distance(space, query, points[row], shrink_of(space, row))
     return _settle(offsets, point, distances, space.counts, k)
 
 

@@ -9,10 +9,17 @@ import numpy as np
 
 from knnsql.search.compiler import inlined
 from knnsql.search.space import count_of
-from knnsql.search.vectors import LANES, choose, load, lowest, sample, splat, store, tagged
+from knnsql.search.vectors import LANES, choose, first_lanes, load, lowest, sample, splat, store, tagged
 
 # The longest list that `write_sorted` sorts: its keys have eight bits for a place.
 SORTED_UP_TO = 256
+LAST = 0x7FFFFFFF  # no key comes after this
+
+
+@inlined
+def _one(positive: int) -> Any:
+    """A 1 that the compiler cannot see. It adds that under a mask in one instruction, but a plain 1 in two."""
+    return splat(min(positive, 1), np.int32)
 
 
 @inlined
@@ -23,7 +30,7 @@ def kth_bound(values: np.ndarray, point: np.ndarray, start: int, held: int, coun
     """
     store(values, start + held, splat(np.nan, values))
     pivots = load(values, start) if held <= LANES else sample(values, start, held)
-    below, one = splat(0, np.int32), splat(1, np.int32)
+    below, one = splat(0, np.int32), _one(k)
     if len(counts):
         for i in range(start, start + held):
             below = choose(pivots >= values[i], below + count_of(counts, point[i]), below)
@@ -31,8 +38,8 @@ def kth_bound(values: np.ndarray, point: np.ndarray, start: int, held: int, coun
         other = below
         for i in range(start, start + held, 8):
             for j in range(0, 8, 2):
-                below = choose(pivots >= values[i + j], below + one, below)
-                other = choose(pivots >= values[i + j + 1], other + one, other)
+                below = choose(pivots >= values[np.uintp(i + j)], below + one, below)
+                other = choose(pivots >= values[np.uintp(i + j + 1)], other + one, other)
         below = below + other
     return lowest(choose(below >= k, pivots, np.inf))
 
@@ -51,11 +58,13 @@ def write_sorted(values: np.ndarray, point: np.ndarray, held: int, keys: np.ndar
             out[at + i] = point[i]
         return
     for block in range(0, held, LANES):
-        store(keys, block, tagged(load(values, block), block))
+        store(keys, block, choose(first_lanes(held - block), tagged(load(values, block), block), LAST))
     for block in range(0, held, LANES):
-        mine, rank = load(keys, block), splat(0, np.int32)
-        for i in range(held):
-            rank = choose(mine > keys[i], rank + 1, rank)
-        store(keys, SORTED_UP_TO + block, rank)
+        mine, one = load(keys, block), _one(len(keys))
+        rank = other = splat(0, np.int32)
+        for i in range(0, held, 2):
+            rank = choose(mine > keys[np.uintp(i)], rank + one, rank)
+            other = choose(mine > keys[np.uintp(i + 1)], other + one, other)
+        store(keys, SORTED_UP_TO + block, rank + other)
     for i in range(held):
-        out[at + keys[SORTED_UP_TO + i]] = point[i]
+        out[np.uintp(at + keys[SORTED_UP_TO + i])] = point[i]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from knnsql.search.kernels import helper
+from knnsql.search.kernels import helper, larger, smaller
 
 EUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, COSINE = range(5)
 
@@ -58,7 +58,7 @@ def distance(space: Space, x: Any, a: Any, shrink: Any) -> Any:
         return total * (1 / space.unit)
     widest: Any = 0.0
     for j in range(len(weights)):
-        widest = np.maximum(widest, _gap(x[j], a[j], weights[j], caps[j]))
+        widest = larger(widest, _gap(x[j], a[j], weights[j], caps[j]))
     if space.kind == CHEBYSHEV:
         return widest * (1 / space.unit)
     # Powers of gap / widest lie in [0, 1], so no p overflows.
@@ -69,7 +69,7 @@ def distance(space: Space, x: Any, a: Any, shrink: Any) -> Any:
 
 @helper
 def _gap(x: Any, a: Any, weight: float, cap: float) -> Any:
-    return np.minimum(np.abs(x - a) * weight, cap)
+    return smaller(np.abs(x - a) * weight, cap)
 
 
 @helper

@@ -13,7 +13,7 @@ from knnsql.search.compiler import compiled, inlined
 from knnsql.search.gaps import Filter, filter_for, keep_within, limit_for, place, to_boxes, to_points
 from knnsql.search.kernels import prefetch
 from knnsql.search.neighbours import Neighbours
-from knnsql.search.shortlist import SORTED_UP_TO, kth_bound, next_review, write_sorted
+from knnsql.search.shortlist import LAST, SORTED_UP_TO, kth_bound, next_review, write_sorted
 from knnsql.search.space import FAR, Space
 from knnsql.search.tree_build import Boxes, build
 from knnsql.search.vectors import (
@@ -22,6 +22,8 @@ from knnsql.search.vectors import (
     aligned,
     bit_count,
     choose,
+    counting,
+    first_lane,
     least,
     load,
     lowest,
@@ -33,7 +35,7 @@ from knnsql.search.vectors import (
 from knnsql.search.workers import Workers
 
 # Queries that descend together, and how many leaves each asks for early unless the tree stays in the cache anyway.
-TOGETHER, LEAVES_AHEAD, CACHED_VALUES = 16, 2, 1 << 17
+TOGETHER, CACHED_VALUES = 16, 1 << 17
 
 
 class Walks(NamedTuple):
@@ -50,22 +52,14 @@ class Walks(NamedTuple):
 
 @inlined
 def _nearest(boxes: Any, mask: int) -> int:
-    return lowest(choose(mask, tagged(boxes, 0), 0x7FFFFFFF)) & (LANES - 1)
+    return lowest(choose(mask, tagged(boxes, 0), LAST)) & (LANES - 1)
 
 
 @inlined
 def _fetch(array: np.ndarray, at: int, vectors: int) -> None:
-    for line in range(at, at + min(vectors, 16) * LANES, 64 // array.itemsize):
-        prefetch(array, line)
-
-
-@inlined
-def _fetch_leaves(boxes: Boxes, node: int, mask: int, d: int) -> None:
-    while mask:
-        leaf = node * LANES + bit_count((mask & -mask) - 1)
-        _fetch(boxes.leaves, leaf * d * LANES, d)
-        _fetch(boxes.point, leaf * LANES, 1)
-        mask &= mask - 1
+    for vector in range(min(vectors, 16)):
+        prefetch(array, at + vector * LANES)
+        prefetch(array, at + vector * LANES + LANES // 2)
 
 
 @inlined
@@ -80,16 +74,34 @@ def _descend(boxes: Boxes, how: Filter, queries: np.ndarray, walks: Walks, norm:
             node = walks.path[i, level]
             near_boxes = to_boxes(boxes.nodes, boxes.levels[level] + node, walks.x[i, :d], how, norm, capped)
             store(walks.bounds[i], level * LANES, near_boxes)
-            waiting = walks.unseen[i, level] = near_boxes <= np.inf
+            waiting = near_boxes <= np.inf
+            lane = _nearest(near_boxes, waiting)
+            child = walks.path[i, level + 1] = node * LANES + lane
             if level + 1 < depth:
-                lane = _nearest(near_boxes, waiting)
-                walks.unseen[i, level], walks.path[i, level + 1] = waiting ^ (1 << lane), node * LANES + lane
-                _fetch(boxes.nodes, (boxes.levels[level + 1] + node * LANES + lane) * d * 2 * LANES, 2 * d)
-            elif len(boxes.leaves) > CACHED_VALUES:
-                for _ in range(LEAVES_AHEAD):
-                    lane = _nearest(near_boxes, waiting)
-                    waiting &= ~(1 << lane)
-                    _fetch_leaves(boxes, node, 1 << lane, d)
+                waiting ^= 1 << lane
+                _fetch(boxes.nodes, (boxes.levels[level + 1] + child) * d * 2 * LANES, 2 * d)
+            else:
+                _fetch(boxes.leaves, child * d * LANES, d)
+            walks.unseen[i, level] = waiting
+
+
+@inlined
+def _first_limits(boxes: Boxes, how: Filter, count: int, k: int, walks: Walks, norm: int, capped: bool) -> None:
+    """A limit for each query from its nearest leaf alone. No query waits for another, and there is no branch."""
+    d, depth = len(how.caps), len(boxes.levels)
+    for i in range(count):
+        leaf = walks.path[i, depth]
+        store(walks.near, 0, to_points(boxes.leaves, leaf, walks.x[i, :d], how, norm, capped))
+        store(walks.point, 0, counting(leaf * LANES))
+        kth = kth_bound(walks.near, walks.point, 0, LANES, boxes.counts, k)
+        walks.x[i, d + 1] = limit_for(kth, walks.x[i, d], how, norm)
+    if len(boxes.leaves) > CACHED_VALUES and d <= 8:
+        for i in range(count):
+            waiting = load(walks.bounds[i], (depth - 1) * LANES) <= walks.x[i, d + 1]
+            waiting &= ~(1 << (walks.path[i, depth] % LANES))
+            while waiting:
+                _fetch(boxes.leaves, (walks.path[i, depth - 1] * LANES + first_lane(waiting)) * d * LANES, d)
+                waiting &= waiting - 1
 
 
 @functools.cache
@@ -101,41 +113,41 @@ def _searcher(norm: int, capped: bool) -> Any:
     ) -> int:
         """Propose candidates for as many queries as there is room for, and return how many that is."""
         d, depth, near, point = queries.shape[1], len(boxes.levels), walks.near, walks.point
-        offsets[0], large = 0, len(boxes.leaves) > CACHED_VALUES and d <= 8
+        offsets[0], done = 0, len(queries)
         for i in range(len(queries)):
             mine = i % TOGETHER
             if not mine:
                 _descend(boxes, how, queries[i : i + TOGETHER], walks, norm, capped)
-            x, error, bounds = walks.x[mine, :d], walks.x[mine, d], walks.bounds[mine]
-            path, unseen, limit = walks.path[mine], walks.unseen[mine], splat(np.inf, x)
-            held, reviewed, review = 0, 0, 1 if len(how.counts) else k
-            level, asked = depth - 1, False
+                _first_limits(boxes, how, min(TOGETHER, len(queries) - i), k, walks, norm, capped)
+            x, error, limit, bounds = walks.x[mine, :d], walks.x[mine, d], walks.x[mine, d + 1], walks.bounds[mine]
+            path, unseen = walks.path[mine], walks.unseen[mine]
+            held, reviewed, review = 0, 0, k
+            level = depth - 1
             node, waiting, near_boxes = path[level], unseen[level], load(bounds, level * LANES)
             while True:
                 waiting &= near_boxes <= limit
                 if waiting:
-                    lane = _nearest(near_boxes, waiting)
-                    waiting ^= 1 << lane
-                    child = node * LANES + lane
                     if level + 1 < depth:
+                        lane = _nearest(near_boxes, waiting)
                         store(bounds, level * LANES, near_boxes)
-                        path[level], unseen[level] = node, waiting
-                        level, node, waiting = level + 1, child, ALL_LANES
+                        path[level], unseen[level] = node, waiting ^ (1 << lane)
+                        level, node, waiting = level + 1, node * LANES + lane, ALL_LANES
                         near_boxes = to_boxes(boxes.nodes, boxes.levels[level] + node, x, how, norm, capped)
-                        asked = False
                         continue
-                    if large and reviewed and not asked:
-                        _fetch_leaves(boxes, node, waiting, d)
-                        asked = True
-                    sums = to_points(boxes.leaves, child, x, how, norm, capped)
-                    within = sums <= limit
-                    if not within:
-                        continue
-                    if held + 2 * LANES > len(near):
-                        return i
-                    pack(near, held, sums, within)
-                    pack(point, held, load(boxes.point, child * LANES), within)
-                    held += bit_count(within)
+                    # Once there is a limit, a node's leaves go in one run with no branch, so that their loads overlap.
+                    chosen = waiting if limit < np.inf else 1 << _nearest(near_boxes, waiting)
+                    waiting ^= chosen
+                    if held + (bit_count(chosen) + 1) * LANES > len(near):
+                        done = i
+                        break
+                    while chosen:
+                        leaf = node * LANES + first_lane(chosen)
+                        sums = to_points(boxes.leaves, leaf, x, how, norm, capped)
+                        within = sums <= limit
+                        pack(near, held, sums, within)
+                        pack(point, held, counting(leaf * LANES), within)
+                        held += bit_count(within)
+                        chosen &= chosen - 1
                     if held < review:
                         continue
                 elif level:
@@ -144,14 +156,19 @@ def _searcher(norm: int, capped: bool) -> Any:
                     continue
                 elif held == reviewed:
                     break
-                limit = least(limit, limit_for(kth_bound(near, point, 0, held, how.counts, k), error, how, norm))
+                kth = kth_bound(near, point, 0, held, boxes.counts, k)
+                limit = min(limit, how.caps.dtype.type(limit_for(kth, error, how, norm)))
                 held = reviewed = keep_within(near, point, held, limit)
                 review = next_review(held)
-            if offsets[i] + held > len(out):
-                return i
+            if done == i or offsets[i] + held > len(out):
+                done = i
+                break
             write_sorted(near, point, held, walks.keys, out, offsets[i])
             offsets[i + 1] = offsets[i] + held
-        return len(queries)
+        rows = boxes.point
+        for at in range(offsets[done]):
+            out[at] = rows[np.uint32(out[at])]
+        return done
 
     return compiled(search_tree)
 
@@ -174,9 +191,9 @@ class Tree:
     def _walks(self, room: int) -> Walks:
         real, depth = self.how.caps.dtype, len(self.boxes.levels)
         self.scratch.walks = Walks(
-            np.empty((TOGETHER, len(self.how.caps) + 1), real),
+            np.empty((TOGETHER, len(self.how.caps) + 2), real),
             aligned(TOGETHER * depth * LANES, real).reshape(TOGETHER, depth, LANES),
-            np.empty((TOGETHER, depth), np.int64),
+            np.empty((TOGETHER, depth + 1), np.int64),
             np.empty((TOGETHER, depth), np.int64),
             aligned(room, real),
             aligned(room, np.int32),
@@ -186,7 +203,7 @@ class Tree:
 
     def propose(self, queries: np.ndarray, k: int) -> Neighbours:
         offsets = np.empty(len(queries) + 1, np.int64)
-        walks = getattr(self.scratch, "walks", None) or self._walks(1024)
+        walks = getattr(self.scratch, "walks", None) or self._walks(2048)
         while True:
             out = np.empty(len(queries) * (k + k // 8 + 4) + 4 * len(walks.near), np.int32)
             done = self.search(self.boxes, self.how, queries, k, walks, offsets, out)

@@ -34,6 +34,7 @@ from knnsql.search.workers import Workers
 class Boxes(NamedTuple):
     leaves: np.ndarray  # (leaf, feature, lane), flat
     point: np.ndarray  # (leaf, lane): each one's row in the space
+    counts: np.ndarray  # (leaf, lane): the examples at each; empty when each has one
     nodes: np.ndarray  # (node, feature, low or high, lane), flat, the root first
     levels: np.ndarray  # the first node of each level
 
@@ -220,4 +221,5 @@ def build(space: Space, factors: np.ndarray, caps: np.ndarray, edge: float, work
         levels.insert(0, _parents(levels[0]))
     nodes = aligned(sum(level.size for level in levels), caps.dtype)
     np.concatenate([level.ravel() for level in levels], out=nodes)
-    return Boxes(leaves, point, nodes, np.cumsum([0] + [len(level) for level in levels[:-1]]))
+    counts = space.counts[point] if len(space.counts) else space.counts
+    return Boxes(leaves, point, counts, nodes, np.cumsum([0] + [len(level) for level in levels[:-1]]))

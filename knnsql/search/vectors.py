@@ -260,6 +260,16 @@ def pack(_: Any, array: Any, at: Any, x: Any, mask: Any) -> Any:
     return types.void(array, types.intp, Vector(array.dtype), types.int64), emit
 
 
+def _counting(b: Any, first: Any) -> Any:
+    return b.add(spread(b, first), ir.Constant(ir.VectorType(I32, LANES), list(range(LANES))))
+
+
+@intrinsic
+def counting(_: Any, first: Any) -> Any:
+    """first + lane, as int32."""
+    return Vector(types.int32)(types.int32), lambda context, b, signature, values: _counting(b, values[0])
+
+
 @intrinsic
 def tagged(_: Any, x: Any, first: Any) -> Any:
     """Distinct int32 keys that sort nearly as x >= 0 does: its float32 bits, with first + lane in the lowest eight."""
@@ -267,8 +277,7 @@ def tagged(_: Any, x: Any, first: Any) -> Any:
     def emit(context: Any, b: Any, signature: Any, values: Any) -> Any:
         words = ir.VectorType(I32, LANES)
         bits = b.bitcast(_converted(b, values[0], ir.VectorType(ir.FloatType(), LANES)), words)
-        tags = b.add(spread(b, values[1]), ir.Constant(words, list(range(LANES))))
-        return b.or_(b.and_(bits, spread(b, I32(0x7FFFFF00))), tags)
+        return b.or_(b.and_(bits, spread(b, I32(0x7FFFFF00))), _counting(b, values[1]))
 
     return Vector(types.int32)(x, types.int32), emit
 
@@ -276,6 +285,12 @@ def tagged(_: Any, x: Any, first: Any) -> Any:
 @intrinsic
 def bit_count(_: Any, mask: Any) -> Any:
     return types.int64(types.int64), lambda context, b, signature, values: b.ctpop(values[0])
+
+
+@intrinsic
+def first_lane(_: Any, mask: Any) -> Any:
+    """The lowest lane of a mask that has one."""
+    return types.int64(types.int64), lambda context, b, signature, values: b.cttz(values[0], I1(1))
 
 
 @intrinsic

@@ -45,9 +45,12 @@ class Row(NamedTuple):
 class Catalog:
     """The models of one database, as they were when it was made. Changes go to the connection's transaction."""
 
-    def __init__(self, con: DuckDBPyConnection, database: str) -> None:
+    def __init__(self, con: DuckDBPyConnection, database: str, create: bool = False) -> None:
         self.con, self.database = con, database
         self.table = identifier(database, "main", "knn_models")
+        if create:
+            columns = ", ".join(f"{name} {kind}" for name, kind in _COLUMNS.items())
+            con.execute(f"CREATE TABLE IF NOT EXISTS {self.table} ({columns})")
         try:
             names = [column[0] for column in con.execute(f"FROM {self.table}").description]
             rows = con.fetchall()
@@ -104,8 +107,6 @@ class Catalog:
 
     def save(self, definition: Definition) -> None:
         """Add a model, or replace the one of its name. The first model becomes the default."""
-        columns = ", ".join(f"{name} {kind}" for name, kind in _COLUMNS.items())
-        self.con.execute(f"CREATE TABLE IF NOT EXISTS {self.table} ({columns})")
         old = find(definition.name, self.rows)
         if old is not None:
             self._delete(old)

@@ -13,8 +13,9 @@ from knnsql.model.definition import Definition, Feature, Table
 from knnsql.model.model import Model
 from knnsql.model.names import find, folded, resolve
 from knnsql.model.options import METRICS, Options, check_width
+from knnsql.store.memory import check_size
 from knnsql.store.quoting import identifier
-from knnsql.store.sources import NUMBERS, WHOLE_NUMBERS, column_types
+from knnsql.store.sources import NUMBERS, WHOLE_NUMBERS, column_types, from_clause
 
 # With fewer rows than this, unique values are no sign of an identifier.
 IDENTIFIER_ROWS = 20
@@ -35,7 +36,7 @@ def _identifiers_and_empties(con: DuckDBPyConnection, source: str, kinds: dict[s
 
     reasons = {name: "an identifier by its name" for name in kinds if _NAMED_ID.search(folded(name))}
     # A value, or a repeat, in the first rows settles most columns without a scan.
-    first = con.sql(f"FROM {source} LIMIT 500").to_arrow_table()
+    first = con.sql(f"FROM {source} LIMIT 500").to_arrow_table(500)
     blank = [name for name in kinds if name not in reasons and first[name].null_count == len(first)]
     reasons |= {name: "empty" for name, (count,) in aggregated(blank, "count({0})").items() if not count}
 
@@ -49,15 +50,31 @@ def _identifiers_and_empties(con: DuckDBPyConnection, source: str, kinds: dict[s
     return reasons | {n: "an identifier: all unique" for n, (a, b) in counts.items() if IDENTIFIER_ROWS <= a == b}
 
 
+def _list_length(con: DuckDBPyConnection, source: str, name: str) -> int | None:
+    column = identifier(name)
+    lengths = con.execute(f"SELECT len({column}) FROM {source} WHERE len({column}) > 0 LIMIT 1").fetchall()
+    return lengths[0][0] if lengths else None
+
+
+def check_room(con: DuckDBPyConnection, source: Table | str, kinds: dict[str, DuckDBPyType], options: Options) -> None:
+    """Refuse a source that is too wide or too long, before its rows are hashed or copied."""
+    others = {find(name, kinds) for name in (options.label, options.id or "id", *options.exclude)}
+    named = [found for name in options.features or () if (found := find(name, kinds))]
+    names = [name for name in named or kinds if name not in others and not _NAMED_ID.search(folded(name))]
+    check_width(len(names))
+    lists = [name for name in names if kinds[name].id in ("list", "array")]
+    width = len(names) + sum((_list_length(con, from_clause(source), name) or 1) - 1 for name in lists)
+    check_width(width)
+    check_size(con, source, max(width, 1))
+
+
 def _feature(con: DuckDBPyConnection, source: str, name: str, kind: DuckDBPyType, options: Options) -> Feature:
     length = None
     element: Any = kind
     if kind.id in ("list", "array"):
-        element, column = dict(kind.children)["child"], identifier(name)
-        lengths = con.execute(f"SELECT len({column}) FROM {source} WHERE len({column}) > 0 LIMIT 1").fetchall()
-        if not lengths:
+        element, length = dict(kind.children)["child"], _list_length(con, source, name)
+        if not length:
             raise Error(f"The list column {name!r} has no values, so its length is unknown. Exclude it.")
-        length = lengths[0][0]
     dated = element.id == "date" or element.id.startswith("timestamp")
     measured = dated or element.id in NUMBERS | {"time", "time_ns", "interval", "null"}
     if not measured and element.id not in _TEXTS | {"boolean", "enum"}:

@@ -18,7 +18,6 @@ from knnsql.store import features, sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.checksums import checksum_query
 from knnsql.store.loading import Loader
-from knnsql.store.memory import check_size
 from knnsql.store.quoting import identifier, literal
 from knnsql.store.transactions import transaction
 
@@ -61,13 +60,13 @@ def fit(
     """Returns the model and what was found. A source that is text is a query, whose rows are copied."""
     options = request.options()
     metric = metric_named(options.metric)
-    catalog = Catalog(con, request.database)
-    if (taken := find(request.name, catalog.rows)) is not None and not request.replace:
-        raise Error(f"There is already a model {taken!r}. Add replace := true (--replace), or choose another name.")
-    table = source.table if isinstance(source, Followed) else _table_for_copy(catalog, request)
     with transaction(con):
+        catalog = Catalog(con, request.database, create=True)
+        if (taken := find(request.name, catalog.rows)) is not None and not request.replace:
+            raise Error(f"There is already a model {taken!r}. Add replace := true (--replace), or choose another name.")
+        table = source.table if isinstance(source, Followed) else _table_for_copy(catalog, request)
         if isinstance(source, str):
-            check_size(con, f"({source})", len(options.features or sources.column_types(con, source)))
+            features.check_room(con, source, sources.column_types(con, source), options)
             con.execute(f"CREATE OR REPLACE TABLE {identifier(*table)} AS {source}")
             con.execute(f"COMMENT ON TABLE {identifier(*table)} IS {literal(_copy_mark(con, table))}")
         try:

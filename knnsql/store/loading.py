@@ -63,7 +63,10 @@ class Loader:
 
     def fingerprint(self, rows: int, threads: int) -> str:
         """`rows` is a guess at the table's size."""
-        query, parts = checksums.summed(self.row_hash, numbered(self.source)), min(threads, rows * self.width // 2_000_000)
+        query, parts = (
+            checksums.summed(self.row_hash, numbered(self.source)),
+            min(threads, rows * self.width // 2_000_000),
+        )
         # DuckDB scans a row group on one thread, so a short, wide table is hashed in parts.
         if parts > 1 and rows < ROW_GROUP * threads and self.width > WIDE and self._rowids_count_up():
             cuts = [*(rows * part // parts for part in range(parts)), 1 << 62]
@@ -89,14 +92,12 @@ class Loader:
 
     def load(self, metric: Metric | None, workers: Workers) -> Model:
         """Call it in a transaction."""
-        check_size(self.con, self.source, self.width)
+        # Only a base table is sure to have the same rows at each reading in a transaction, and so has a size here.
+        size = check_size(self.con, self.definition.table, self.width) or 0
         ordered = self.con.execute("SELECT current_setting('preserve_insertion_order')").fetchall()[0][0]
         columns, rows = ", ".join(map(self._selected, self.found)), numbered(self.source)
-        # Only a base table is sure to have the same rows at each reading in a transaction.
-        is_table = is_base_table(self.con, self.definition.table)
-        size = self.con.execute(f"SELECT count(*) FROM {self.source}").fetchall()[0][0] if is_table else 0
         in_pieces = size > 20 * ROW_GROUP  # or the rows would be in memory three times over
-        apart = bool(ordered) and is_table and self.width > WIDE and not in_pieces
+        apart = bool(ordered and size) and self.width > WIDE and not in_pieces
         if apart:
             # A last row holds the checksum, which another thread works out meanwhile.
             checksum = f"SELECT ({checksums.summed(self.row_hash, rows)})::UBIGINT AS {_HASH}"

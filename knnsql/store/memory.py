@@ -7,6 +7,8 @@ import duckdb
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
+from knnsql.model.definition import Table
+from knnsql.store.sources import from_clause, is_base_table
 
 # At the peak of loading, a value is in Arrow, in the matrix and twice in a filter; a row has a label and bookkeeping.
 BYTES_A_VALUE, BYTES_A_ROW = 24, 40
@@ -30,15 +32,16 @@ def _memory() -> float:
     return min([_machine_memory(), *(limit for limit in limits if limit > 0)])
 
 
-def check_size(con: DuckDBPyConnection, source: str, width: int) -> None:
-    """Refuse examples that would not fit in memory, without reading them all."""
-    row_bytes = width * BYTES_A_VALUE + BYTES_A_ROW
+def check_size(con: DuckDBPyConnection, source: Table | str, width: int) -> int | None:
+    """Refuse a table or query whose rows would not fit, without reading them all. Returns a base table's size."""
+    row_bytes, rows = width * BYTES_A_VALUE + BYTES_A_ROW, from_clause(source)
+    is_table = isinstance(source, Table) and is_base_table(con, source)
+    size = con.execute(f"SELECT count(*) FROM {rows}").fetchall()[0][0] if is_table else None
 
-    def has_more_than(size: float) -> bool:
-        most = min(int(size // row_bytes), 2**31 - 64)
-        return bool(
-            con.execute(f"SELECT count(*) > {most} FROM (SELECT 1 FROM {source} LIMIT {most + 1})").fetchall()[0][0]
-        )
+    def has_more_than(memory: float) -> bool:
+        most = min(int(memory // row_bytes), 2**31 - 64)
+        query = f"SELECT count(*) FROM (SELECT 1 FROM {rows} LIMIT {most + 1})"
+        return bool((con.execute(query).fetchall()[0][0] if size is None else size) > most)
 
     if has_more_than(2**28) and has_more_than(memory := _memory()):
         raise Error(
@@ -46,3 +49,4 @@ def check_size(con: DuckDBPyConnection, source: str, width: int) -> None:
             f"{width:,} features, which is all that {memory / 2**30:.1f} GiB can index. "
             "Fit on a view with fewer rows or features."
         )
+    return size

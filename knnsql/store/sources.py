@@ -35,18 +35,26 @@ def find_table(con: DuckDBPyConnection, source: str, database: str, schemas: Seq
     return next((table for table in candidates if exists(con, table)), None)
 
 
-def exists(con: DuckDBPyConnection, table: Table) -> bool:
-    """Ask outside a transaction, which any error would abort."""
+def _describes(con: DuckDBPyConnection, pragma: str, table: Table) -> bool:
+    """Unlike a query, a pragma never takes the name for a file's. It is only bound, which aborts no transaction."""
     try:
-        # Unlike a query, this never takes the name for a file's.
-        con.execute(f"FROM pragma_table_info({_as_text(table)}) LIMIT 0").fetchall()
+        con.sql(f"FROM pragma_{pragma}({literal(identifier(*table))})")
     except (duckdb.CatalogException, duckdb.BinderException):
         return False
     return True
 
 
-def _as_text(table: Table) -> str:
-    return literal(identifier(*table))
+def exists(con: DuckDBPyConnection, table: Table) -> bool:
+    return _describes(con, "table_info", table)
+
+
+def is_base_table(con: DuckDBPyConnection, table: Table) -> bool:
+    return _describes(con, "storage_info", table)
+
+
+def from_clause(source: Table | str) -> str:
+    """A table or a query, as it may follow FROM."""
+    return identifier(*source) if isinstance(source, Table) else f"({source})"
 
 
 def column_types(con: DuckDBPyConnection, query: str) -> dict[str, duckdb.sqltypes.DuckDBPyType]:
@@ -61,10 +69,6 @@ def comment_of(con: DuckDBPyConnection, table: Table) -> str | None:
         f"WHERE lower(table_name) = lower({literal(table.name)})"
     ).fetchall()
     return next((comment for *names, comment in rows if all(map(same, names, table))), None)
-
-
-def is_base_table(con: DuckDBPyConnection, table: Table) -> bool:
-    return comment_of(con, table) is not None
 
 
 def check_text(source: object) -> str:
