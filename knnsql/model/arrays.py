@@ -8,6 +8,13 @@ import pyarrow as pa
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
+_ARROW = {
+    np.dtype(code): pa.from_numpy_dtype(np.dtype(code))
+    for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
+}
+# NumPy's type for each of Arrow's integers and floats, by its id.
+PLAIN = {kind.id: dtype for dtype, kind in _ARROW.items() if dtype.kind != "b"}
+
 
 def whole(column: Column) -> pa.Array:
     """A column as one array."""
@@ -20,12 +27,9 @@ def whole(column: Column) -> pa.Array:
 
 def view(array: pa.Array, dtype: str | None = None) -> np.ndarray:
     """A fixed-width array's values, not copied. What lies under a NULL is arbitrary."""
-    if dtype is None:
-        kind = "f" if pa.types.is_floating(array.type) else "u" if pa.types.is_unsigned_integer(array.type) else "i"
-        dtype = f"{kind}{array.type.byte_width}"
-    if not len(array):
-        return np.empty(0, dtype)
-    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * array.type.byte_width)
+    kind, size = array.type, len(array)
+    item = PLAIN[kind.id] if dtype is None and kind.id in PLAIN else np.dtype(dtype or f"i{kind.byte_width}")
+    return np.frombuffer(array.buffers()[1], item, size, array.offset * item.itemsize) if size else np.empty(0, item)
 
 
 def flags(array: pa.Array) -> np.ndarray:
@@ -37,7 +41,7 @@ def from_numpy(values: np.ndarray, valid: np.ndarray | None = None) -> pa.Array:
     """Numbers or booleans as an Arrow array, NULL where `valid` is false."""
     bitmap = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
     data = np.packbits(values, bitorder="little") if values.dtype == bool else np.ascontiguousarray(values)
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [bitmap, pa.py_buffer(data)])
+    return pa.Array.from_buffers(_ARROW[values.dtype], len(values), [bitmap, pa.py_buffer(data)])
 
 
 def from_texts(texts: Sequence[str]) -> pa.Array:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from knnsql.errors import Error
-from knnsql.model.arrays import flags, from_numpy, view
+from knnsql.model.arrays import PLAIN, flags, from_numpy, view
 from knnsql.model.definition import Feature
 
 # Dates are held as whole microseconds, so that subtracting two is exact. Scaling turns them into days.
@@ -68,6 +68,8 @@ def _on_the_same_clock(array: pa.Array, zone: str | None) -> pa.Array:
 def numbers(array: pa.Array, feature: Feature, zone: str | None = None) -> np.ndarray:
     """The values of a number or date feature, with NaN for NULL. They keep their own type where they can."""
     kind = array.type
+    if not array.null_count and feature.kind == "number" and kind.id in PLAIN:
+        return view(array)
     if array.null_count == len(array):
         return np.full(len(array), np.nan)
     dated = pa.types.is_date(kind) or pa.types.is_timestamp(kind)

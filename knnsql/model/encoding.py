@@ -83,7 +83,8 @@ class Encoding:
         """Which rows have a missing number, or None if none has. A number past the stated limit is an error."""
 
         def ordinary(rows: np.ndarray) -> bool:
-            return float(rows.min()) >= -MAX_MAGNITUDE and float(rows.max()) <= MAX_MAGNITUDE
+            """One pass, which a NaN, an infinity or a number near the limit fails."""
+            return float(np.einsum("ij,ij->", rows, rows)) < MAX_MAGNITUDE**2 / 2
 
         if workers:
             clean = all(workers.map(lambda rows: ordinary(matrix[rows]), row_chunks(matrix)))
@@ -98,4 +99,4 @@ class Encoding:
                 f"{self.features[self.feature_of[place]].name!r} has the value {matrix[row, place]:g}, but numbers may "
                 f"be at most {MAX_MAGNITUDE:g} in size. Rescale the column, or make such values NULL."
             )
-        return ~finite.all(axis=1)
+        return None if finite.all() else ~finite.all(axis=1)

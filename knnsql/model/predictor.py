@@ -140,7 +140,7 @@ class Predictor:
         if self.crowded and len(ks) == 1 and len(queries) > 1:
             queries, place = distinct_rows(queries)
 
-        ballots, k, listed = self.ballots(listing), int(ks.max()), []
+        ballots, k, listed = self.ballots(listing), int(ks.max() if len(ks) > 1 else ks[0]), []
         most = k if ballots.in_row_order and listing != "tied" else None
 
         def use(rows: slice, found: Neighbours) -> list[pa.Array]:

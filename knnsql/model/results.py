@@ -37,9 +37,17 @@ def _voted(
     )
 
 
+def _labels(model: Model, codes: pa.Array) -> pa.Array:
+    """With few classes, DuckDB reads a dictionary more quickly than Arrow would spell it out."""
+    texts = model.examples.class_texts
+    return (
+        pa.DictionaryArray.from_arrays(codes, texts, safe=False) if 8 * len(texts) < len(codes) else texts.take(codes)
+    )
+
+
 def classify(model: Model, matrix: np.ndarray, ks: np.ndarray, workers: Workers) -> pa.Array:
     codes = _voted(model, matrix, ks, workers, "classify", pa.int32(), lambda _, tally: from_numpy(tally.prediction))
-    return model.examples.class_texts.take(codes)
+    return _labels(model, codes)
 
 
 def regress(model: Model, matrix: np.ndarray, ks: np.ndarray, workers: Workers) -> pa.Array:

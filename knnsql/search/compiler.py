@@ -100,8 +100,8 @@ def _prefetch(context: Any, b: Any, signature: Any, values: Any) -> Any:
     return context.get_dummy_value()
 
 
-overload(kernels.smaller, jit_options=FLAGS)(lambda x, y: lambda x, y: x if x < y else y)
-overload(kernels.larger, jit_options=FLAGS)(lambda x, y: lambda x, y: x if x > y else y)
+overload(kernels.smaller)(lambda x, y: lambda x, y: x if x < y else y)
+overload(kernels.larger)(lambda x, y: lambda x, y: x if x > y else y)
 
 
 def inlined(function: kernels.Function) -> kernels.Function:

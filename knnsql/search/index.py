@@ -36,6 +36,7 @@ class Filter(Protocol):
 class Rival(NamedTuple):
     due: float  # seconds of searching after which it is worth a try
     build: Callable[[Workers], Filter]
+    least: float = 0.0  # seconds that a query is sure to take it
 
 
 class Pace:
@@ -92,7 +93,7 @@ class Index:
         self.prepare(len(queries), workers)
         while done < len(queries):
             workers.check()
-            if self.rivals and self.spent > self.rivals[0].due:
+            if self._due():
                 self._race(queries[done:], k, workers)
             pace = self.pace
             assert pace
@@ -124,12 +125,14 @@ class Index:
         space, d = self.space, self.space.points.shape[1]
         choices = [Rival(10 * Tree.build_seconds(space), lambda workers: Tree(space, workers))]
         if is_round(space) and d > TREE_ONLY:
-            scan = Rival(10 * TiledScan.build_seconds(space), lambda workers: TiledScan(space, workers))
+            due, least = 10 * TiledScan.build_seconds(space), TiledScan.least_seconds(space)
+            scan = Rival(due, lambda workers: TiledScan(space, workers), least)
             choices.insert(0 if d > TREE_FIRST else 1, scan)
         pace = self._start(choices[0], workers)
         self.rivals = choices[1:]
         if isinstance(tree := pace.finder, Tree) and not self.rivals and d > TREE_ONLY:
-            self.rivals = [Rival(max(STEP_SECONDS, Tree.build_seconds(space)), lambda _: Sweep(tree))]
+            due = max(STEP_SECONDS, Tree.build_seconds(space))
+            self.rivals = [Rival(due, lambda _: Sweep(tree), Sweep.least_seconds(space))]
         self.precise_rival = Rival(Tree.build_seconds(space), lambda workers: Tree(space, workers, precise=True))
         return pace
 
@@ -140,13 +143,18 @@ class Index:
         decide(self.space, nothing, finder.propose(nothing, 1), 1)
         return Pace(finder, 2e-6, False)
 
+    def _due(self) -> Rival | None:
+        for rival in self.rivals[:1]:
+            if self.pace and self.spent > rival.due and self.pace.seconds_each > rival.least:
+                return rival
+        return None
+
     def _race(self, queries: np.ndarray, k: int, workers: Workers) -> None:
         """Try the next rival, unless another thread is doing so. The others search on meanwhile."""
         if not self.lock.acquire(blocking=False):
             return
         try:
-            if self.rivals and self.spent > self.rivals[0].due and self.pace:
-                rival = self.rivals[0]
+            if (rival := self._due()) and self.pace:
                 try:
                     pace = self._start(rival, workers)
                 except MemoryError:

@@ -3,17 +3,41 @@
 Lists live in flat arrays, with 32 spare places after them for whole-vector stores.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from knnsql.search.compiler import inlined
-from knnsql.search.space import count_of
 from knnsql.search.vectors import LANES, choose, first_lanes, load, lowest, sample, splat, store, tagged
 
 # The longest list that `write_sorted` sorts: its keys have eight bits for a place.
 SORTED_UP_TO = 256
 LAST = 0x7FFFFFFF  # no key comes after this
+
+
+Lists = TypeVar("Lists")
+
+
+class Room:
+    """The length of the lists of a filter that serves many queries at once. Ties can call for any length."""
+
+    def __init__(self) -> None:
+        self.length = 256
+
+    def fill(
+        self, queries: np.ndarray, k: int, attempt: Callable[[np.ndarray, int], tuple[int, Lists]]
+    ) -> tuple[int, Lists]:
+        """Try ever longer lists. An attempt says how many queries, from the first, had room for all candidates."""
+        length = self.length + 3 * k
+        while True:
+            queries = queries[: max(1, (1 << 21) // length)]
+            done, lists = attempt(queries, length)
+            if done < len(queries):
+                length *= 4
+                self.length = min(length, 1 << 14)
+            if done or not len(queries):
+                return done, lists
 
 
 @inlined
@@ -32,8 +56,8 @@ def kth_bound(values: np.ndarray, point: np.ndarray, start: int, held: int, coun
     pivots = load(values, start) if held <= LANES else sample(values, start, held)
     below, one = splat(0, np.int32), _one(k)
     if len(counts):
-        for i in range(start, start + held):
-            below = choose(pivots >= values[i], below + count_of(counts, point[i]), below)
+        for at in range(np.uintp(start), np.uintp(start + held)):
+            below = choose(pivots >= values[at], below + counts[np.uintp(point[at])], below)
     else:
         other = below
         for i in range(start, start + held, 8):
@@ -53,7 +77,7 @@ def next_review(held: int) -> int:
 @inlined
 def write_sorted(values: np.ndarray, point: np.ndarray, held: int, keys: np.ndarray, out: np.ndarray, at: int) -> None:
     """Copy the points to out[at:], nearly in order of value, which leaves the exact sort no branch to mispredict."""
-    if held > SORTED_UP_TO:
+    if not 1 < held <= SORTED_UP_TO:
         for i in range(held):
             out[at + i] = point[i]
         return

@@ -12,7 +12,8 @@ import numpy as np
 from knnsql.search.compiler import compiled
 from knnsql.search.gaps import Filter, keep_within, limit_for, place, to_points
 from knnsql.search.neighbours import Neighbours
-from knnsql.search.shortlist import kth_bound, next_review
+from knnsql.search.shortlist import Room, kth_bound, next_review
+from knnsql.search.space import Space
 from knnsql.search.tree import Tree
 from knnsql.search.tree_build import Boxes
 from knnsql.search.vectors import LANES, bit_count, load, pack
@@ -64,29 +65,25 @@ class Sweep:
     least_step = 32
 
     def __init__(self, tree: Tree) -> None:
-        self.tree, self.sweep, self.room = tree, _sweeper(tree.norm, tree.capped), 256
+        self.tree, self.sweep, self.room = tree, _sweeper(tree.norm, tree.capped), Room()
         # Leaves are visited far apart: in their own order each would be nearer than the last, and all would be listed.
         leaves = len(tree.boxes.point) // LANES
         self.stride = next(
             step for step in range(int(leaves * 0.618) + 1, 2 * leaves + 1) if math.gcd(step, leaves) == 1
         )
 
+    @staticmethod
+    def least_seconds(space: Space) -> float:
+        return space.points.size * 1e-11
+
+    def _attempt(self, k: int, queries: np.ndarray, room: int) -> tuple[int, Lists]:
+        (m, d), real = queries.shape, self.tree.how.caps.dtype
+        x, progress = np.empty((m, d + 2), real), np.empty((m, 2), np.int64)
+        lists = Lists(x, np.empty((m, room), real), np.empty((m, room), np.int32), progress)
+        return self.sweep(self.tree.boxes, self.tree.how, queries, k, self.stride, lists), lists
+
     def propose(self, queries: np.ndarray, k: int) -> Neighbours:
-        room, real = self.room + 2 * k, self.tree.how.caps.dtype
-        while True:
-            queries = queries[: max(1, min(64, (1 << 21) // room))]
-            m, d = queries.shape
-            lists = Lists(
-                np.empty((m, d + 2), real),
-                np.empty((m, room), real),
-                np.empty((m, room), np.int32),
-                np.empty((m, 2), np.int64),
-            )
-            done = self.sweep(self.tree.boxes, self.tree.how, queries, k, self.stride, lists)
-            if done < m:  # more ties than there was room for
-                room *= 4
-                self.room = min(room, 1 << 14)
-            if done or not m:
-                held = lists.progress[:done, HELD]
-                points = np.concatenate([np.empty(0, np.int32), *(lists.point[i, :n] for i, n in enumerate(held))])
-                return Neighbours(np.concatenate([[0], np.cumsum(held)]), points, np.empty(0))
+        done, lists = self.room.fill(queries[:64], k, functools.partial(self._attempt, k))
+        held = lists.progress[:done, HELD]
+        points = np.concatenate([np.empty(0, np.int32), *(lists.point[i, :n] for i, n in enumerate(held))])
+        return Neighbours(np.concatenate([[0], np.cumsum(held)]), points, np.empty(0))

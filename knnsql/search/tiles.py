@@ -13,6 +13,7 @@ A query far outside the points has a large e_q. With its true N_q in S, that err
 2 e_q M of |q - a|², where M is the longest stored point, and so its root within 2 e_q M / (|q| - M) of |q - a|.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ import numpy as np
 from knnsql.search.compiler import compiled, inlined
 from knnsql.search.neighbours import Neighbours
 from knnsql.search.products import GROUP, QUERY_RANGE, products
-from knnsql.search.shortlist import kth_bound, next_review
+from knnsql.search.shortlist import Room, kth_bound, next_review
 from knnsql.search.space import COSINE, Space, distance, shrink_of
 from knnsql.search.vectors import (
     ALL_LANES,
@@ -273,7 +274,7 @@ class TiledScan:
         point = (np.random.default_rng(0).permutation(count)[:, None] * LANES + np.arange(LANES)).astype(np.int32)
         point[point >= n] = -1
         codes = aligned(count * quads * LANES, np.int32).reshape(count, quads, LANES)
-        self.space, self.room = space, 256
+        self.space, self.room = space, Room()
         self.tiles = Tiles(codes, aligned(count * 4 * LANES, np.float32).reshape(count, 4, LANES), point)
         spans = workers.spans(count, d * 2e-8, most=(1 << 21) // d + 1)
         workers.map(lambda some: _encode(space, self.tiles, some.start, some.stop, *_row_scratch(d)), spans)
@@ -284,27 +285,28 @@ class TiledScan:
         n, d = space.points.shape
         return n * (d + 60) * 0.5e-9
 
+    @staticmethod
+    def least_seconds(space: Space) -> float:
+        n, d = space.points.shape
+        return n * (d + 16) * 1.5e-12
+
+    def _attempt(self, k: int, queries: np.ndarray, room: int) -> tuple[int, Lists]:
+        groups = -(-len(queries) // GROUP)
+        shape = (groups * GROUP, room + 2 * LANES)
+        lists = Lists(
+            np.empty(shape, np.float32),
+            np.empty(shape, np.float32),
+            np.empty(shape, np.int32),
+            np.empty((shape[0], 6), np.float32),
+            np.empty((shape[0], 2), np.int64),
+        )
+        codes = np.empty((groups, self.tiles.codes.shape[1] + 1, GROUP), np.int32)
+        _begin(self.space, self.tiles.longest, queries, k, lists, codes, *_row_scratch(queries.shape[1]))
+        return _scan(self.space, self.tiles, queries, k, lists, codes, np.empty(GROUP * LANES, np.int32)), lists
+
     def propose(self, queries: np.ndarray, k: int) -> Neighbours:
-        room = self.room + 3 * k
-        while True:
-            # Few enough queries that their codes and lists stay in cache beside the tiles.
-            queries = queries[: max(1, min(64 * GROUP, (1 << 21) // room))]
-            groups = -(-len(queries) // GROUP)
-            shape = (groups * GROUP, room + 2 * LANES)
-            lists = Lists(
-                np.empty(shape, np.float32),
-                np.empty(shape, np.float32),
-                np.empty(shape, np.int32),
-                np.empty((shape[0], 6), np.float32),
-                np.empty((shape[0], 2), np.int64),
-            )
-            codes = np.empty((groups, self.tiles.codes.shape[1] + 1, GROUP), np.int32)
-            _begin(self.space, self.tiles.longest, queries, k, lists, codes, *_row_scratch(queries.shape[1]))
-            done = _scan(self.space, self.tiles, queries, k, lists, codes, np.empty(GROUP * LANES, np.int32))
-            if done < len(queries):  # more ties than there was room for
-                room *= 4
-                self.room = min(room, 1 << 14)
-            if done or not len(queries):
-                offsets, out = np.empty(done + 1, np.int64), np.empty(lists.progress[:done, HELD].sum(), np.int32)
-                _finish(self.space, queries, k, lists, offsets, out)
-                return Neighbours(offsets, out[: offsets[done]], np.empty(0))
+        # Few enough queries that their codes and lists stay in cache beside the tiles.
+        done, lists = self.room.fill(queries[: 64 * GROUP], k, functools.partial(self._attempt, k))
+        offsets, out = np.empty(done + 1, np.int64), np.empty(lists.progress[:done, HELD].sum(), np.int32)
+        _finish(self.space, queries, k, lists, offsets, out)
+        return Neighbours(offsets, out[: offsets[done]], np.empty(0))

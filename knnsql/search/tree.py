@@ -24,29 +24,27 @@ from knnsql.search.vectors import (
     choose,
     counting,
     first_lane,
-    least,
     load,
     lowest,
     pack,
-    splat,
     store,
     tagged,
 )
 from knnsql.search.workers import Workers
 
-# Queries that descend together, and how many leaves each asks for early unless the tree stays in the cache anyway.
+# Queries that descend together. They ask for their leaves early, unless the tree is small enough to stay in the cache.
 TOGETHER, CACHED_VALUES = 16, 1 << 17
 
 
 class Walks(NamedTuple):
     """Where each of a few queries is in the tree, and the candidates of the one being finished."""
 
-    x: np.ndarray  # (query, feature): its coordinates, and then their error
+    x: np.ndarray  # (query, feature): its coordinates, then their error, then its first limit
     bounds: np.ndarray  # (query, level, lane): how far the boxes of its node at each level are
-    path: np.ndarray  # (query, level): that node
+    path: np.ndarray  # (query, level): that node, and last its nearest leaf
     unseen: np.ndarray  # (query, level): the lanes that it has yet to enter
     near: np.ndarray
-    point: np.ndarray
+    point: np.ndarray  # by its place in the leaves
     keys: np.ndarray
 
 
@@ -121,8 +119,9 @@ def _searcher(norm: int, capped: bool) -> Any:
                 _first_limits(boxes, how, min(TOGETHER, len(queries) - i), k, walks, norm, capped)
             x, error, limit, bounds = walks.x[mine, :d], walks.x[mine, d], walks.x[mine, d + 1], walks.bounds[mine]
             path, unseen = walks.path[mine], walks.unseen[mine]
-            held, reviewed, review = 0, 0, k
-            level = depth - 1
+            # The first limit lets k examples pass, so a list that grows no longer than that needs no review.
+            reviewed = 1 if len(boxes.counts) else k
+            held, review, level = 0, reviewed + 1, depth - 1
             node, waiting, near_boxes = path[level], unseen[level], load(bounds, level * LANES)
             while True:
                 waiting &= near_boxes <= limit
@@ -154,7 +153,7 @@ def _searcher(norm: int, capped: bool) -> Any:
                     level -= 1
                     node, waiting, near_boxes = path[level], unseen[level], load(bounds, level * LANES)
                     continue
-                elif held == reviewed:
+                elif held <= reviewed:
                     break
                 kth = kth_bound(near, point, 0, held, boxes.counts, k)
                 limit = min(limit, how.caps.dtype.type(limit_for(kth, error, how, norm)))
@@ -165,7 +164,7 @@ def _searcher(norm: int, capped: bool) -> Any:
                 break
             write_sorted(near, point, held, walks.keys, out, offsets[i])
             offsets[i + 1] = offsets[i] + held
-        rows = boxes.point
+        rows = boxes.point  # looked up last, so that these cache misses overlap too
         for at in range(offsets[done]):
             out[at] = rows[np.uint32(out[at])]
         return done

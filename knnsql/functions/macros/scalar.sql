@@ -2,7 +2,7 @@
 CREATE OR REPLACE TEMP MACRO knn_$function(f1, $later_parameters, model := NULL) AS $finish(knn__typed(
     knn__$function(
         knn__token(model),
-        split_part(concat_ws($separator, knn__name(f1), $later_names), $separator || alias($absent), 1)
+        replace(concat_ws($separator, knn__name(f1), $later_names), $separator || alias($absent), '')
             || $separator || replace(alias(k), alias($absent), ''),
         knn__given(struct_pack($arguments), model, [])
     ),
