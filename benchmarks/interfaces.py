@@ -55,7 +55,7 @@ JOBS = [
     Job(
         "`knn_distance`",
         "SELECT knn_distance([age::DOUBLE, income::DOUBLE], [42, 35000]) FROM queries",
-        lambda parts: parts.statement + parts.udf,
+        lambda parts: parts.call + 2 * parts.udf,
     ),
     Job("`knn_evaluate`", "FROM knn_evaluate()", judging, ("evaluate",)),
     Job("`knn_confusion`", "FROM knn_confusion()", judging),
@@ -76,11 +76,11 @@ JOBS = [
         ("fit", "examples", "--name", "m", "--label", "plan", "--replace"),
         lambda con: knnsql.fit(con, "m", "examples", label="plan", replace=True),
     ),
-    Job("`knn_use`", "CALL knn_use('m')", lambda parts: parts.commit, ("use", "m")),
+    Job("`knn_use`", "CALL knn_use('m')", lambda parts: parts.call + parts.commit, ("use", "m")),
     Job(
         "`knn_drop`",
         "CALL knn_drop('spare')",
-        lambda parts: parts.commit,
+        lambda parts: parts.call + parts.commit,
         ("drop", "spare"),
         before="CALL knn_fit('spare', 'queries', label := 'region', features := ['age'])",
     ),
@@ -126,6 +126,7 @@ def in_process(jobs, runs):
         knnsql.register(frames)
         frames.register("queries", con.table("queries").df())
         parts = Parts(con, ONE_ROW, FEATURES)
+        converting = best(lambda: frames.sql("FROM queries").to_arrow_table(), runs)
         for place, job in enumerate(jobs):
 
             def before(job=job):
@@ -136,8 +137,7 @@ def in_process(jobs, runs):
             seconds = best(lambda job=job: con.sql(job.sql).to_arrow_table(), runs, before)
             cells = [cell(seconds, job.work(parts) + parts.passing(result))]
             con.from_arrow(result).create(f"result_{place}")
-            python = job.python or (lambda con, job=job: con.sql(job.sql).df())
-            converting = best(con.table(f"result_{place}").df, runs) + best(frames.table("queries").to_arrow_table, 1)
+            python = job.python or (lambda con, job=job: con.sql(job.sql).to_arrow_table())
             cells.append(cell(best(lambda python=python: python(frames), runs, before), seconds + converting))
             found[job.name] = cells, seconds
         return found, parts
@@ -157,12 +157,13 @@ def through_commands(jobs, found, parts, runs):
         found[job.name][0].append(cell(seconds, explained))
 
 
-def through_service(jobs, found, runs):
+def through_service(jobs, found, rows, runs):
     with serving(Path("served.duckdb"), "--write") as (_, connect), connect() as client, client.cursor() as cursor:
 
         def fetched(sql):
             return sql and cursor.execute(sql).fetch_arrow_table()
 
+        fetched("FROM knn_tune()" if rows < 10_000 else "")  # a server that has been up a while has loaded numba
         for place, job in enumerate(jobs):
             seconds = best(lambda job=job: fetched(job.sql), runs + 1, lambda job=job: fetched(job.before))
             carrying = best(lambda place=place: fetched(f"FROM result_{place}"), runs)
@@ -217,7 +218,7 @@ def main(argv):
             shutil.copy("main.duckdb", "served.duckdb")
             found, parts = in_process(jobs, runs)
             through_commands(jobs, found, parts, runs)
-            through_service(jobs, found, runs)
+            through_service(jobs, found, rows, runs)
             for name, (cells, _) in found.items():
                 print(f"| {name} | {' | '.join(cells)} |", flush=True)
             if not options.only:

@@ -12,6 +12,7 @@ from knnsql.functions import api
 from knnsql.model.model import Model
 from knnsql.model.predictor import Predictor
 from knnsql.search.index import Index
+from knnsql.search.kernels import foresee
 
 LIBRARIES = "import duckdb, numpy, pyarrow.compute, typer; duckdb.connect('main.duckdb', read_only=True)"
 NUMBA = """
@@ -45,6 +46,7 @@ class Parts:
         self.con, model, workers = con, api.snapshot(con), api.session_of(con).workers()
         self.predictor, self.workers = model.predictor, workers
         self.queries, _ = self.predictor.queries(model.matrix(con.table("queries").to_arrow_table()))
+        foresee(1 << 30)  # as a process that has been at work for a while has
         self.search(5)
 
         def load():
@@ -58,6 +60,7 @@ class Parts:
         con.create_function("nothing", lambda *columns: columns[0], None, "BIGINT", type="arrow")
         con.execute("CREATE TABLE committed (n INTEGER)")
         self.statement = best(lambda: con.sql(one_row).fetchall(), 5)
+        self.call = best(lambda: con.sql("SELECT knn_distance([0], [1])").fetchall(), 5)
         self.udf = best(lambda: con.sql(f"SELECT nothing({features}) FROM queries").to_arrow_table(), 3)
         self.commit = best(lambda: con.execute("INSERT INTO committed SELECT nothing(1)"), 5)
         self.load, self.build = best(load, 3), best(build, 3)
@@ -94,6 +97,6 @@ class Parts:
             return best(lambda: con.execute(f"CREATE OR REPLACE TABLE t AS FROM read_csv('{path}', sample_size=-1)"), 2)
 
     def __str__(self):
-        names = ["statement", "udf", "commit", "load", "build", "first_search", "start"]
+        names = ["call", "statement", "udf", "commit", "load", "build", "first_search", "start"]
         parts = {name: getattr(self, name) for name in names} | {"search": self.search(5), "vote": self.vote(6)}
         return "Parts, in ms: " + ", ".join(f"{name} {seconds * 1000:.1f}" for name, seconds in parts.items())

@@ -15,6 +15,7 @@ from knnsql.evaluation.trials import Trial
 from knnsql.model.ballots import Voters
 from knnsql.model.explanation import ignoring
 from knnsql.model.options import WEIGHTS
+from knnsql.search.kernels import foresee
 from knnsql.search.neighbours import TIE
 
 # AUC ranks all rows together. Past this many probabilities, candidates take turns, each turn with a search.
@@ -69,6 +70,7 @@ def scored(trial: Trial, objective: str, candidates: Sequence[tuple[int, str]]) 
     if objective == "auc" and len(candidates) > turn:
         turns = [candidates[at : at + turn] for at in range(0, len(candidates), turn)]
         return [score for some in turns for score in scored(trial.portion(1 / len(turns)), objective, some)]
+    foresee(2 * min(len(trial.outcome), trial.most or len(trial.outcome)) * sum(k for k, _ in candidates))
     by_class, backwards = row_weights(trial), candidates[::-1]
     totals = np.zeros((len(candidates), 2, classes if objective == "balanced_error" else 1), np.longdouble)
     lock, hold = threading.Lock(), {"auc": scores.ALL, "brier": scores.OWN}.get(objective)

@@ -9,15 +9,22 @@ from knnsql.functions import arguments
 from knnsql.functions.session import Pin, known
 from knnsql.functions.udfs import on_constants, over_rows, plain, template
 from knnsql.model import distances, results
+from knnsql.model.arrays import struct
 from knnsql.model.options import Options
-from knnsql.store.quoting import literal
+from knnsql.store.quoting import identifier, literal
 
 # For each function that takes features or a row: the SQL type of its result, given the model.
 RESULT_TYPES = {
     "classify": lambda pin: label_type(pin),
     "regress": lambda pin: "DOUBLE",
-    "proba": lambda pin: f"STRUCT(key {label_type(pin)}, value DOUBLE)[]",
+    "proba": lambda pin: f"MAP({label_type(pin)}, DOUBLE)",
 }
+# Casting a map is slow, so knn__proba has a field for each usual type of label, and fills only the one that fits.
+MAP_KEYS = ("VARCHAR", "BIGINT", "INTEGER", "BOOLEAN")
+
+
+def _map_key(label: str) -> str:
+    return label if label in MAP_KEYS else "VARCHAR"
 
 
 def label_type(pin: Pin) -> str:
@@ -57,6 +64,11 @@ def _result_type(session: int, transaction: int, database: str, model: str | Non
     return json.dumps(RESULT_TYPES[function](pinned(session, transaction, database, model)))
 
 
+@on_constants("map_key")
+def _map_field(session: int, transaction: int, database: str, model: str | None) -> str:
+    return _map_key(label_type(pinned(session, transaction, database, model)))
+
+
 @on_constants("given_type")
 def _given_type(session: int, transaction: int, database: str, model: str | None, kind: str, added: list[str]) -> str:
     pin = pinned(session, transaction, database, model)
@@ -77,9 +89,11 @@ def add_scalar(name: str, returns: str, answer: results.Answer) -> None:
 
 add_scalar("classify", "VARCHAR", results.classify)
 add_scalar("regress", "DOUBLE", results.regress)
-# DuckDB checks a map's keys, slowly, whenever it takes or casts one. So the entries become a map only at the end.
-_ENTRIES = pa.list_(pa.struct({"key": results.TEXT, "value": results.REAL}))
-add_scalar("proba", "STRUCT(key VARCHAR, value DOUBLE)[]", lambda *call: results.proba(*call).cast(_ENTRIES))
+add_scalar(
+    "proba",
+    f"STRUCT({', '.join(f'{identifier(key)} MAP({key}, DOUBLE)' for key in MAP_KEYS)})",
+    lambda model, *call: struct(**{_map_key(model.label_type): results.proba(model, *call)}),
+)
 
 
 def macro(function: str) -> str:
@@ -87,7 +101,7 @@ def macro(function: str) -> str:
     later = [f"f{i + 1}" for i in range(1, arguments.MOST)]
     return template("scalar").substitute(
         function=function,
-        finish="map_from_entries" if function == "proba" else "",
+        field="[knn__proba_key(model)]" if function == "proba" else "",
         absent=f"NULL::{arguments.ABSENT}",
         separator=literal(arguments.SEPARATOR),
         later_parameters=", ".join(f"{name} := NULL::{arguments.ABSENT}" for name in [*later, "k"]),

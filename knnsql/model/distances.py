@@ -30,10 +30,11 @@ def between(a: pa.Array, b: pa.Array, name: str, p: float, metric: Metric | None
             "Give both the same length."
         )
     distances[both & (lengths == 0)] = 0
-    for length in np.unique(lengths[both & (lengths > 0)]).tolist():
+    for length in from_numpy(lengths[both & (lengths > 0)]).unique().to_pylist():
         check_width(length)
         rows = np.flatnonzero(both & (lengths == length))
-        distances[rows] = _of_one_length(a.take(from_numpy(rows)), b.take(from_numpy(rows)), length, name, p, metric)
+        x, y = (lists if len(rows) == len(lists) else lists.take(from_numpy(rows)) for lists in (a, b))
+        distances[rows] = _of_one_length(x, y, length, name, p, metric)
     return from_numpy(distances, ~np.isnan(distances))
 
 
@@ -47,7 +48,7 @@ def _of_one_length(a: pa.Array, b: pa.Array, length: int, name: str, p: float, m
     if name == "cosine":
         usable &= x.any(axis=1) & y.any(axis=1)
     distances = np.full(len(x), np.nan)
-    x, y = x[usable], y[usable]
+    x, y = x.compress(usable, axis=0), y.compress(usable, axis=0)
     if metric:
         # A metric measures every pair of rows, so ask for small squares and keep their diagonals.
         squares = (call_metric(metric, x[at : at + 16], y[at : at + 16]) for at in range(0, len(x), 16))

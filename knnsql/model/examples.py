@@ -90,6 +90,12 @@ class Examples:
         return self.classes.cast(pa.string())
 
     @cached_property
+    def class_fields(self) -> list[str] | None:
+        """`class_texts`, if they can name the fields of a struct."""
+        names: list[str] = self.class_texts.to_pylist()
+        return names if len({name.lower() for name in names if name and "\0" not in name}) == len(names) else None
+
+    @cached_property
     def values(self) -> np.ndarray:
         """The labels as float64, for regression."""
         if not (is_number(self.label.type) or pa.types.is_boolean(self.label.type)):

@@ -84,19 +84,25 @@ def _voted(model: Model, voters: Voters, ks: np.ndarray) -> pa.Array:
 
 
 def _parts(model: Model, queries: np.ndarray, examples: np.ndarray) -> np.ndarray:
-    """Each feature's share of the sum inside each distance, or of the largest term under chebyshev."""
+    """Each feature's share of the sum inside each distance, or of the largest term under chebyshev.
+
+    The result has a row for each feature.
+    """
     geometry = model.predictor.geometry
-    x, a = (geometry.imputed(matrix).astype(np.float64) for matrix in (queries, examples))
+    x, a = (geometry.imputed(matrix).astype(np.float64, copy=False) for matrix in (queries, examples))
     with np.errstate(over="ignore"):
         if geometry.cosine:
             x, a = (np.clip((matrix - geometry.origin) * geometry.weights, -FAR, FAR) for matrix in (x, a))
-            gaps = np.abs(x * inverse_lengths(x)[:, None] - a * inverse_lengths(a)[:, None])
-        else:
-            gaps = np.minimum(np.where(geometry.categories, x != a, np.abs(x - a)) * geometry.weights, FAR)
-    widest = gaps.max(axis=1, keepdims=True)
+            x, a = x * inverse_lengths(x)[:, None], a * inverse_lengths(a)[:, None]
+        gaps = np.abs((x - a).T, order="C")  # NumPy works along long rows far faster than along short ones
+        if not geometry.cosine:
+            gaps[geometry.categories] = gaps[geometry.categories] > 0
+            gaps = np.minimum(gaps * geometry.weights[:, None], FAR)
+    widest = gaps.max(axis=0)
     terms = (gaps / np.where(widest > 0, widest, 1)) ** geometry.power
-    terms = np.add.reduceat(terms, [place.start for place in model.encoding.places], axis=1)
-    return terms / np.maximum(terms.sum(axis=1, keepdims=True), 1)
+    if len(terms) > len(places := model.encoding.places):
+        terms = np.array([terms[place].sum(axis=0) for place in places])
+    return terms / np.maximum(terms.sum(axis=0), 1)
 
 
 def raw_type(feature: Feature, sql_type: str) -> str:
@@ -145,21 +151,21 @@ def explain(model: Model, matrix: np.ndarray, ks: np.ndarray, workers: Workers) 
     example, rank, distance, vote = listed.flatten().flatten()
     rows, query, names = view(example), np.repeat(np.arange(len(matrix)), sizes), model.definition.feature_names
 
-    parts = pa.nulls(len(rows), pa.map_(TEXT, REAL))
+    raw, parts = model.examples.matrix.take(rows, axis=0), pa.nulls(len(rows), pa.map_(TEXT, REAL))
     if len(rows) and not model.metric:
         step = max(1, CHUNK_VALUES // matrix.shape[1])
         shares = workers.map(
-            lambda at: _parts(model, matrix[query[at : at + step]], model.examples.matrix[rows[at : at + step]]),
+            lambda at: _parts(model, matrix.take(query[at : at + step], axis=0), raw[at : at + step]),
             range(0, len(rows), step),
         )
-        parts = pa.StructArray.from_arrays([from_numpy(part) for part in np.concatenate(shares).T], names)
+        parts = pa.StructArray.from_arrays([from_numpy(part) for part in np.hstack(shares)], names)
     voters = struct(
         rank=rank,
         id=model.ids_of(rows).cast(TEXT),
-        label=model.examples.label.take(example).cast(TEXT),
+        label=model.label_texts(rows),
         distance=distance,
         vote=vote,
-        features=raw_values(model, model.examples.matrix[rows]),
+        features=raw_values(model, raw),
         parts=parts,
     )
     columns = [prediction, votes, count, lists(np.concatenate([[0], np.cumsum(sizes)]), voters)]

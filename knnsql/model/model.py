@@ -120,6 +120,11 @@ class Model:
         rows = self.examples.table_rows(examples)
         return from_numpy(rows.astype(np.int64) + 1) if self.ids is None else self.ids.take(from_numpy(rows))
 
+    def label_texts(self, examples: np.ndarray) -> pa.Array:
+        if self.options.task == "classify":  # codes lie closer together in memory than texts
+            return self.examples.class_texts.take(from_numpy(self.examples.codes.take(examples)))
+        return self.examples.label.take(from_numpy(examples)).cast(pa.string())
+
     def matrix(self, table: pa.Table | pa.RecordBatch, where: str = "the row") -> np.ndarray:
         """The features of a table's rows, matched by name."""
         return self.encoding.matrix(

@@ -55,11 +55,17 @@ def regress(model: Model, matrix: np.ndarray, ks: np.ndarray, workers: Workers) 
 
 
 def probability_map(model: Model, voters: Voters, tally: vote.Tally) -> pa.Array:
-    """For each query, a map from label to probability, in the labels' order."""
+    """For each query, a map from label to probability, in the labels' order, or a struct that DuckDB casts to one.
+
+    DuckDB checks each key of a map that it takes or casts, at 200 ns a key. It trusts a struct's names.
+    """
     texts, queries = model.examples.class_texts, len(voters.offsets) - 1
     if len(texts) <= DENSE_LABELS:
+        shares = vote.probabilities(voters, tally, len(texts))
+        if names := model.examples.class_fields:
+            return pa.StructArray.from_arrays([from_numpy(column) for column in shares.T], names)
         offsets, codes = np.arange(queries + 1) * len(texts), np.tile(np.arange(len(texts), dtype=np.int32), queries)
-        parts = vote.probabilities(voters, tally, len(texts)).ravel()
+        parts = shares.ravel()
     else:
         voted = np.flatnonzero(tally.parts)
         offsets = np.searchsorted(voted, voters.offsets)
@@ -101,7 +107,7 @@ def neighbours(model: Model, matrix: np.ndarray, ks: np.ndarray, workers: Worker
         if not with_ties and len(rows) > (len(offsets) - 1) * ks[0]:
             first = (offsets[:-1, None] + np.arange(ks[0])).ravel()
             offsets, rows, distance = np.arange(len(offsets)) * ks[0], rows[first], distance[first]
-        label = model.examples.label.take(from_numpy(rows)).cast(TEXT)
+        label = model.label_texts(rows)
         return lists(offsets, struct(distance=from_numpy(distance), id=model.ids_of(rows).cast(TEXT), label=label))
 
     kind = pa.list_(pa.struct({"distance": REAL, "id": TEXT, "label": TEXT}))

@@ -6,6 +6,7 @@ No kernel allocates: without numba's reference counts, slicing an array is free.
 
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +22,12 @@ helpers: list[Callable[..., Any]] = []
 
 def patience() -> float:
     return PATIENCE["loaded" if "knnsql.search.compiler" in sys.modules else "cold"]
+
+
+def foresee(steps: int) -> None:
+    """Load numba now, if many small calls to come would lead to that anyway."""
+    if steps * INTERPRETED_STEP_SECONDS >= patience():
+        import_module("knnsql.search.compiler")
 
 
 def helper(function: Function) -> Function:

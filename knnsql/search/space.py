@@ -142,4 +142,4 @@ def is_round(space: Space) -> bool:
 def pair_distances(space: Space, queries: np.ndarray, points: np.ndarray) -> np.ndarray:
     """From each query to the point in the same place of `points`, in NumPy."""
     with np.errstate(over="ignore"):
-        return distance(space, queries.T, space.points[points].T, shrink_of(space, points))
+        return distance(space, queries.T, space.points.take(points, axis=0).T, shrink_of(space, points))

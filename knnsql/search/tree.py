@@ -121,7 +121,7 @@ def _searcher(norm: int, capped: bool) -> Any:
             path, unseen = walks.path[mine], walks.unseen[mine]
             # The first limit lets k examples pass, so a list that grows no longer than that needs no review.
             reviewed = 1 if len(boxes.counts) else k
-            held, review, level = 0, reviewed + 1, depth - 1
+            held, review, level, probed = 0, reviewed + 1, depth - 1, -1
             node, waiting, near_boxes = path[level], unseen[level], load(bounds, level * LANES)
             while True:
                 waiting &= near_boxes <= limit
@@ -133,8 +133,10 @@ def _searcher(norm: int, capped: bool) -> Any:
                         level, node, waiting = level + 1, node * LANES + lane, ALL_LANES
                         near_boxes = to_boxes(boxes.nodes, boxes.levels[level] + node, x, how, norm, capped)
                         continue
-                    # Once there is a limit, a node's leaves go in one run with no branch, so that their loads overlap.
-                    chosen = waiting if limit < np.inf else 1 << _nearest(near_boxes, waiting)
+                    # A node's leaves go in one run with no branch, so that their loads overlap. But where the limit
+                    # rules out few of them, the nearest goes first, and alone.
+                    loose = limit == np.inf or (probed != node and bit_count(waiting) > LANES - 6)
+                    chosen, probed = 1 << _nearest(near_boxes, waiting) if loose else waiting, node
                     waiting ^= chosen
                     if held + (bit_count(chosen) + 1) * LANES > len(near):
                         done = i

@@ -63,20 +63,32 @@ def _middle(low: int, high: int) -> int:
 
 
 @inlined
-def _widest(columns: np.ndarray, caps: np.ndarray, low: int, high: int) -> int:
-    """The feature with the largest mean gap between sampled pairs. Unlike a variance, one outlier does not rule it."""
+def _widest(columns: np.ndarray, caps: np.ndarray, low: int, high: int, tied: int) -> int:
+    """The feature with the largest mean gap between sampled pairs. Unlike a variance, one outlier does not rule it.
+
+    To part the equal values of a feature `tied`, only another number will do, and there may be none: -1.
+    """
     half = (high - low) // (2 * LANES) * LANES
     step = max(LANES, half // (8 * LANES) * LANES)
-    widest, best = 0, -1.0
+    widest, best = -1, -1.0
     for j in range(len(caps)):
         total = splat(0, columns)
         for at in range(low, low + half, step):
             gap = least(abs(load(columns[j], at) - load(columns[j], at + half)), caps[j])
             total = total + choose(gap >= 0, gap, 0)
         width = summed(total)
-        if width > best:
+        if width > best and (tied < 0 or (j != tied and caps[j] == np.inf)):
             widest, best = j, width
     return widest
+
+
+@inlined
+def _break_ties(column: np.ndarray, pivot: Any, other: np.ndarray, low: int, high: int, keys: np.ndarray) -> None:
+    """Keys that keep each value on its side of the pivot, and order those equal to it by another feature."""
+    for at in range(low, high, LANES):
+        values = load(column, at)
+        sides = choose(values < pivot, splat(-np.inf, values), values + np.inf)
+        store(keys, at, choose(values == pivot, load(other, at), sides))
 
 
 @inlined
@@ -106,10 +118,16 @@ def _select(column: np.ndarray, low: int, count: int, k: int, scratch: np.ndarra
 
 
 @inlined
-def _mark(column: np.ndarray, low: int, high: int, wanted: int, pivot: Any, masks: np.ndarray) -> None:
-    """For each vector, the lanes that go left: all below the pivot, and enough equal to it to make `wanted`."""
+def _mark(column: np.ndarray, low: int, high: int, wanted: int, pivot: Any, masks: np.ndarray) -> int:
+    """For each vector, the lanes that go left: all below the pivot, and enough equal to it to make `wanted`.
+
+    Returns how many of the equal ones are on the side that has fewer.
+    """
+    tied = 0
     for at in range(low, high, LANES):
         wanted -= bit_count(load(column, at) < pivot)
+        tied += bit_count(load(column, at) == pivot)
+    shared = min(wanted, tied - wanted)
     for at in range(low, high, LANES):
         values = load(column, at)
         equal = (values == pivot) if wanted else 0
@@ -117,6 +135,7 @@ def _mark(column: np.ndarray, low: int, high: int, wanted: int, pivot: Any, mask
             equal &= equal - 1
         wanted -= bit_count(equal)
         masks[(at - low) // LANES] = (values < pivot) | equal
+    return shared
 
 
 @inlined
@@ -141,6 +160,7 @@ def _halve(
     count: int,
     smallest: int,
     todo: np.ndarray,
+    keys: np.ndarray,
     scratch: np.ndarray,
     scratch_words: np.ndarray,
     masks: np.ndarray,
@@ -151,10 +171,21 @@ def _halve(
         waiting -= 1
         low, high = todo[waiting, 0], todo[waiting, 1]
         while high - low > smallest:
-            middle = _middle(low, high)
-            column = columns[_widest(columns, caps, low, high)]
-            pivot = _select(column, low, min(high, count) - low, middle - low, scratch, point[:0])
-            _mark(column, low, high, middle - low, pivot, masks)
+            middle, tied, pivot = _middle(low, high), -1, columns[0, low]
+            for _ in range(2):
+                widest = _widest(columns, caps, low, high, tied)
+                if widest < 0:
+                    break
+                column = columns[widest]
+                if tied >= 0:
+                    _break_ties(columns[tied], pivot, column, low, high, keys)
+                    column = keys
+                pivot = _select(column, low, min(high, count) - low, middle - low, scratch, point[:0])
+                shared = _mark(column, low, high, middle - low, pivot, masks)
+                # Equal values on both sides make the boxes overlap, which matters when they are many.
+                if shared < max(16, (high - low) // 256):
+                    break
+                tied = widest
             for j in range(len(caps)):
                 _partition(columns[j], low, high, masks, scratch)
             _partition(point, low, high, masks, scratch_words)
@@ -189,7 +220,7 @@ def build(space: Space, factors: np.ndarray, caps: np.ndarray, edge: float, work
     size = count * LANES
     columns = aligned(d * size, caps.dtype).reshape(d, size)
     columns[:, n:] = np.nan
-    point = aligned(size, np.int32)
+    point, keys = aligned(size, np.int32), aligned(size, caps.dtype)
 
     def narrow(rows: slice) -> None:
         _narrow(space, factors, edge, columns, rows.start, rows.stop)
@@ -199,7 +230,7 @@ def build(space: Space, factors: np.ndarray, caps: np.ndarray, edge: float, work
         todo = np.full((64, 2), (low, high))
         scratch = aligned(2 * (high - low + LANES), caps.dtype)
         masks = np.empty((high - low) // LANES, np.int64)
-        _halve(columns, point, caps, n, max(LANES, smallest), todo, scratch, scratch.view(np.int32), masks)
+        _halve(columns, point, caps, n, max(LANES, smallest), todo, keys, scratch, scratch.view(np.int32), masks)
 
     workers.map(narrow, workers.spans(n, d * 1e-9, most=1 << 20))
     point[n:] = 0

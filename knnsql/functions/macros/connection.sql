@@ -11,6 +11,8 @@ CREATE OR REPLACE TEMP MACRO knn__typed(answer, model, kind) AS cast_to_type(
     answer, json_transform('null', knn__result_type($session, txid_current(), current_database(), model, kind))
 );
 
+CREATE OR REPLACE TEMP MACRO knn__proba_key(model) AS knn__map_key($session, txid_current(), current_database(), model);
+
 -- A struct of arguments without those that were not given, and with only the features of one that is a row.
 CREATE OR REPLACE TEMP MACRO knn__given(arguments, model, added) AS cast_to_type(
     arguments,
