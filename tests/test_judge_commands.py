@@ -141,3 +141,60 @@ def test_explain_keeps_the_features_that_differ_most_in_a_narrow_terminal(db, mo
     shown = lines(run("explain", "age=42", "income=99", "--db", db))
     assert shown[2:4] == ["rank id income overdue distance vote", "this row 99"]
     assert any(line.startswith("The 1 of 2 features") for line in shown)
+
+
+@pytest.mark.parametrize("pairs", [["ID=101"], ["age=42.0", "income=34"]])
+def test_explain_takes_its_row_from_a_table_or_a_file(db, pairs):
+    source = "applicants" if len(pairs) == 1 else db.parent / "applicants.csv"
+    shown = lines(run("explain", "--from", source, *pairs, "--db", db))
+    assert shown[0] == "overdue: Yes, with 66.7% of the vote of 3 voters (k = 3)." and shown[3] == "this row 42 34"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["--from", "borrowers", "overdue=No"], 1, "has 4 rows with overdue=No"),
+        (["--from", "applicants", "id=101.2"], 1, "has no rows with id=101.2"),
+        (["--from", "applicants", "id=1' OR '1'='1"], 1, "has no rows"),
+        (["--from", "applicants", "idd=101"], 1, "Did you mean 'id'"),
+        ([], 2, "--from SOURCE"),
+        (["age=1", "income=1", "--threshold", 0.2], 2, "give both"),
+        (["age=1", "income=1", "--positive", "Yes", "--threshold", 20], 2, "from 0 to 1"),
+        (["age=1", "income=1", "--positive", "Yess", "--threshold", 0.2], 1, "Did you mean 'Yes'"),
+    ],
+)
+def test_explain_needs_one_row_and_a_whole_decision(db, arguments, status, words):
+    assert words in run("explain", *arguments, "--db", db, status=status).stderr
+
+
+def test_explain_does_not_replace_its_source(db):
+    path = db.parent / "applicants.csv"
+    assert "is an input" in run("explain", "--from", path, "id=101", "-o", path, "--db", db, status=1).stderr
+
+
+def test_explain_follows_the_threshold(db):
+    # Borrowers 5, 2, 6 and 3 vote. By income alone they are 5, 4, 2 and 6, and by age alone 3, 2, 1 and 6.
+    row = ["explain", "age=44", "income=60", "--db", db, "--k", 4, "--positive", "yes", "--threshold"]
+    shown = lines(run(*row, 0.25))
+    assert shown[0].startswith("overdue: Yes. Yes has 25.0%") and shown[0].endswith("reaches the threshold of 25%.")
+    assert shown[-2:] == ["age No 0.0% changes", "income Yes 50.0%"]
+    shown = lines(run(*row, 0.26))
+    assert shown[0].startswith("overdue: No.") and shown[-2:] == ["age No 0.0%", "income Yes 50.0% changes"]
+    (found,) = json.loads(run(*row, 0.25, "--format", "json").stdout)
+    assert (found["prediction"], found["probability"], found["flagged"]) == ("No", 0.25, True)
+    assert [move["flagged"] for move in found["without"]] == [False, True]
+
+
+def test_replacing_a_model_says_which_options_changed(db):
+    refit = ["fit", "borrowers", "--label", "overdue", "--name", "risk", "--replace", "--db", db]
+    assert "changed k from 3 to 5; scale from none to auto." in run(*refit).stderr
+    assert "changed" not in run(*refit).stderr
+
+
+def test_tune_hints_at_copies_unless_they_are_grouped(tmp_path):
+    header, *rows = (ROOT / "data" / "borrowers.csv").read_text().splitlines()
+    (path := tmp_path / "twice.csv").write_text("\n".join([header, *rows, *rows]))
+    model = ["--train", path, "--label", "overdue"]
+    for command in ("tune", "evaluate"):
+        assert run(command, *model).stderr.count("120 of 120 examples have an exact twin") == 1
+    assert "twin" not in run("tune", *model, "--group-by", "id").stderr

@@ -63,7 +63,7 @@ class Job:
         for output in self._written:
             from knnsql.store.files.sparing import spare
 
-            spare(output, [self.train, self.judging["test"], self.metrics, self.db])
+            spare(output, [self.train, self.judging["test"], given.get("source"), self.metrics, self.db])
 
     def connect(self, write: bool = False, create: bool = False, memory: bool = False) -> "DuckDBPyConnection":
         """Open the database, with --metrics registered and any --train model fitted as the default.
@@ -132,10 +132,10 @@ class Job:
         assert self._con is not None
         relation = result if hasattr(result, "sql_query") else self._con.from_arrow(result)
         if self.output:
-            rows = printing.write(self._con, relation, self.output)
+            rows = printing.write(relation, self.output)
             log.info("Wrote %s to %s.", printing.counted(rows, "row"), self.output)
         else:
-            printing.show(self._con, relation, self.format)
+            printing.show(relation, self.format)
 
 
 def command(example: str, *groups: flags.Group, uses: Sequence[str] = ()) -> Callable[[Callable[..., None]], Any]:

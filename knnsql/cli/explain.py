@@ -1,18 +1,18 @@
 """The command that says why one row gets its answer."""
 
-import re
 import shutil
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from knnsql.cli import drawing, flags
 from knnsql.cli.common import Job, command, log
 from knnsql.cli.judge import Judging
+from knnsql.cli.pairs import picked_sql, typed_sql
 from knnsql.cli.printing import counted, plain, progress
 from knnsql.errors import Error, listed
-from knnsql.store.quoting import identifier, literal
+from knnsql.store.quoting import literal
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,41 +24,28 @@ if TYPE_CHECKING:
 MOST_COLUMNS = 20
 
 
-def _row_sql(run: Judging, pairs: list[str]) -> str:
-    """The typed row that NAME=VALUE pairs stand for. An empty value is a missing one."""
-    from knnsql.model.explanation import raw_type
-    from knnsql.model.names import find, resolve
+class _Cutoff(NamedTuple):
+    """A decision that flags a row when one class has at least this probability."""
 
-    definition, given = run.pin.definition, {}
-    for pair in pairs:
-        if "=" not in pair:
-            raise typer.BadParameter(
-                f"{pair!r} has no value. Write each feature as in age=42.", param_hint="NAME=VALUE"
+    positive: str
+    threshold: float
+    otherwise: str
+
+    @classmethod
+    def of(cls, model: "Model", positive: str, threshold: float) -> "_Cutoff":
+        if model.options.task != "classify":
+            raise Error(
+                f"--threshold is for classes, but model {model.definition.name!r} does regression. Leave it out."
             )
-        cuts = [at for at, letter in enumerate(pair) if letter == "="]
-        cut = next((at for at in cuts if find(pair[:at], definition.feature_names)), cuts[0])
-        name = resolve("feature", pair[:cut], definition.feature_names, f"model {definition.name!r}")
-        if name in given:
-            raise Error(f"{name!r} is given twice. Give each feature once.")
-        given[name] = pair[cut + 1 :]
-    if absent := [name for name in definition.feature_names if name not in given]:
-        raise Error(
-            f"Model {definition.name!r} also needs {listed(absent)}. "
-            f"Add {absent[0]}=VALUE, or {absent[0]}= for a value that is missing."
-        )
-    fields = []
-    for feature in definition.features:
-        own, text = run.pin.loader.types[feature.name], given[feature.name]
-        # A number is not bent to the column's type, and a category need not be one that its ENUM has.
-        rounds = re.match(r"\w*INT(EGER)?\b|DECIMAL", own) and (feature.kind != "category" or "." in text)
-        kind = raw_type(feature, own) if rounds or own.startswith("ENUM") else own
-        value = f"CAST({literal(text or None)} AS {kind})"
-        if text and run.con.execute(f"SELECT TRY_{value} IS NULL").fetchall()[0][0]:
-            wanted = f"a list of {feature.length}, as in [1, 2]" if feature.length else f"a {feature.kind}"
-            wanted = f"a value of type {own}" if wanted == "a category" else wanted
-            raise Error(f"{feature.name!r} is {text!r}, but it must be {wanted}. Correct it, or leave it empty.")
-        fields.append(f"{value} AS {identifier(feature.name)}")
-    return f"SELECT {', '.join(fields)}"
+        others = model.examples.class_texts.to_pylist()
+        positive = others.pop(model.examples.code_of(positive))
+        return cls(positive, threshold, others[0] if len(others) == 1 else f"not {positive}")
+
+    def flags(self, probability: float | None) -> bool | None:
+        return None if probability is None else probability >= self.threshold
+
+    def answer(self, probability: float | None) -> str | None:
+        return None if probability is None else self.positive if self.flags(probability) else self.otherwise
 
 
 def _value(value: Any) -> str:
@@ -112,7 +99,19 @@ def _show_voters(model: "Model", own: dict[str, Any], found: dict[str, Any], k: 
 
 @command("knnsql explain age=42 income=34 --db bank.duckdb", flags.PREDICTING, flags.RESULT, uses=["k"])
 def explain(
-    job: Job, pairs: Annotated[list[str], typer.Argument(metavar="NAME=VALUE...", help="The row's features.")]
+    job: Job,
+    pairs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="NAME=VALUE...", help="The row's features or, with --from, the values that pick it."),
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option("--from", metavar="SOURCE", help="Take the row from this table, view or file.")
+    ] = None,
+    positive: Annotated[str | None, typer.Option(metavar="LABEL", help="The class that --threshold is for.")] = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(metavar="P", help="Answer --positive from this probability up, whatever the majority says."),
+    ] = None,
 ) -> None:
     """Show one row beside the examples that vote on it, and how its answer moves when each feature is ignored.
 
@@ -120,10 +119,22 @@ def explain(
     """
     from knnsql.evaluation.wording import amount, percent
     from knnsql.functions.judging import k_of
-    from knnsql.model import explanation
+    from knnsql.model import explanation, results
 
+    if not (pairs or source):
+        raise typer.BadParameter("give the row's features, as in age=42, or --from SOURCE.", param_hint="NAME=VALUE")
+    if (positive is None) != (threshold is None):
+        raise typer.BadParameter(
+            "give both, as in --positive Yes --threshold 0.2.", param_hint="--positive, --threshold"
+        )
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise typer.BadParameter(
+            f"{threshold:g} is not a probability from 0 to 1, such as 0.2.", param_hint="--threshold"
+        )
     run = Judging(job)
-    model, workers, row = run.pin.model, run.pin.workers(), _row_sql(run, pairs)
+    model, workers = run.pin.model, run.pin.workers()
+    cutoff = None if positive is None or threshold is None else _Cutoff.of(model, positive, threshold)
+    row = picked_sql(run, source, pairs or []) if source else typed_sql(run, pairs or [])
     typed = run.con.sql(row).to_arrow_table()
     matrix, k = model.matrix(typed), k_of(model, run.given.get("k"))
     own = _own_values(model, typed, matrix)
@@ -132,14 +143,20 @@ def explain(
         cause = "a missing number" + ", or is a zero vector" * (model.options.metric == "cosine")
         raise Error(f"This row has {cause}, so it gets no answer. Give every number, or fit with --missing impute.")
     names, without = model.definition.feature_names, []
+    watched = cutoff.positive if cutoff else found["prediction"]
+    # The very number that knn_proba gives, so that a row at the threshold is decided as it is in SQL.
+    risk = dict(results.proba(model, matrix, model.ks(k), workers)[0].as_py()).get(watched, 0.0) if cutoff else None
     with progress("Ignoring each feature", job.quiet, total=len(names)) as update:
         for name in names:
-            without.append(explanation.without(model, name, matrix, k, found["prediction"], workers))
+            without.append(explanation.without(model, name, matrix, k, watched, workers))
             update(advance=1)
     if job.wants_rows:
         call = f'knn_explain("knn row", {k}, model := {literal(model.definition.name)})'
-        moves = literal([move._asdict() for move in without])
-        job.show(run.con.sql(f'SELECT unnest({call}), {moves} AS without FROM ({row}) AS "knn row"'))
+        moves = [move._asdict() | ({"flagged": cutoff.flags(move.probability)} if cutoff else {}) for move in without]
+        added = f"{literal(moves)} AS without"
+        if cutoff:
+            added += f", {literal(risk)} AS probability, {literal(cutoff.flags(risk))} AS flagged"
+        job.show(run.con.sql(f'SELECT unnest({call}), {added} FROM ({row}) AS "knn row"'))
         return
 
     label, prediction, voters = plain(model.options.label), found["prediction"], counted(found["voter_count"], "voter")
@@ -156,14 +173,20 @@ def explain(
         ]
         drawing.table([("ignoring", "prediction", "change"), *changes])
         return
-    votes = dict(sorted((pair for pair in found["votes"] if pair[1]), key=lambda pair: -pair[1]))
+    votes = dict(sorted((pair for pair in dict(found["votes"]).items() if pair[1]), key=lambda pair: -pair[1]))
     total = sum(votes.values()) or 1
-    won = percent(votes.get(prediction, 0) / total)
-    print(f"{label}: {plain(prediction)}, with {won} of the vote of {voters} (k = {k}).")
+    won = f"{percent(votes.get(watched, 0) / total)} of the vote of {voters} (k = {k})"
+    if cutoff:
+        prediction, side = cutoff.answer(risk), "reaches" if cutoff.flags(risk) else "is below"
+        without = [move._replace(prediction=cutoff.answer(move.probability)) for move in without]
+        reason = f"{plain(watched)} has {won}, which {side} the threshold of {cutoff.threshold * 100:g}%"
+        print(f"{label}: {plain(prediction)}. {reason}.")
+    else:
+        print(f"{label}: {plain(prediction)}, with {won}.")
     _show_voters(model, own, found, k)
     drawing.table([("tally", "votes", "share"), *((one, amount(n), percent(n / total)) for one, n in votes.items())])
     shares = [
         (name, "n/a" if new is None else new, percent(share), "changes" * (new not in (None, prediction)))
         for name, new, share in without
     ]
-    drawing.table([("ignoring", "prediction", f"share for {prediction}", ""), *shares])
+    drawing.table([("ignoring", "prediction", f"share for {watched}", ""), *shares])

@@ -82,6 +82,7 @@ def evaluate(job: Job) -> None:
         k = k_of(trial.model, run.given.get("k"))
         found = scores.verdicts(trial, k)
         rows = figures.evaluate(trial, found, k)
+    trial.warn_of_copies()
     if run.shown_as_rows("evaluate", rows):
         return
     overall, name = wording.overall(rows), plain(trial.model.definition.name)

@@ -1,13 +1,18 @@
 """The commands that put tables and models into a database, and list and remove models."""
 
 import os
-from typing import Annotated
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from knnsql.cli import flags, printing
 from knnsql.cli.common import Job, command, log
+from knnsql.errors import Error, listed
 from knnsql.store.quoting import literal
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
 
 ModelName = Annotated[str, typer.Argument(metavar="NAME", help="A model's name.")]
 
@@ -46,6 +51,22 @@ def load(
     log.info("Loaded %s into %s.", printing.counted(rows, "row"), table)
 
 
+def _stored_options(con: "DuckDBPyConnection", name: str) -> dict[str, Any]:
+    """Empty if there is no such model, or if its row is damaged."""
+    from knnsql.store.catalog import Catalog
+
+    try:
+        return asdict(Catalog(con, con.execute("SELECT current_database()").fetchall()[0][0]).definition(name).options)
+    except Error:
+        return {}
+
+
+def _worded(value: Any) -> str:
+    if isinstance(value, dict):
+        value = tuple(f"{key}={factor:g}" for key, factor in value.items())
+    return "none" if not value else f"[{listed(value)}]" if isinstance(value, tuple) else str(value)
+
+
 @command(
     "knnsql fit data/borrowers.csv --label overdue --name risk --db bank.duckdb",
     flags.OPTIONS,
@@ -75,7 +96,13 @@ def fit(
     is_path = files.is_path(source)
     con = job.connect(write=True, create=is_path)
     name = name or (flags.name_from(source) if is_path else source)
+    before = _stored_options(con, name) if replace else {}
     found = api.fit(con, name, source, replace=replace, reading=job.reading, **job.options)
+    after = _stored_options(con, name) if before else {}
+    if changes := [
+        f"{key} from {_worded(before[key])} to {_worded(new)}" for key, new in after.items() if new != before[key]
+    ]:
+        log.info("Replacing %s changed %s. Options that are not given take their defaults.", name, "; ".join(changes))
     if job.format == "table":
         printing.show_facts(found)
     else:

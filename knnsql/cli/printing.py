@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from knnsql.errors import Error, words_of
 
 if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection, DuckDBPyRelation
+    from duckdb import DuckDBPyRelation
 
 ROWS_ON_A_TERMINAL = 40
 ROWS_THAT_SET_WIDTHS = 10_000
@@ -72,10 +72,10 @@ def complain(error: BaseException) -> None:
     print("\n".join(plain(line) for line in words.expandtabs(1).splitlines() if line.strip()), file=sys.stderr)
 
 
-def show(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", form: str) -> None:
+def show(relation: "DuckDBPyRelation", form: str) -> None:
     """Print a result. Only a table on a terminal is ever cut short."""
     if form != "table":
-        _show_as_file(con, relation, form)
+        _show_as_file(relation, form)
     elif relation.columns == ["explain_key", "explain_value"]:
         print("\n".join(plan for _, plan in relation.fetchall()))
     elif sys.stdout.isatty():
@@ -85,7 +85,7 @@ def show(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", form: str) -> 
     sys.stdout.flush()
 
 
-def write(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", path: str) -> int:
+def write(relation: "DuckDBPyRelation", path: str) -> int:
     """Write a result to a file. The writer works through a temporary view, which no list of tables should show."""
     import duckdb
 
@@ -94,7 +94,7 @@ def write(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", path: str) ->
     if re.search(r"(?i)\b(show\s|information_schema\.|duckdb_(views|columns)\b)", relation.sql_query()):
         relation = relation.materialize()
     try:
-        return outputs.write(con, relation, path)
+        return outputs.write(relation, path)
     except duckdb.Error as error:
         # The line that DuckDB points at is the writer's, which the user never typed.
         raise Error(words_of(error).partition("\n\nLINE ")[0]) from error
@@ -111,13 +111,13 @@ def show_facts(facts: Mapping[str, object]) -> None:
             print(f"{name.replace('_', ' '):{width}}  {plain(f'{text:,}' if type(text) is int else text)}")
 
 
-def _show_as_file(con: "DuckDBPyConnection", relation: "DuckDBPyRelation", extension: str) -> None:
+def _show_as_file(relation: "DuckDBPyRelation", extension: str) -> None:
     """The very bytes that -o would write, and none of them if the query fails halfway."""
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="knnsql-") as folder:
         path = f"{folder}/result.{extension}"
-        write(con, relation, path)
+        write(relation, path)
         with open(path, "rb") as result:
             shutil.copyfileobj(result, sys.stdout.buffer)
 

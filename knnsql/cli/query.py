@@ -74,7 +74,7 @@ def run_script(job: Job, con: "DuckDBPyConnection", script: list["Statement"]) -
         elif statements.gives_rows(statement):
             if shown and job.format in ("table", "csv"):
                 print(flush=True)
-            printing.show(con, relation, job.format)
+            printing.show(relation, job.format)
             shown = True
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error, listed
-from knnsql.evaluation import splits
+from knnsql.evaluation import cautions, splits
 from knnsql.evaluation.leaving import Block, Leaving, Result, strangers
 from knnsql.model.arrays import flags, view
 from knnsql.model.columns import category_key, is_number, numbers
@@ -72,7 +72,8 @@ class Test(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, matrix: np.ndarray, label: pa.Array) -> "Test":
-        """For classes, `label` is text."""
+        """For classes, `label` is text. Classes and categories that no example has get a warning."""
+        cautions.unseen_categories(model, matrix)
         if model.options.task == "regress":
             values = numbers(label, Feature(model.options.label, "number")).astype(np.float64)
             values[~np.isfinite(values)] = np.nan
@@ -102,6 +103,7 @@ class Test(NamedTuple):
             outcome, new = answered, answered >= len(texts)
             kept, place = np.unique(outcome[new], return_inverse=True)
             outcome[new], unseen = len(texts) + place, [unseen[code - len(texts)] for code in kept]
+        cautions.unseen_classes(texts, unseen, outcome)
         return cls(matrix, outcome, unseen)
 
 
@@ -157,6 +159,11 @@ class Trial:
     def portion(self, share: float) -> "Trial":
         """The same trial, whose run is only this share of the work in hand."""
         return replace(self, advance=lambda part: self.advance(part * share))
+
+    def warn_of_copies(self) -> None:
+        """Rows can meet their own copies unless they come from a test source, or groups keep them together."""
+        if self.test is None and self.groups is None:
+            cautions.copies(self.model)
 
     @property
     def has_classes(self) -> bool:

@@ -113,6 +113,7 @@ def tune(
     """Of equal scores the best has the smallest k, odd if there are two classes, and then the plainest weights."""
     candidates = [(k, weights) for k in range(1, max(1, min(max_k, trial.largest_k)) + 1) for weights in weightings]
     found = scored(trial, objective, candidates)
+    trial.warn_of_copies()
     least = min(loss(objective, score) for score in found)
     limit = least + TIE * (1 if objective == "auc" else least)
     equals = [pair for pair, score in zip(candidates, found, strict=True) if loss(objective, score) <= limit]

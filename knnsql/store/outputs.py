@@ -15,7 +15,7 @@ from knnsql.errors import Error, require, unknown
 from knnsql.store.quoting import identifier, literal
 
 if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection, DuckDBPyRelation
+    from duckdb import DuckDBPyRelation
 
 _COPY = {
     ".parquet": "FORMAT parquet",
@@ -86,12 +86,7 @@ def whole(path: str | os.PathLike[str], name: str | None = None) -> Iterator[str
             os.remove(partial)
 
 
-def write(
-    con: "DuckDBPyConnection",
-    relation: "DuckDBPyRelation",
-    path: str | os.PathLike[str],
-    metadata: Mapping[str, str] | None = None,
-) -> int:
+def write(relation: "DuckDBPyRelation", path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> int:
     """Write a relation in the format that the path's extension names, and return the number of rows.
 
     Only Parquet has a place for `metadata`.
