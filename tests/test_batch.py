@@ -278,3 +278,25 @@ def test_codes_that_look_like_numbers_are_carried_as_they_are(con):
         (1, "12E3", "12345678901234567", 12345678901234567),
         (3, "7", "0.5", 1),
     ]
+
+
+@pytest.mark.parametrize("output", ["out/", "out.parquet"])
+def test_new_only_names_an_input_that_has_changed(con, caplog, output):
+    save_folder(2, 5)
+    knnsql.score(con, "in", output)
+    knnsql.score(con, "in", output, new_only=True)
+    assert "changed" not in caplog.text
+    save_parquet("in/01.parquet", x=[9.0] * 6)
+    assert knnsql.score(con, "in", output, new_only=True)["written"] == 0
+    assert "'in/01.parquet' changed after" in caplog.text and "00.parquet" not in caplog.text
+    assert len(pq.read_table(output)) == 10
+
+
+def test_new_only_tells_whether_a_table_has_changed(con, caplog):
+    con.execute("CREATE TABLE t AS SELECT 1 AS x")
+    for _ in range(2):
+        knnsql.score(con, "t", "out/", new_only=True)
+    assert "changed" not in caplog.text
+    con.execute("INSERT INTO t VALUES (2)")
+    knnsql.score(con, "t", "out/", new_only=True)
+    assert "'t' changed after" in caplog.text

@@ -1,9 +1,11 @@
 """knnsql score as a process: its exit status, its log, signals, and other processes at work beside it."""
 
+import json
 import os
 import resource
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import duckdb
@@ -150,3 +152,16 @@ def test_a_terminal_gets_a_progress_bar():
     os.close(screen)
     os.close(terminal)
     assert done.returncode == 0 and "100%" in shown and "Scored 20 rows" in shown
+
+
+def test_the_nightly_recipe_scores_late_rows_and_keeps_every_summary():
+    page = (Path(__file__).parent.parent / "docs/batch.md").read_text()
+    recipe = page.partition("<<'END'\n")[2].partition("END\n")[0]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    assert run("fit", "train.csv", "--label", "y", "--k", "1", "--name", "risk", "--db", "bank.duckdb").returncode == 0
+    os.mkdir("applications")
+    for rows in (1, 2):
+        Path("applications/today.csv").write_text("x\n" + "3\n" * rows)
+        subprocess.run(["sh", "-c", recipe], env={**os.environ, "PATH": path}, check=True, timeout=120)
+    assert len(pq.read_table("scores")) == 2
+    assert sorted(json.loads(each.read_text())["rows"] for each in Path("runs").iterdir()) == [1, 2]

@@ -11,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import distributed
+import psutil
 import pyarrow.parquet as pq
 import pytest
-from scoring import TRAIN, files_in, fitted, nearest, run, save_folder, wait_for
+from scoring import KNNSQL, TRAIN, files_in, fitted, nearest, run, save_folder, wait_for
 
 import knnsql
 from knnsql.batch import cluster
@@ -141,3 +142,28 @@ def test_the_documented_scheduler_and_workers(con, watched):
     finally:
         os.killpg(script.pid, signal.SIGKILL)
     assert len(pq.read_table("scored")) == len(Path("data/applicants.csv").read_text().splitlines()) - 1
+
+
+def test_one_input_shows_the_decimal_mark_of_another(con, client):
+    for name, x in zip("abc", ["2,5", "1.234", "3"], strict=True):
+        Path(f"{name}.csv").write_text(f"id;x\n1;{x}\n")
+    knnsql.score(con, "?.csv", "out.parquet", cluster=client.scheduler.address)
+    assert pq.read_table("out.parquet")["x"].to_pylist() == [2.5, 1234, 3]
+
+
+@pytest.mark.parametrize("moment", ["starting", "scoring"])
+def test_ctrl_c_ends_a_local_cluster_quietly(con, moment):
+    def has_come():
+        if moment == "starting":
+            return len(psutil.Process(job.pid).children()) > 1
+        return any(name.endswith(".partial") for name in files_in("."))
+
+    save_folder(1, 3_000_000)
+    command = [KNNSQL, "score", "in", *TRAIN, "-o", "out.parquet", "--neighbors", "--cluster", "local"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as job:
+        wait_for(has_come)
+        os.killpg(job.pid, signal.SIGINT)
+        # The pipe closes only when the workers have gone too.
+        assert job.communicate(timeout=30)[1] == "Stopped.\n"
+    assert job.returncode == 130
+    assert not os.path.exists("out.parquet")

@@ -10,7 +10,7 @@ import pytest
 from scoring import fitted
 from test_files import relation, rows, save
 
-from knnsql import Error
+from knnsql import Error, fit
 from knnsql.batch.job import score
 from knnsql.store import files, tables
 
@@ -141,3 +141,23 @@ def test_a_point_is_not_assumed_beside_a_file_with_decimal_commas():
 def test_scoring_assumes_no_point_beside_a_file_with_decimal_commas():
     with pytest.raises(Error, match="0.csv, column 'x' has '1.234'.*--decimal"):
         score(fitted(), folder("id,x\n1,1.234\n", 'id,x\n2,"2,5"\n'), "out.parquet")
+
+
+def test_fitting_assumes_no_point_beside_a_file_with_decimal_commas():
+    with pytest.raises(Error, match="0.csv, column 'x' has '1.234'.*--decimal"):
+        fit(fitted(), "other", folder("x,y\n1.234,a\n", 'x,y\n"2,5",b\n'), label="y", task="classify")
+
+
+def test_scoring_into_one_file_settles_its_inputs_together():
+    con, inputs = fitted(), folder("id;x\n1;1.234\n", "id;x\n2;2,5\n")
+    score(con, inputs, "out.parquet")
+    assert con.sql("SELECT x, prediction FROM 'out.parquet'").fetchall() == [(1234, "b"), (2.5, "a")]
+    with pytest.raises(Error, match="1 of 2 inputs.*0.csv.*--decimal"):
+        score(con, inputs, "out/")
+
+
+def test_scoring_takes_the_date_order_from_another_input():
+    con = fitted()
+    fit(con, "days", save("days.csv", "day,y\n2024-01-02,January\n2024-02-01,February\n"), label="y", k=1)
+    score(con, folder("day\n01/02/2024\n", "day\n13/02/2024\n"), "out.parquet", model="days")
+    assert pq.read_table("out.parquet")["prediction"].to_pylist() == ["February", "February"]

@@ -319,3 +319,16 @@ def test_unsafe_settings_are_refused_before_anything_listens(settings, words):
 )
 def test_a_refusal_is_told_apart_from_a_failure(reader, home, sql, words):
     refused(reader, sql.format(home=home), f"UNAUTHORIZED.*{words}")
+
+
+@pytest.mark.parametrize("sql", ["BEGIN", "CREATE TEMP TABLE scratch AS SELECT 1"])
+def test_a_request_that_needs_a_session_is_a_failure_and_no_refusal(reader, sql):
+    refused(reader, sql, "^UNKNOWN.*one request")
+
+
+@pytest.mark.parametrize(
+    ("sql", "token"),
+    [("SELECT knn_classify(42, 34, 7)", TOKEN), ("DROP TABLE borrowers", TOKEN), ("FROM t", "wrong"), ("FROM t", None)],
+)
+def test_an_error_ends_in_one_full_stop(reader, sql, token):
+    refused(reader, sql, r"[^.]\. Detail", token=token)

@@ -2,12 +2,15 @@
 
 import logging
 import os
+import signal
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import chain, islice, pairwise
+from multiprocessing import resource_tracker
 from typing import Any
 
 import pyarrow as pa
@@ -92,9 +95,14 @@ class ClusterEngine(Engine):
         return counts
 
     def score_all(self, output: Output, readings: list[Reading], layout: Layout) -> Iterator[Scored]:
-        pieces = [_pieces(reading, layout) for reading in readings]
+        """A worker sees one file at a time, so a file that needs the others to be read is scored here."""
+        pieces = [[] if reading.helped else _pieces(reading, layout) for reading in readings]
         with closing(ahead(lambda piece: _Task(self, output, _score_piece, piece), chain(*pieces), self.width)) as done:
-            yield from (_collected(islice(done, len(own))) for own in pieces)
+            for reading, own in zip(readings, pieces, strict=True):
+                if reading.helped:
+                    yield self.score(Piece(reading.file, layout), reading)
+                else:
+                    yield _collected(islice(done, len(own)))
 
 
 class _Task:
@@ -165,7 +173,8 @@ def engine_on(address: str, scorer: Scorer, workers: Workers, zone: str, outputs
     """An engine on the scheduler at `address`, or on a cluster of local processes that lasts for the block."""
     with ExitStack() as stack:
         if address == "local":
-            address = stack.enter_context(_local_cluster(workers.threads)).scheduler_address
+            with _sheltered_from_ctrl_c():
+                address = stack.enter_context(_local_cluster(workers.threads)).scheduler_address
         try:
             client = stack.enter_context(distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False))
         except (OSError, ValueError) as error:
@@ -193,6 +202,22 @@ def _withdraw(client: Any, job: str) -> None:
     with suppress(Exception):
         if client.status == "running":
             client.unregister_worker_plugin(job)
+
+
+@contextmanager
+def _sheltered_from_ctrl_c() -> Iterator[None]:
+    """A terminal signals every process of a job. Those that start in the block leave it to this one to stop them."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            # The tracker frees the semaphores of a job that ends in haste, and need not say so. Starting it unblocks
+            # the signal, so it goes first.
+            sys.warnoptions.append("ignore:resource_tracker")
+            stack.callback(sys.warnoptions.pop)
+            resource_tracker.ensure_running()
+            stack.callback(
+                signal.pthread_sigmask, signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+            )
+        yield
 
 
 def _local_cluster(processes: int) -> Any:

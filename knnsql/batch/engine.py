@@ -3,7 +3,7 @@
 import datetime
 import json
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -22,7 +22,7 @@ from knnsql.errors import Error
 from knnsql.model.names import find, folded
 from knnsql.search.workers import Interrupted, Workers
 from knnsql.store.files.paths import File
-from knnsql.store.files.reading import Reading, blaming, read
+from knnsql.store.files.reading import Reading, blaming, read_together
 from knnsql.store.files.uniting import Layout, layout_of, partition_columns, select_one, unite
 from knnsql.store.outputs import extension_of, whole
 from knnsql.store.quoting import literal
@@ -95,7 +95,7 @@ class Engine:
         total = Counts()
         with self.cursor() as con, whole(output.path, output.name) as partial:
             states = [state_of(file) for file in output.inputs]
-            readings = [self._read(con, file) for file in output.inputs]
+            readings = self._read(con, output.inputs)
             layout = self._layout(con, readings)
             found = {name: type_ for name, type_ in layout.items() if _has_values(name, readings)}
             layout |= {name: output.types[folded(name)] for name in layout if folded(name) in output.types}
@@ -136,7 +136,7 @@ class Engine:
     def score(self, piece: Piece, reading: Reading | None = None) -> Scored:
         """Batches are searched on other threads, while this one reads the next and its caller writes the last."""
         with self.cursor() as con:
-            reading = reading or self._read(con, piece.file)
+            reading = reading or self._read(con, [piece.file])[0]
             if piece.rows is not None:
                 within = f" WHERE file_row_number >= {piece.rows.start} AND file_row_number < {piece.rows.stop}"
                 reading = replace(reading, condition=within)
@@ -157,13 +157,19 @@ class Engine:
         except Error as error:
             raise Error(f"{file.name}: {error}") from error
 
-    def _read(self, con: duckdb.DuckDBPyConnection, file: File) -> Reading:
+    def _read(self, con: duckdb.DuckDBPyConnection, files: Iterable[File]) -> list[Reading]:
         """Each file must have the features itself: beside others, it would get NULLs for those that it lacks."""
-        self.workers.check()
+
+        def until_stopped() -> Iterator[File]:
+            for file in files:
+                self.workers.check()
+                yield file
+
         others = "verbatim" if self.scorer.for_csv else "carried"
-        reading = read(con, file, self.scorer.settings.reading, self.scorer.wanted, others)
-        self.scorer.check_columns(file.name, [*reading.columns, *partition_columns(file, None)])
-        return reading
+        readings = read_together(con, until_stopped(), self.scorer.settings.reading, self.scorer.wanted, others)
+        for reading in readings:
+            self.scorer.check_columns(reading.file.name, [*reading.columns, *partition_columns(reading.file, None)])
+        return readings
 
     def _layout(self, con: duckdb.DuckDBPyConnection, readings: list[Reading]) -> Layout:
         layout = layout_of(readings, self.scorer.wanted)

@@ -17,7 +17,16 @@ from knnsql.batch.counts import Counts
 from knnsql.batch.engine import Engine
 from knnsql.batch.folder import mention_leftovers, to_retype
 from knnsql.batch.inputs import Inputs
-from knnsql.batch.places import Output, is_folder, origin_of, place, refuse_other_origin, refuse_overlap, state_of
+from knnsql.batch.places import (
+    Output,
+    changed_inputs,
+    is_folder,
+    origin_of,
+    place,
+    refuse_other_origin,
+    refuse_overlap,
+    state_of,
+)
 from knnsql.batch.progress import Bar, Progress
 from knnsql.batch.scorer import Scorer
 from knnsql.batch.settings import Settings
@@ -145,6 +154,8 @@ class Job:
             try:
                 if not output.types and self._can_stay(engine, output):
                     result["status"] = "skipped"
+                    if self.new_only:
+                        _mention_changes(output)
                 else:
                     result |= {"status": "written", **engine.make(output).as_json()}
             except Error as error:
@@ -182,6 +193,18 @@ class Job:
         # A registered metric can change through anything that it calls or reads.
         is_same = engine.scorer.model.metric is None and all(then.get(key) == value for key, value in now.items())
         return self.new_only or is_same
+
+
+def _mention_changes(output: Output) -> None:
+    """Warn when an output that is kept may lack rows. Only Parquet records its inputs."""
+    recorded = (record_in(output.path) or {}).get("inputs")
+    if recorded and (changed := changed_inputs(output, recorded)):
+        logging.getLogger("knnsql").warning(
+            "%s changed after %s was written, and --new-only keeps the old rows. Remove that output, or run without "
+            "the flag.",
+            listed(changed),
+            output.name,
+        )
 
 
 def _awaited(future: Future[dict[str, Any]]) -> dict[str, Any]:

@@ -81,6 +81,18 @@ def refuse_other_origin(output: Output, then: dict[str, object], now: dict[str, 
         )
 
 
+def changed_inputs(output: Output, recorded: list[dict[str, object]]) -> list[str]:
+    """The names of the inputs that are not as the output records them. A table's copy has a new time in each run."""
+
+    def is_recorded(file: File) -> bool:
+        state = state_of(file)
+        if file.known_format:
+            del state["modified_ns"]
+        return any(state.items() <= then.items() for then in recorded)
+
+    return [file.name for file in output.inputs if not is_recorded(file)]
+
+
 def state_of(file: File) -> dict[str, object]:
     """Enough to tell that a file has changed, without reading all of it. A Parquet file's end describes the rest."""
     with blaming(file), open(file.path, "rb") as stream:

@@ -60,9 +60,11 @@ def fit(session: Session, request: fitting.Request, source: fitting.Followed | s
 
 
 def fit_files(session: Session, request: fitting.Request, paths: Any, reading: files.ReadOptions) -> dict[str, Any]:
-    """Fit on a copy of files, in which codes and classes keep their spellings."""
+    """Fit on a copy of files, in which ids, codes and classes keep their spellings."""
     options = request.options()
-    codes = dict.fromkeys(options.categorical, "category")
+    codes = {options.id: "id"} if options.id else {}
+    codes |= dict.fromkeys([options.label, *(options.features or ())], "any")
+    codes |= dict.fromkeys(options.categorical, "category")
     if options.task == "classify":
         codes[options.label] = "class"
     with session.lock:

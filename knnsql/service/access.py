@@ -105,11 +105,11 @@ class TokenCheck(flight.ServerMiddlewareFactory):
         is_password = scheme.lower() == "basic"
         if not given:
             raise flight.FlightUnauthenticatedError(
-                "This server needs its token. Send it as the password, or in the header 'authorization: Bearer TOKEN'."
+                "This server needs its token. Send it as the password, or in the header 'authorization: Bearer TOKEN'"
             )
         if not hmac.compare_digest(_password(given) if is_password else given.encode(), self._token.encode()):
             raise flight.FlightUnauthenticatedError(
-                "The token is wrong. Use the server's KNNSQL_TOKEN, or the one that it printed when it started."
+                "The token is wrong. Use the server's KNNSQL_TOKEN, or the one that it printed when it started"
             )
         return _Bearer(self._token) if is_password else None
 

@@ -45,7 +45,7 @@ class Call:
 
 
 def _cancelled() -> flight.FlightError:
-    return flight.FlightCancelledError("The client cancelled the request or went away.")
+    return flight.FlightCancelledError("The client cancelled the request or went away")
 
 
 class Engine:
@@ -127,7 +127,7 @@ class Engine:
             return _stopping()
         if 0 < self.settings.timeout < time.monotonic() - call.began:
             return flight.FlightTimedOutError(
-                f"The query ran past the server's --timeout of {self.settings.timeout:g} seconds and was stopped."
+                f"The query ran past the server's --timeout of {self.settings.timeout:g} seconds and was stopped"
             )
         return _cancelled() if call.context.is_cancelled() else None
 
@@ -148,4 +148,4 @@ _OUTCOMES = {
 
 
 def _stopping() -> flight.FlightError:
-    return flight.FlightUnavailableError("The server is stopping.")
+    return flight.FlightUnavailableError("The server is stopping")

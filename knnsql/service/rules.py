@@ -38,9 +38,9 @@ def check(script: list[Statement], write: bool) -> None:
         if not write:
             _check_reading(statement, words)
     if statements.leaves_open(script):
-        raise Refused("Each request commits by itself. Send BEGIN, the statements and COMMIT together, as one request.")
+        raise Error("Each request commits by itself. Send BEGIN, the statements and COMMIT together, as one request.")
     if words[0] == "create" and statements.only_reads(script[-1]):
-        raise Refused("A temporary object lasts for one request. Send it together with the query that uses it.")
+        raise Error("A temporary object lasts for one request. Send it together with the query that uses it.")
 
 
 def is_plain_query(script: list[Statement]) -> bool:

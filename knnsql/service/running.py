@@ -92,7 +92,7 @@ def ingest(call: Call, command: Any, rows: pa.RecordBatchReader) -> None:
     """Make, replace or add to a table, with all of a client's rows or none."""
     cursor, schema = call.cursor, command.schema or None
     if command.temporary:
-        raise rules.Refused("A temporary table would last for this request only. Ingest into an ordinary table.")
+        raise Error("A temporary table would last for this request only. Ingest into an ordinary table.")
     if command.catalog and [(command.catalog,)] != cursor.execute("SELECT current_database()").fetchall():
         raise Error(f"There is no catalog {command.catalog!r} to ingest into. Leave the catalog out.")
     cursor.register("knn__ingest", rows)

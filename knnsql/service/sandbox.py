@@ -38,11 +38,14 @@ def lock_down(con: DuckDBPyConnection, settings: Settings) -> None:
 
 
 def for_client(error: Exception) -> flight.FlightError:
-    """An error as a client should get it: any other kind would reach it with a traceback."""
+    """An error as a client should get it: any other kind would reach it with a traceback.
+
+    Flight appends ". Detail: ..." to the text, so none of the service's errors ends in a full stop of its own.
+    """
     if isinstance(error, flight.FlightError):
         return error
     # gRPC drops a status whose text is long.
-    words = words_of(error).encode(errors="replace")[:1500].decode(errors="ignore")
+    words = words_of(error).encode(errors="replace")[:1500].decode(errors="ignore").rstrip(". \n")
     if isinstance(error, Refused) or "outside the allowed folders" in words:
         return flight.FlightUnauthorizedError(words)
     if isinstance(error, duckdb.PermissionException) or "disabled by configuration" in words:
@@ -50,6 +53,6 @@ def for_client(error: Exception) -> flight.FlightError:
     if "the configuration has been locked" in words:
         return flight.FlightUnauthorizedError(f"Clients cannot change the server's settings. {words}")
     if isinstance(error, duckdb.OutOfMemoryException):
-        cause = words.partition("\n")[0]
+        cause = words.partition("\n")[0].rstrip(". ")
         return flight.FlightServerError(f"The query needs more than the server's --memory-limit. {cause}")
     return flight.FlightServerError(words)

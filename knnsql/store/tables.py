@@ -8,6 +8,7 @@ from duckdb import DuckDBPyConnection
 from knnsql.errors import Error, listed
 from knnsql.model.names import find, resolve
 from knnsql.store import files
+from knnsql.store.files.shapes import CODE_WITH_E
 from knnsql.store.quoting import identifier, literal
 from knnsql.store.sources import column_types
 
@@ -66,8 +67,11 @@ def select_to_append(con: DuckDBPyConnection, table: str, paths: list[str], read
                 for (value,) in con.execute(f"FROM ({texts}) WHERE {condition} LIMIT 1").fetchall():
                     raise _misfit(identifier(existing), column, str(types[column]), value, "VARCHAR")
 
-    # Where a number is wanted, the reader takes 0042 for 42, and rounds a long whole number beside fractions.
-    refuse(column_types(con, as_text) if numbers else [], "regexp_matches(text, '^0[0-9]')")
+    # Where a number is wanted, the reader takes 0042 and 1E5 for numbers, and rounds long ones beside fractions.
+    in_files = column_types(con, as_text) if numbers else {}
+    refuse(in_files, "regexp_matches(text, '^0[0-9]')")
+    whole = [name for name in numbers if "INT" in str(types[name])]
+    refuse([name for name in in_files if find(name, whole)], f"regexp_full_match(text, {literal(CODE_WITH_E)})")
     try:
         select = files.select(con, paths, reading, wanted | exact)
     except Error as error:

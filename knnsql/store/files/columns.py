@@ -60,15 +60,33 @@ class Typing:
 
         "exact" is a number with all its digits. "unused" is typed where nothing is in doubt, "carried" only where it
         would also be written out as it was read, and "verbatim" never. "category" and "class" are numbers only where
-        that keeps their spellings apart.
+        that keeps their spellings apart, and "id" only where it keeps every spelling. A column called id is taken for
+        one, unless it is wanted as "any" type.
         """
+        is_id = wanted == "id" or (wanted in (None, "unused") and folded(self.cells.names[i].strip()) == "id")
+        wanted = None if wanted in ("id", "any") else wanted
+        found = self.shapes[i].keys() - ABSENT
+        if is_id and found <= NUMBERS and not found <= {"whole"}:
+            return self._id(i, wanted)
+        return self._column(i, wanted)
+
+    def _id(self, i: int, wanted: str | None) -> Column:
+        """Numbers if each prints as it was written, and else text."""
+        with suppress(Error):
+            number = self._column(i, wanted)
+            is_bent = f"({number.sql})::VARCHAR <> {trimmed(number.text)}"
+            if not self.con.sql(f"SELECT 1 FROM {self.cells.source} WHERE {is_bent} LIMIT 1").fetchall():
+                return number
+        return self._column(i, "text")
+
+    def _column(self, i: int, wanted: str | None) -> Column:
         seen, raw = self.shapes[i], f"c{i}"
         if wanted == "exact":
-            return self._exact(self.column(i, "number"))
+            return self._exact(self._column(i, "number"))
         if wanted == "carried":
-            return self._carried(i, self.column(i, "unused"))
+            return self._carried(i, self._column(i, "unused"))
         if wanted in ("category", "class"):
-            return self._spelled(self.column(i, None), keeps_missing=wanted == "class")
+            return self._spelled(self._column(i, None), keeps_missing=wanted == "class")
         if wanted == "verbatim":
             return Column("VARCHAR", raw, raw)
         cell = trimmed(raw) if any(each.padded for each in seen.values()) else raw
@@ -173,6 +191,8 @@ class Typing:
             raise overflow(self.cells.place(i, value), value)
 
     def _number(self, i: int, cell: str, found: set[str], wanted: str | None) -> tuple[str, str] | None:
+        if wanted != "number" and found - WHOLE == {"float_or_code"}:
+            return None  # 12E3 is a part number, unless a fraction or another exponent stands beside it.
         if self.cells.delimiter != ";" and self.options.decimal != "," and wanted != "number":
             if "comma" in found and "." in self.marks - _marks(found) and self.cells.file.format != "workbook":
                 return None  # "1,2" beside a column of 2.5 is a list.

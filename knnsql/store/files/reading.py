@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -34,7 +34,8 @@ class Reading:
     """How to read one file: its `columns` by name, from the rows of `scan` that meet `condition`.
 
     `marks` are the decimal marks that its numbers show. `assumed` has a cell such as 1.234 for each column in which
-    nothing but the file's format makes the point decimal.
+    nothing but the file's format makes the point decimal. `passed_on` are the columns that are never a reason to stop,
+    and `helped` those that only other files could settle.
     """
 
     file: File
@@ -45,6 +46,8 @@ class Reading:
     empty_rows: int = 0
     marks: set[str] = field(default_factory=set)
     assumed: dict[str, str] = field(default_factory=dict)
+    passed_on: set[str] = field(default_factory=set)
+    helped: set[str] = field(default_factory=set)
 
     @property
     def rows(self) -> str:
@@ -83,28 +86,18 @@ def blaming(file: File) -> Iterator[None]:
         ) from error
 
 
-def read(
-    con: duckdb.DuckDBPyConnection,
-    file: File,
-    options: ReadOptions,
-    wanted: Mapping[str, str] | None = None,
-    others: str | None = "unused",
-) -> Reading:
-    """Look at every cell of a file and settle its columns. `wanted` is as for `select`.
-
-    `others` is the kind of the columns that are not wanted. Only a comma-separated file's can be "verbatim".
-    """
-    return read_together(con, [file], options, wanted, others)[0]
-
-
 def read_together(
     con: duckdb.DuckDBPyConnection,
-    files: Sequence[File],
+    files: Iterable[File],
     options: ReadOptions,
     wanted: Mapping[str, str] | None,
     others: str | None,
 ) -> list[Reading]:
-    """Like `read`. A file that shows no date order or decimal mark gets the one that the files saved like it show."""
+    """Look at every cell of the files and settle their columns. `wanted` is as for `select`.
+
+    `others` is the kind of the columns that are not wanted. Only a comma-separated file's can be "verbatim".
+    A file that shows no date order or decimal mark gets the one that the files saved like it show.
+    """
     readings, waiting = [], []
     shown: dict[tuple[object, ...], set[str]] = defaultdict(set)
     for file in files:
@@ -123,6 +116,7 @@ def read_together(
         told = Typing(con, typing.cells, typing.shapes, replace(options, **{doubt.option: min(answers)}))
         with blaming(reading.file):
             reading.columns[name] = told.column(i, kind)
+        reading.helped.add(name)
     return readings
 
 
@@ -162,7 +156,10 @@ def _read_alone(
         elif kind == "list" and i in cells.beyond_double and cells.types[i] == "VARCHAR[]":
             columns[name] = columns[name]._replace(type="DOUBLE[]", sql=f"c{i}::DOUBLE[]")
     assumed = {names[i]: value for i, value in typing.assumed.items()}
-    reading = Reading(file, columns, cells.scan, len(cells.names), condition, empty, typing.shown_marks, assumed)
+    passed_on = {name for name in columns if kinds.get(folded(name), others) in PASSED_ON}
+    reading = Reading(
+        file, columns, cells.scan, len(cells.names), condition, empty, typing.shown_marks, assumed, passed_on
+    )
     return reading, typing, unsettled
 
 

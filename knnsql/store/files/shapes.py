@@ -21,6 +21,8 @@ MEAN = "(?i)(average|avg|mean|mittelwert|durchschnitt|moyenne) ?:?"
 
 _ITEM = r"(np\.\w+\()?([-+]?(0|[1-9][0-9]{0,14})(\.[0-9]*)?([eE][-+]?[0-9]{1,3})?|-?inf|nan|null|none)\)?"
 
+CODE_WITH_E = "[1-9][0-9]*E[0-9]{1,3}"  # A program that writes 1E5 for a number gives it a point or a sign.
+
 ABSENT = {"blank", "missing"}
 PLAIN = {"whole", "point", "point_or_group", "float", "float_or_code"}
 WHOLE = {"whole", "signed", "comma_groups", "point_groups", "long"}
@@ -48,7 +50,7 @@ _PATTERNS = {
     "signed": f"\\+(0|[1-9][0-9]{{0,6}})|−[0-9]{{1,18}}|{_SIGN}{_LEAD}([\u00a0\u202f\u2009'’][0-9]{{3}}){{1,5}}",
     "long": "-?[1-9][0-9]{18,}",
     "code": f"{_SIGN}([0-9]+(\\.[0-9]+)?|{_LEAD}( [0-9]{{3}})+)",
-    "float_or_code": "[1-9][0-9]*E[0-9]{1,3}",
+    "float_or_code": CODE_WITH_E,
     "float": f"(?i){_SIGN}({_WHOLE}(\\.|\\.?{_EXPONENT})|inf|infinity)",
     "date": _DATE,
     "timestamp": _DATE + _TIME,

@@ -14,7 +14,7 @@ import duckdb
 from knnsql.errors import Error, listed
 from knnsql.model.names import folded
 from knnsql.store.files.cells import note, union
-from knnsql.store.files.columns import PASSED_ON, Column, either_mark, kinds_of
+from knnsql.store.files.columns import Column, either_mark, kinds_of
 from knnsql.store.files.digits import NUMBER_TYPE
 from knnsql.store.files.paths import File, partitions
 from knnsql.store.files.reading import Reading
@@ -40,7 +40,7 @@ def partition_columns(file: File, wanted: Mapping[str, str] | None) -> dict[str,
 
 def _partition_type(value: str, kind: str | None) -> str:
     whole = "-?[0-9]{1,18}" if kind == "number" else "-?(0|[1-9][0-9]{0,17})"
-    if kind == "text" or (kind in ("category", "class") and re.search(r"\.[0-9]+0$", value)):
+    if kind == "text" or (kind in ("category", "class", "id") and re.search(r"\.[0-9]+0$", value)):
         return "VARCHAR"
     if re.fullmatch(whole + r"(\.[0-9]+)?", value):
         return "DOUBLE" if "." in value else "BIGINT"
@@ -90,9 +90,11 @@ def layout_of(
                 parts[key].append((reading, column))
 
     layout: Layout = {}
-    kinds, unsure = kinds_of(wanted), _of_unsure_mark(readings, wanted)
+    kinds, unsure = kinds_of(wanted), _of_unsure_mark(readings)
     for key, name in names.items():
-        type_ = "VARCHAR" if key in unsure else common_type({column.type for _, column in parts[key]})
+        written = {column.type for reading, column in parts[key] if reading.file.format != "parquet"}
+        bends_id = kinds.get(key, key) == "id" and written >= {"BIGINT", "DOUBLE"}
+        type_ = "VARCHAR" if key in unsure or bends_id else common_type({column.type for _, column in parts[key]})
         if kinds.get(key) not in _MEASURED and any(is_at_risk(column, type_) for _, column in parts[key]):
             with nullcontext(con) if con else duckdb.connect() as scanning:
                 type_ = unrounded_type(scanning, parts[key], type_)
@@ -100,13 +102,13 @@ def layout_of(
     return layout
 
 
-def _of_unsure_mark(readings: list[Reading], wanted: Mapping[str, str] | None) -> set[str]:
+def _of_unsure_mark(readings: list[Reading]) -> set[str]:
     """The columns that stay text, for a cell such as 1.234 beside a file with decimal commas. None may be needed."""
-    kinds, unsure = kinds_of(wanted), set()
+    unsure = set()
     with_commas = [reading.file.name for reading in readings if reading.marks == {","}]
     for reading in readings if with_commas else []:
         for name, value in reading.assumed.items():
-            if not wanted or kinds.get(folded(name), "unused") not in PASSED_ON:
+            if name not in reading.passed_on:
                 place = f"{reading.file.name}, column {name!r}"
                 raise either_mark(place, value, f", since {with_commas[0]} has decimal commas")
             unsure.add(folded(name))
