@@ -138,15 +138,15 @@ def test_fit_refuses_a_file_that_misspells_a_column(con):
 
 
 def test_json_has_null_for_nan_and_parquet_keeps_a_sum(con):
-    outputs.write(con, con.sql("SELECT 'nan'::DOUBLE AS a, [{'b': 'inf'::DOUBLE, 'c': 1.5::DOUBLE}] AS d"), "o.json")
+    outputs.write(con.sql("SELECT 'nan'::DOUBLE AS a, [{'b': 'inf'::DOUBLE, 'c': 1.5::DOUBLE}] AS d"), "o.json")
     assert json.loads(Path("o.json").read_text()) == [{"a": None, "d": [{"b": None, "c": 1.5}]}]
-    outputs.write(con, con.sql(f"SELECT sum({2**62 + 1}) FROM range(3)"), "o.parquet")
+    outputs.write(con.sql(f"SELECT sum({2**62 + 1}) FROM range(3)"), "o.parquet")
     assert con.sql("FROM 'o.parquet'").fetchall() == [(3 * (2**62 + 1),)]
 
 
 def test_a_failed_query_is_not_taken_for_a_failed_write(con):
     with pytest.raises(duckdb.ConversionException):
-        outputs.write(con, con.sql("SELECT ('a.partial' || range)::INT FROM range(1)"), "o.csv")
+        outputs.write(con.sql("SELECT ('a.partial' || range)::INT FROM range(1)"), "o.csv")
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_a_failed_query_is_not_taken_for_a_failed_write(con):
     ],
 )
 def test_the_service_sees_through_explain(sql, write):
-    with pytest.raises(rules.Refused):
+    with pytest.raises(Error, match="one request|refuses"):
         rules.check(duckdb.extract_statements(sql), write)
 
 
