@@ -191,3 +191,58 @@ def test_sixteen_features_by_position_and_more_by_row(con):
     names = [f"f{j}" for j in range(16)]
     refit(con, f"features := {names}")
     assert column(con, f"knn_classify({', '.join(names)}, 1) FROM ex") == list(range(5))
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [
+        ("true, false", "1, 0"),
+        ("true, false", "'Yes', 'No'"),
+        ("true, false", "1.0, 0.0"),
+        ("1, 0", "true, false"),
+        ("'Yes', 'No'", "true, false"),
+        ("'Y', 'N'", "true, false"),
+    ],
+)
+def test_a_boolean_matches_its_other_spellings(con, stored, given):
+    fitted(con, "owner, y", "({}, 'a'), ({}, 'b')".format(*stored.split(", ")), "categorical := ['owner']")
+    con.execute(f"CREATE TABLE q AS SELECT unnest([{given}]) AS owner")
+    assert con.execute("SELECT prediction, nearest_distance FROM knn_predict('q')").fetchall() == [("a", 0), ("b", 0)]
+
+
+def test_a_boolean_matches_no_category_when_two_spell_it(con):
+    fitted(con, "c, y", "('y', 'a'), ('t', 'b')")
+    assert one(con, "knn_proba(true, 1)") == {"a": 0.5, "b": 0.5}
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        "'yes', 'Yes'",
+        "'', ' '",
+        "'element1', 'element2'",
+        """'a"b', 'c''d.e'""",
+        "'É', 'é'",
+        "'NULL', 'null'",
+        "'NULL', 'x'",
+        "-1, 7",
+        "-1::BIGINT, 7",
+        "1::TINYINT, 7::TINYINT",
+        "false, true",
+        "0.5, 1.5",
+        "DATE '2020-01-01', DATE '2021-01-01'",
+    ],
+)
+def test_any_labels_are_the_keys_of_probabilities_and_votes(con, labels):
+    con.execute(f"CREATE TABLE ex AS SELECT unnest([0, 1, 5]) AS x, [{labels}][1 + (x > 0)::INT] AS y")
+    knnsql.fit(con, "m", "ex", label="y", task="classify")
+    first, second = one(con, labels)
+    assert one(con, "knn_proba(0, 2), knn_explain(0, 3).votes") == ({first: 0.5, second: 0.5}, {first: 1, second: 2})
+    assert column(con, "knn_proba(x, 1) FROM (VALUES (NULL), (5)) t(x)") == [None, {first: 0, second: 1}]
+    assert one(con, "typeof(knn_proba(0, 1))") == f"MAP({one(con, 'typeof(y) FROM ex LIMIT 1')}, DOUBLE)"
+
+
+def test_a_bad_example_is_not_blamed_on_the_query(con):
+    fitted(con, "v, y", "([1, 2], 'a'), ([3, 4], 'b')")
+    con.execute("INSERT INTO ex VALUES ([5], 'c')")
+    refused(con, "SELECT knn_classify([1, 2], 1)", "Among the examples in 'ex'", "length 1")

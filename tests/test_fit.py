@@ -344,3 +344,14 @@ def test_a_read_only_file_that_is_attached_anew_is_read_anew(con, tmp_path):
             con.execute("UPDATE knn_models SET options = replace(options, '\"k\": 5', '\"k\": 1')")
         assert [one(con, "knn_classify(0, 1)") for _ in range(2)] == [label] * 2
         con.execute("DETACH f")
+
+
+@pytest.mark.parametrize("kind", ["cut", "interval", "period"])
+def test_a_pandas_column_that_duckdb_cannot_read_is_named(con, kind):
+    odd = {
+        "cut": pd.cut([1, 2, 3], 2),
+        "interval": pd.interval_range(0, 3),
+        "period": pd.period_range("2020", periods=3),
+    }
+    with pytest.raises(knnsql.Error, match=r"column 'band'.*astype\(str\)"):
+        knnsql.fit(con, "m", pd.DataFrame({"x": [1, 2, 3], "band": odd[kind]}), label="band")

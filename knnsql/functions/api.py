@@ -116,6 +116,9 @@ def _frame(source: Any) -> Any:
             f"The source is a {type(source).__name__}, but it must be a name, a path, "
             "or a pandas, Polars or Arrow table."
         )
+    for name, kind in source.dtypes.items() if hasattr(source, "iloc") else ():
+        if str(getattr(kind, "categories", kind)).startswith(("interval", "period", "IntervalIndex", "PeriodIndex")):
+            raise Error(f"DuckDB cannot read the pandas column {name!r}. Make it text with .astype(str), or drop it.")
     return source
 
 

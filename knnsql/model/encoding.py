@@ -13,6 +13,7 @@ from knnsql.model.options import MAX_MAGNITUDE
 from knnsql.search.workers import Workers
 
 UNSEEN = -1
+_TRUTHS = dict.fromkeys(["1", "t", "y", "yes"], "true") | dict.fromkeys(["0", "f", "n", "no"], "false")
 # Values that one NumPy call works on, so that the next call finds them in the cache.
 CHUNK_VALUES = 1 << 17
 
@@ -20,6 +21,16 @@ CHUNK_VALUES = 1 << 17
 def row_chunks(matrix: np.ndarray) -> list[slice]:
     rows = max(1, CHUNK_VALUES // matrix.shape[1])
     return [slice(start, start + rows) for start in range(0, len(matrix), rows)]
+
+
+def _code(key: str | None, codes: dict[str | None, int]) -> int:
+    """A boolean also matches the one category that spells it: DuckDB's own reader turns Yes into true."""
+    if key is None or key in codes:
+        return codes.get(key, UNSEEN)
+    if key not in ("true", "false"):
+        return codes.get(_TRUTHS.get(key.lower(), key), UNSEEN)
+    spellings = [code for known, code in codes.items() if known and _TRUTHS.get(known.lower()) == key]
+    return spellings[0] if len(spellings) == 1 else UNSEEN
 
 
 class Encoding:
@@ -76,7 +87,7 @@ class Encoding:
         if feature.kind != "category":
             return numbers(array, feature, self.zones[j]).reshape(-1, feature.width)
         keys, places = category_keys(array, feature)
-        found = [codes.setdefault(key, len(codes)) if learn else codes.get(key, UNSEEN) for key in keys]
+        found = [codes.setdefault(key, len(codes)) if learn else _code(key, codes) for key in keys]
         return np.array(found, np.float64)[places].reshape(-1, feature.width)
 
     def missing(self, matrix: np.ndarray, workers: Workers | None = None) -> np.ndarray | None:

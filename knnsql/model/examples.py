@@ -65,9 +65,8 @@ class Examples:
                 present = np.zeros(high - low + 1, bool)
                 present[offsets] = True
                 classes = np.array([low + int(offset) for offset in np.flatnonzero(present)], values.dtype)
-                return from_numpy(classes), offsets if present.all() else (np.cumsum(present, dtype=np.int32) - 1)[
-                    offsets
-                ]
+                codes = offsets if present.all() else (np.cumsum(present, dtype=np.int32) - 1)[offsets]
+                return from_numpy(classes), codes
         encoded = (label if enum is None else label.indices).dictionary_encode()
         order = pc.sort_indices(encoded.dictionary)
         classes = encoded.dictionary.take(order)

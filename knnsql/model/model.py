@@ -1,6 +1,7 @@
 """One version of a model: a definition with the examples that its table held at one moment. It needs no database."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,6 +34,15 @@ def match_features(definition: Definition, names: Iterable[str], where: str = "t
     return matched
 
 
+@contextmanager
+def _among_examples(definition: Definition) -> Iterator[None]:
+    """Examples are read on behalf of a query, so a message must say that the bad value is not the query's."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"Among the examples in {definition.table.name!r}: {error}") from None
+
+
 @dataclass(eq=False)
 class Model:
     """It can be pickled: the copy builds its own index."""
@@ -62,7 +72,8 @@ class Model:
         kept: dict[str, list[pa.Array]] = {name: [] for name in (options.label, options.id) if name}
         done = 0
         for part in parts:
-            block = encoding.learn([part[name] for name in definition.feature_names], workers)
+            with _among_examples(definition):
+                block = encoding.learn([part[name] for name in definition.feature_names], workers)
             if not done:
                 matrix = block if len(block) == size else np.empty((size, block.shape[1]), block.dtype)
             if block is not matrix:
@@ -71,10 +82,10 @@ class Model:
             for name, chunks in kept.items():
                 chunks.append(pa.concat_arrays([whole(part[name])]))  # a copy, which lets go of the other columns
         columns = {name: whole(pa.chunked_array(chunks)) for name, chunks in kept.items()}
-        examples = Examples.usable(matrix, columns[options.label], encoding, options, workers)
-        return cls(definition, types, "", size, encoding, examples, columns.get(options.id or ""), metric).ready(
-            workers
-        )
+        with _among_examples(definition):
+            examples = Examples.usable(matrix, columns[options.label], encoding, options, workers)
+        model = cls(definition, types, "", size, encoding, examples, columns.get(options.id or ""), metric)
+        return model.ready(workers)
 
     def ready(self, workers: Workers) -> "Model":
         if self._predictor is None and len(self.labelled):

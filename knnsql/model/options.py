@@ -15,6 +15,7 @@ MAX_MAGNITUDE = 1e100
 
 METRICS = ("euclidean", "manhattan", "chebyshev", "minkowski", "cosine", "hamming")
 WEIGHTS = ("uniform", "distance", "inverse_square")
+TIES = ("share", "all", "first")
 OBJECTIVES = {"classify": ("error", "balanced_error", "brier", "auc"), "regress": ("mse", "mae")}
 
 Check = Callable[[str, Any], Any]
@@ -136,7 +137,7 @@ class Options:
         None, _factors("balanced", "{'Yes': 5}", False), "factors", "A factor on each class's votes, or balanced."
     )
     average: str = _choice("How regression combines values", "mean", "median")
-    ties: str = _choice("Who votes when examples tie for the last place", "share", "all", "first")
+    ties: str = _choice("Who votes when examples tie for the last place", *TIES)
     missing: str = _choice("What a missing number does", "null", "impute")
     task: str = _choice("What the model does", "auto", "classify", "regress")
     objective: str | None = _option(

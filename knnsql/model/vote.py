@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from knnsql.model.ballots import Voters
-from knnsql.model.options import WEIGHTS, Options
+from knnsql.model.options import TIES, WEIGHTS, Options
 from knnsql.search.kernels import Kernel, helper
 from knnsql.search.neighbours import TIE, sort_by_key
 from knnsql.search.space import count_of
 
-SHARE, ALL, FIRST = range(3)
+ALL, FIRST = TIES.index("all"), TIES.index("first")
 
 
 class Rules(NamedTuple):
@@ -20,8 +20,7 @@ class Rules(NamedTuple):
 
     @classmethod
     def of(cls, options: Options) -> "Rules":
-        ties = ("share", "all", "first").index(options.ties)
-        return cls(ties, WEIGHTS.index(options.weights), options.average == "median")
+        return cls(TIES.index(options.ties), WEIGHTS.index(options.weights), options.average == "median")
 
 
 class Tally(NamedTuple):
