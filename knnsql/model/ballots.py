@@ -31,7 +31,9 @@ def _has_repeats(points: np.ndarray) -> bool:
     """Whether collapsing would pay. In 16 √n rows, 128 collisions mean that an example has one twin on average."""
     n = len(points)
     rows = np.unique(np.random.default_rng(0).integers(n, size=int(16 * n**0.5))) if n > 1024 else np.arange(n)
-    return len(rows) - len(distinct_rows(points[rows])[0]) > (32 if n > 1024 else 0)
+    # The first features settle most wide data.
+    samples = (points[rows, :width] for width in sorted({min(16, points.shape[1]), points.shape[1]}))
+    return all(len(rows) - len(distinct_rows(sample)[0]) > (32 if n > 1024 else 0) for sample in samples)
 
 
 class Places:

@@ -84,9 +84,10 @@ def count_of(counts: np.ndarray, point: int) -> int:
 
 def inverse_lengths(vectors: np.ndarray) -> np.ndarray:
     """1 / the length of each row, or 0 for a zero vector."""
-    lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))
+    vectors = vectors.astype(np.float64, order="C", copy=False)
+    lengths = np.sqrt(np.vecdot(vectors, vectors))
     underflowed = np.flatnonzero(lengths < 1e10 * TINY)
-    lengths[underflowed] = np.hypot.reduce(vectors[underflowed], axis=1, dtype=np.float64, initial=0.0)
+    lengths[underflowed] = np.hypot.reduce(vectors[underflowed], axis=1, initial=0.0)
     return np.divide(1.0, lengths, out=np.zeros_like(lengths), where=lengths > 1e-300)
 
 
