@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import duckdb
 import pyarrow as pa
@@ -23,6 +23,8 @@ from knnsql.store.quoting import identifier
 from knnsql.store.sources import NUMBERS, column_types, is_base_table
 
 ROW_GROUP = 122_880
+# More values than this are read in pieces, or they would be in memory three times over.
+WHOLE_VALUES = 10_000_000
 # Past this many features, hashing takes long enough to be worth a thread of its own.
 WIDE = 64
 _HASH = identifier("knn hash")
@@ -63,10 +65,8 @@ class Loader:
 
     def fingerprint(self, rows: int, threads: int) -> str:
         """`rows` is a guess at the table's size."""
-        query, parts = (
-            checksums.summed(self.row_hash, numbered(self.source)),
-            min(threads, rows * self.width // 2_000_000),
-        )
+        query = checksums.summed(self.row_hash, numbered(self.source))
+        parts = min(threads, rows * self.width // 2_000_000)
         # DuckDB scans a row group on one thread, so a short, wide table is hashed in parts.
         if parts > 1 and rows < ROW_GROUP * threads and self.width > WIDE and self._rowids_count_up():
             cuts = [*(rows * part // parts for part in range(parts)), 1 << 62]
@@ -96,8 +96,7 @@ class Loader:
         size = check_size(self.con, self.definition.table, self.width) or 0
         ordered = self.con.execute("SELECT current_setting('preserve_insertion_order')").fetchall()[0][0]
         columns, rows = ", ".join(map(self._selected, self.found)), numbered(self.source)
-        in_pieces = size > 20 * ROW_GROUP  # or the rows would be in memory three times over
-        apart = bool(ordered and size) and self.width > WIDE and not in_pieces
+        apart = bool(ordered and size) and self.width > WIDE
         if apart:
             # A last row holds the checksum, which another thread works out meanwhile.
             checksum = f"SELECT ({checksums.summed(self.row_hash, rows)})::UBIGINT AS {_HASH}"
@@ -108,18 +107,22 @@ class Loader:
             query = f"SELECT {columns}, {self.row_hash} AS {_HASH} FROM {rows} {order}"
         relation = self.con.sql(query)
         parts: Iterable[pa.Table]
-        if in_pieces:
-            parts = (pa.Table.from_batches([batch]) for batch in relation.to_arrow_reader(ROW_GROUP))
+        if size * self.width > WHOLE_VALUES:
+            step = 2048 if self.width > WIDE * len(self.definition.features) else ROW_GROUP  # long lists then stay in the cache
+            parts = (pa.Table.from_batches([batch]) for batch in relation.to_arrow_reader(step))
         else:
             parts = [relation.to_arrow_table(ROW_GROUP)]
             size = len(parts[0]) - apart
         sums: list[int] = []
 
-        def summed(part: pa.Table) -> pa.Table:
-            sums.extend(int(view(chunk).sum()) for chunk in part.columns[-1].chunks)
-            return part[:-1] if apart else part
+        def examples(left: int) -> Iterator[pa.Table]:
+            for part in parts:
+                sums.extend(int(view(chunk).sum()) for chunk in part.columns[-1].chunks)
+                if left or not size:
+                    yield part[:left]
+                left -= min(left, len(part))
 
-        model = Model.load(self.definition, map(summed, parts), size, self.types, metric, workers)
+        model = Model.load(self.definition, examples(size), size, self.types, metric, workers)
         self.checksum = str(sum(sums) % (1 << 64))
         model.fingerprint = self._fingerprint(self.checksum)
         return model
