@@ -27,6 +27,16 @@ class Neighbours(NamedTuple):
 
 
 @helper
+def fetch_point(points: np.ndarray, row: int) -> None:
+    """Ask early for the start of a point. The processor follows a longer one by itself."""
+    first, j = points.shape[1] * row, min(points.shape[1], 64) - 1
+    prefetch(points, first)
+    while j > 0:
+        prefetch(points, first + j)
+        j -= 8
+
+
+@helper
 def sort_by_key(keys: np.ndarray, items: np.ndarray, start: int, stop: int) -> None:
     """Shell sort by key, then item. It needs no memory, and is linear on the nearly sorted lists that filters give."""
     gap, descents = 1, 0
@@ -70,16 +80,12 @@ def _settle(offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, count
 def _measure_and_settle(
     space: Space, queries: np.ndarray, offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, k: int
 ) -> int:
-    points, d, last = space.points, queries.shape[1], len(point) - 1
+    points, last = space.points, len(point) - 1
     for i in range(len(offsets) - 1):
         query = queries[i]
         for at in range(np.uintp(offsets[i]), np.uintp(offsets[i + 1])):
             ahead: Any = np.intp(at) + AHEAD
-            first, j = d * point[np.uintp(min(ahead, last))], min(d, 32) - 1
-            prefetch(points, first)
-            while j > 0:
-                prefetch(points, first + j)
-                j -= 8
+            fetch_point(points, point[np.uintp(min(ahead, last))])
             row = np.uintp(point[at])
             distances[at] = distance(space, query, points[row], shrink_of(space, row))
     return _settle(offsets, point, distances, space.counts, k)

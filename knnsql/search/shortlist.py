@@ -71,7 +71,7 @@ def kth_bound(values: np.ndarray, point: np.ndarray, start: int, held: int, coun
 @inlined
 def next_review(held: int) -> int:
     """The length at which to bound a list again. Growing by a quarter keeps the cost linear."""
-    return held + max(1, held >> 2)
+    return held + max(5, held >> 2)
 
 
 @inlined

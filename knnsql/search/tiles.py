@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knnsql.search.compiler import compiled, inlined
-from knnsql.search.neighbours import Neighbours
+from knnsql.search.neighbours import Neighbours, fetch_point
 from knnsql.search.products import GROUP, QUERY_RANGE, products
 from knnsql.search.shortlist import Room, kth_bound, next_review
 from knnsql.search.space import COSINE, Space, distance, shrink_of
@@ -30,6 +30,7 @@ from knnsql.search.vectors import (
     bit_count,
     choose,
     convert,
+    first_lane,
     first_lanes,
     highest,
     load,
@@ -225,14 +226,17 @@ def _scan(
                     any_survivor |= _survivors(dots[member], steps, errors, bases, lists.facts, first + member)
                 if not any_survivor:
                     continue
+                members = 0
                 for member in range(GROUP):
                     store(spill, member * LANES, dots[member])
-                for i in range(first, min(first + GROUP, done)):
+                    mask = _survivors(dots[member], steps, errors, bases, lists.facts, first + member)
+                    members |= (mask != 0) << member
+                members &= first_lanes(max(done - first, 0))
+                while members:
+                    i = first + first_lane(members)
+                    members &= members - 1
                     mine = load(spill, (i - first) * LANES)
-                    mask = _survivors(mine, steps, errors, bases, lists.facts, i)
-                    if not mask:
-                        continue
-                    _admit(tiles, tile, mine, mask, lists, i)
+                    _admit(tiles, tile, mine, _survivors(mine, steps, errors, bases, lists.facts, i), lists, i)
                     full = lists.progress[i, HELD] > room
                     if full:
                         _sharpen(space, queries[i], lists, i, np.inf)
@@ -247,12 +251,15 @@ def _scan(
 @compiled
 def _finish(space: Space, queries: np.ndarray, k: int, lists: Lists, offsets: np.ndarray, out: np.ndarray) -> None:
     """Measure the likeliest k, which halves the slack in the radius, and write out what is still within it."""
-    offsets[0] = 0
-    for i in range(len(offsets) - 1):
-        for measured in range(2):
-            if measured:
-                _sharpen(space, queries[i], lists, i, lists.facts[i, RADIUS])
-            _review(space, lists, i, k)
+    offsets[0], count = 0, len(offsets) - 1
+    for i in range(count):
+        _review(space, lists, i, k)
+    for i in range(count):
+        following = min(i + 1, count - 1)
+        for at in range(min(lists.progress[following, HELD], 16)):
+            fetch_point(space.points, lists.point[following, at])
+        _sharpen(space, queries[i], lists, i, lists.facts[i, RADIUS])
+        _review(space, lists, i, k)
         offsets[i + 1] = offsets[i] + lists.progress[i, HELD]
         for at in range(lists.progress[i, HELD]):
             out[offsets[i] + at] = lists.point[i, at]
