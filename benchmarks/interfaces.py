@@ -21,8 +21,8 @@ import knnsql
 
 FEATURES = "age, income, joined, region"
 FIT = "CALL knn_fit('m', 'examples', label := 'plan', replace := true)"
-ONE_ROW = "SELECT knn_classify(42, 35000, DATE '2020-05-17', 'north', 5)"
-INSERT = "INSERT INTO examples VALUES (30, 30000, DATE '2021-01-01', 'south', 'basic')"
+ONE_ROW = "SELECT knn_classify(q, 5) FROM (FROM queries LIMIT 1) q"
+INSERT = "INSERT INTO examples FROM examples LIMIT 1"
 
 
 class Job(NamedTuple):
@@ -34,6 +34,27 @@ class Job(NamedTuple):
     command: tuple = ()  # by default, knnsql query
     python: object = None  # connection -> anything; by default, the SQL on a data frame
     before: str = ""  # run, and not timed, before each run
+
+
+class Shape(NamedTuple):
+    """As many queries as examples. The larger shapes run only the jobs that they bear on."""
+
+    name: str
+    rows: int
+    columns: int = 4
+    labels: int = 3
+    models: int = 2
+    jobs: tuple = ()
+
+
+FEW = ("the row form", "`knn_proba`", "`knn_evaluate`", "one row", "`knn_fit`")
+SHAPES = [
+    Shape("1,000 rows", 1_000),
+    Shape("1,000,000 rows", 1_000_000),
+    Shape("10,000 rows, 200 columns", 10_000, columns=200, jobs=FEW),
+    Shape("100,000 rows and labels", 100_000, labels=100_000, jobs=FEW),
+    Shape("1,000 rows, 500 models", 1_000, models=500, jobs=("one row", "`knn_fit`", "`knn_use`")),
+]
 
 
 def scoring(parts):
@@ -48,7 +69,7 @@ JOBS = [
     Job("`knn_classify`", f"SELECT knn_classify({FEATURES}, 5) FROM queries", scoring),
     Job("the row form", "SELECT knn_classify(queries, 5) FROM queries", scoring),
     Job("`knn_regress`", "SELECT knn_regress(queries, 5, model := 'spend') FROM queries", scoring),
-    Job("`knn_proba`", f"SELECT knn_proba({FEATURES}, 5) FROM queries", scoring),
+    Job("`knn_proba`", "SELECT knn_proba(queries, 5) FROM queries", scoring),
     Job("`knn_explain`", f"SELECT knn_explain({FEATURES}, 5) FROM queries", scoring),
     Job("`knn_predict`", "FROM knn_predict('queries')", scoring),
     Job("`knn_neighbors`", "FROM knn_neighbors('queries')", scoring),
@@ -87,27 +108,33 @@ JOBS = [
 ]
 
 
-def customers(rng, rows):
+def customers(rng, shape):
     """Whole numbers, a skewed decimal, a date and a category: unlike anything in workloads.py."""
+    rows = shape.rows
     age, income = rng.integers(18, 90, rows), rng.lognormal(10.4, 0.6, rows).round(2)
     days = (20_000 - rng.exponential(1500, rows)).astype(np.int32)
     region = rng.choice(["north", "south", "east", "west", "islands"], rows, p=[0.4, 0.3, 0.15, 0.14, 0.01])
     spend = np.log(income) + age / 60 + (region == "north") / 2 + rng.normal(size=rows) / 2
     plan = np.array(["basic", "standard", "premium"])[np.digitize(spend, [11.2, 12.4])]
     columns = {"age": age, "income": income, "joined": pa.array(days).view(pa.date32()), "region": region}
+    if shape.labels > 3:
+        plan = np.char.add("plan ", rng.permutation(rows).astype(str))
+    columns |= {f"use {j}": rng.gamma(2, size=rows) for j in range(shape.columns - 4)}
     return pa.table({**columns, "plan": plan, "spend": spend})
 
 
-def prepare(rows):
-    """main.duckdb, with `rows` examples and as many queries, and the queries as files."""
+def prepare(shape):
+    """main.duckdb, and the queries as files."""
     rng = np.random.default_rng(7)
-    examples, queries = customers(rng, rows), customers(rng, rows).select(range(4))
+    examples, queries = customers(rng, shape), customers(rng, shape).select(range(shape.columns))
     pq.write_table(queries, "queries.parquet")
     with knnsql.connect("main.duckdb") as con:
         con.from_arrow(examples.drop_columns("spend")).create("examples")
         con.from_arrow(examples.drop_columns("plan")).create("spenders")
-        con.from_arrow(queries).project("age, income::DECIMAL(12, 2) AS income, joined, region").create("queries")
+        con.from_arrow(queries).project("* REPLACE (income::DECIMAL(12, 2) AS income)").create("queries")
         con.execute(f"{FIT}; CALL knn_fit('spend', 'spenders', label := 'spend'); COPY queries TO 'queries.csv'")
+        for number in range(2, shape.models):
+            knnsql.fit(con, f"m{number}", "examples", label="plan")
 
 
 def command(*arguments, **settings):
@@ -125,7 +152,7 @@ def in_process(jobs, runs):
     with knnsql.connect("served.duckdb") as con, con.cursor() as frames:
         knnsql.register(frames)
         frames.register("queries", con.table("queries").df())
-        parts = Parts(con, ONE_ROW, FEATURES)
+        parts = Parts(con, ONE_ROW)
         converting = best(lambda: frames.sql("FROM queries").to_arrow_table(), runs)
         for place, job in enumerate(jobs):
 
@@ -154,6 +181,8 @@ def through_commands(jobs, found, parts, runs):
         explained = parts.start + found[job.name][1] + (0 if job.command else parts.writing("out.parquet"))
         if job.name not in ("`knn_distance`", "`knn_use`", "`knn_drop`"):
             explained += parts.load + (0 if "one row" in job.name or job.sql == FIT else parts.first_search)
+        if job.name in ("`knn_tune`", "`knn_importance`") and parts.first_search < parts.numba:
+            explained += parts.numba
         found[job.name][0].append(cell(seconds, explained))
 
 
@@ -163,7 +192,8 @@ def through_service(jobs, found, rows, runs):
         def fetched(sql):
             return sql and cursor.execute(sql).fetch_arrow_table()
 
-        fetched("FROM knn_tune()" if rows < 10_000 else "")  # a server that has been up a while has loaded numba
+        for _ in range(20 if rows < 10_000 else 2):  # until it has loaded numba, as one that has been at work has
+            fetched("SELECT knn_classify(queries, 5) FROM queries")
         for place, job in enumerate(jobs):
             seconds = best(lambda job=job: fetched(job.sql), runs + 1, lambda job=job: fetched(job.before))
             carrying = best(lambda place=place: fetched(f"FROM result_{place}"), runs)
@@ -182,7 +212,7 @@ def without_sql(found, parts, runs):
     with knnsql.connect("main.duckdb", read_only=True) as con:
         seconds = best(lambda: knnsql.score(con, "queries.parquet", "out.parquet"), runs + 1)
     writing = parts.writing("out.parquet")
-    python = cell(seconds, predicting + writing)
+    python = cell(seconds, parts.opening + predicting + writing)
     row("`score`", ("score", "queries.parquet", "-o", "out.parquet"), cold + predicting + writing, python)
     row("`load`", ("load", "queries.csv", "--table", "loaded", "--append"), parts.start + parts.reading("queries.csv"))
     row("`models`", ("models",), parts.start)
@@ -191,7 +221,11 @@ def without_sql(found, parts, runs):
     row("`explain`", explaining, parts.start + 5 * parts.load)
     tuning = found["`knn_tune`"][1] * (50 / 15) ** 2
     charts = best(lambda: process("-c", "import jinja2, matplotlib.figure"), runs)
-    row("`report`", ("report", "-o", "out.html"), cold + charts + 2 * judged + tuning + found["`knn_importance`"][1])
+    row(
+        "`report`",
+        ("report", "-o", "out.html"),
+        max(cold, parts.start + parts.numba) + charts + 2 * judged + tuning + found["`knn_importance`"][1],
+    )
 
     def first_answer():
         began = time.perf_counter()
@@ -205,23 +239,22 @@ def without_sql(found, parts, runs):
 
 def main(argv):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[1_000, 1_000_000])
-    parser.add_argument("--only", metavar="TEXT", help="run only the functions with this in their name")
-    options = parser.parse_args(argv)
-    jobs = [job for job in JOBS if (options.only or "") in job.name]
+    parser.add_argument("--only", type=int, nargs="+", metavar="SHAPE", help="run only these shapes, counted from 1")
+    chosen = parser.parse_args(argv).only
     compileall.compile_dir(knnsql.__path__[0], quiet=1)  # as pip does
-    for rows in options.rows:
-        runs = 5 if rows < 100_000 else 2
-        print(f"\n| {rows:,} examples and queries | SQL | Python | command line | service |\n|---|--:|--:|--:|--:|")
+    for shape in [SHAPES[number - 1] for number in chosen] if chosen else SHAPES:
+        jobs = [job for job in JOBS if not shape.jobs or job.name in shape.jobs]
+        runs = 5 if shape.rows < 10_000 else 2
+        print(f"\n| {shape.name} | SQL | Python | command line | service |\n|---|--:|--:|--:|--:|")
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            prepare(rows)
+            prepare(shape)
             shutil.copy("main.duckdb", "served.duckdb")
             found, parts = in_process(jobs, runs)
             through_commands(jobs, found, parts, runs)
-            through_service(jobs, found, rows, runs)
+            through_service(jobs, found, shape.rows, runs)
             for name, (cells, _) in found.items():
                 print(f"| {name} | {' | '.join(cells)} |", flush=True)
-            if not options.only:
+            if not shape.jobs:
                 without_sql(found, parts, runs)
             print(f"\n{parts}")
 

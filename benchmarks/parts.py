@@ -42,7 +42,7 @@ def process(*arguments, **settings):
 class Parts:
     """Of the default model on a connection, whose tables are `examples` and `queries`. All are seconds."""
 
-    def __init__(self, con, one_row, features):
+    def __init__(self, con, one_row):
         self.con, model, workers = con, api.snapshot(con), api.session_of(con).workers()
         self.predictor, self.workers = model.predictor, workers
         self.queries, _ = self.predictor.queries(model.matrix(con.table("queries").to_arrow_table()))
@@ -61,11 +61,13 @@ class Parts:
         con.execute("CREATE TABLE committed (n INTEGER)")
         self.statement = best(lambda: con.sql(one_row).fetchall(), 5)
         self.call = best(lambda: con.sql("SELECT knn_distance([0], [1])").fetchall(), 5)
-        self.udf = best(lambda: con.sql(f"SELECT nothing({features}) FROM queries").to_arrow_table(), 3)
+        self.udf = best(lambda: con.sql("SELECT nothing(age, queries) FROM queries").to_arrow_table(), 3)
         self.commit = best(lambda: con.execute("INSERT INTO committed SELECT nothing(1)"), 5)
         self.load, self.build = best(load, 3), best(build, 3)
         self.start = best(lambda: process("-c", LIBRARIES), 5)
-        self.first_search = self.build + (float(process("-c", NUMBA)) if len(self.queries) > 10_000 else 0)
+        self.opening = best(lambda: duckdb.connect().close(), 5)
+        self.numba = min(float(process("-c", NUMBA)) for _ in range(2))
+        self.first_search = self.build + self.numba * (len(self.queries) > 1_000)
 
     @functools.cache  # noqa: B019 (there is one for each size)
     def search(self, k):
@@ -97,6 +99,6 @@ class Parts:
             return best(lambda: con.execute(f"CREATE OR REPLACE TABLE t AS FROM read_csv('{path}', sample_size=-1)"), 2)
 
     def __str__(self):
-        names = ["call", "statement", "udf", "commit", "load", "build", "first_search", "start"]
+        names = ["call", "statement", "udf", "commit", "load", "build", "opening", "numba", "start"]
         parts = {name: getattr(self, name) for name in names} | {"search": self.search(5), "vote": self.vote(6)}
         return "Parts, in ms: " + ", ".join(f"{name} {seconds * 1000:.1f}" for name, seconds in parts.items())

@@ -1,4 +1,4 @@
-"""Where fixed costs rule: whole small processes, registration, one-row queries, and many columns, labels or models."""
+"""Where fixed costs rule: registration, and whole small processes beside scikit-learn."""
 
 import argparse
 import compileall
@@ -9,9 +9,9 @@ import sys
 import tempfile
 import time
 
+import duckdb
 import pyarrow.csv
 import workloads
-from speed import loaded
 
 import knnsql
 
@@ -41,10 +41,9 @@ con.execute("SELECT max(knn_classify(v, 5)) FROM (FROM ex LIMIT 20000)").fetchal
 """
 
 
-def median_seconds(function, runs, before=lambda: None):
+def median_seconds(function, runs):
     times = []
     for _ in range(runs):
-        before()
         began = time.perf_counter()
         function()
         times.append(time.perf_counter() - began)
@@ -79,42 +78,11 @@ def processes(data, runs):
                 show(f"a process that searches 100k × {d}, compile cache {state}", seconds)
 
 
-def statements(shrink):
-    one_row = "SELECT knn_classify(0.5, 0.1, -1, 2, 5)"
+def registration():
     show("`knnsql.connect()`", median_seconds(lambda: knnsql.connect().close(), 9))
-    for size in (10_000, 1_000_000):
-        with loaded(workloads.Workload("", size, 4, 10, workloads.clustered).data(shrink)) as con:
-
-            def run(sql, con=con):
-                return lambda: con.execute(sql).fetchall()
-
-            show(
-                f"fit, {size:,} × 4",
-                median_seconds(run("CALL knn_fit('m', 'examples', label := 'label', replace := true)"), 5),
-            )
-            show(f"one row, {size:,} × 4", median_seconds(run(one_row), 101))
-            show(
-                "the same just after an INSERT",
-                median_seconds(run(one_row), 9, run("INSERT INTO examples VALUES (0, 0, 0, 0, 1)")),
-            )
-            if size == 10_000:
-                for i in range(500 // shrink):
-                    run(f"CALL knn_fit('m{i}', 'examples', label := 'label')")()
-                show("the same, unchanged, among 500 models", median_seconds(run(one_row), 51))
-    with loaded(workloads.Workload("", 10_000, 200, 1_000, workloads.clustered).data(shrink)) as con:
-        fit = "CALL knn_fit('m', 'examples', label := 'label', replace := true)"
-        show("fit, 10,000 × 200 columns", median_seconds(lambda: con.execute(fit).fetchall(), 5))
-        for rows in (1, 1000):
-            select = f"SELECT knn_classify(q) FROM (FROM queries LIMIT {rows}) q"
-            show(f"{rows:,} of those rows", median_seconds(lambda select=select: con.execute(select).fetchall(), 9))
-        con.execute(f"CREATE TABLE many AS SELECT random() AS x, 'L' || range AS y FROM range({100_000 // shrink})")
-        select = (
-            "CALL knn_fit('l', 'many', label := 'y', replace := true); SELECT knn_proba(x, 5, model := 'l') FROM many"
-        )
-        show(
-            "fit and `knn_proba` on 100,000 rows and labels",
-            median_seconds(lambda: con.sql(select).to_arrow_table(), 5),
-        )
+    show("`duckdb.connect()` alone", median_seconds(lambda: duckdb.connect().close(), 9))
+    with knnsql.connect() as con:
+        show("`knnsql.register` on a further cursor", median_seconds(lambda: knnsql.register(con.cursor()), 9))
 
 
 def main(argv):
@@ -122,7 +90,7 @@ def main(argv):
     parser.add_argument("--shrink", type=int, default=1, metavar="FACTOR")
     shrink = parser.parse_args(argv).shrink
     print("| job | median time |\n|---|--:|")
-    statements(shrink)
+    registration()
     processes(workloads.Workload("", 10_000, 4, 1_000, workloads.clustered).data(shrink), 7)
 
 

@@ -108,7 +108,9 @@ class Loader:
         relation = self.con.sql(query)
         parts: Iterable[pa.Table]
         if size * self.width > WHOLE_VALUES:
-            step = 2048 if self.width > WIDE * len(self.definition.features) else ROW_GROUP  # long lists then stay in the cache
+            step = (
+                2048 if self.width > WIDE * len(self.definition.features) else ROW_GROUP
+            )  # long lists then stay in the cache
             parts = (pa.Table.from_batches([batch]) for batch in relation.to_arrow_reader(step))
         else:
             parts = [relation.to_arrow_table(ROW_GROUP)]
