@@ -152,7 +152,7 @@ def in_process(jobs, runs):
     with knnsql.connect("served.duckdb") as con, con.cursor() as frames:
         knnsql.register(frames)
         frames.register("queries", con.table("queries").df())
-        parts = Parts(con, ONE_ROW)
+        parts = Parts(con)
         converting = best(lambda: frames.sql("FROM queries").to_arrow_table(), runs)
         for place, job in enumerate(jobs):
 

@@ -42,7 +42,7 @@ def process(*arguments, **settings):
 class Parts:
     """Of the default model on a connection, whose tables are `examples` and `queries`. All are seconds."""
 
-    def __init__(self, con, one_row):
+    def __init__(self, con):
         self.con, model, workers = con, api.snapshot(con), api.session_of(con).workers()
         self.predictor, self.workers = model.predictor, workers
         self.queries, _ = self.predictor.queries(model.matrix(con.table("queries").to_arrow_table()))
@@ -59,8 +59,11 @@ class Parts:
 
         con.create_function("nothing", lambda *columns: columns[0], None, "BIGINT", type="arrow")
         con.execute("CREATE TABLE committed (n INTEGER)")
-        self.statement = best(lambda: con.sql(one_row).fetchall(), 5)
+        # Any statement reads the definition, hashes the examples, and binds a UDF to the queries' columns.
+        reads = ["FROM knn_models", "SELECT sum(hash(*COLUMNS(*))) FROM examples", "FROM examples LIMIT 0"]
+        reads += ["SELECT nothing(age, q) FROM (FROM queries LIMIT 1) q"]
         self.call = best(lambda: con.sql("SELECT knn_distance([0], [1])").fetchall(), 5)
+        self.statement = self.call + best(lambda: [con.execute(sql).fetchall() for sql in reads], 5)
         self.udf = best(lambda: con.sql("SELECT nothing(age, queries) FROM queries").to_arrow_table(), 3)
         self.commit = best(lambda: con.execute("INSERT INTO committed SELECT nothing(1)"), 5)
         self.load, self.build = best(load, 3), best(build, 3)

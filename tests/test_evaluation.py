@@ -12,7 +12,7 @@ from sklearn import metrics
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from small import fitted, refused
+from small import fitted, one, refused
 
 import knnsql
 from knnsql.evaluation import figures, leaving, scores, splits
@@ -394,3 +394,15 @@ def test_a_view_is_judged_in_the_callers_time_zone(con):
     con.execute("CALL knn_fit('m', 'ex', label := 'y', k := 1)").fetchall()
     con.execute("SET TimeZone = 'Asia/Tokyo'")
     assert con.execute("FROM knn_confusion()").fetchall() == [("9", "9", 4)]
+
+
+def test_auc_of_many_classes_with_weights_agrees_with_scikit_learn(con):
+    rng = np.random.default_rng(3)
+    y = rng.permutation(np.arange(900) % 60)
+    x = y + rng.normal(size=900) * 2
+    con.from_arrow(pa.table({"x": x[:600], "y": y[:600]})).create("ex")
+    con.from_arrow(pa.table({"x": x[600:], "y": y[600:]})).create("held")
+    knnsql.fit(con, "m", "ex", label="y", task="classify", k=7, weights="distance")
+    shares = KNeighborsClassifier(7, weights="distance").fit(x[:600, None], y[:600]).predict_proba(x[600:, None])
+    expected = np.mean([metrics.roc_auc_score(y[600:] == code, shares[:, code].round(12)) for code in set(y[600:])])
+    assert one(con, "value FROM knn_evaluate(test := 'held') WHERE metric = 'auc'") == pytest.approx(expected)

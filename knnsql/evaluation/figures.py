@@ -10,10 +10,8 @@ from knnsql.evaluation.scores import Verdicts, auc, levels_of, score
 from knnsql.evaluation.trials import Trial
 
 
-class Figure(NamedTuple):
-    metric: str
-    label: str | None
-    value: float | None
+# A metric, its label if it has one, and its value. It is a plain tuple, as there are three for every label.
+Figure = tuple[str, str | None, float | None]
 
 
 class Cell(NamedTuple):
@@ -53,7 +51,7 @@ def evaluate(trial: Trial, found: Verdicts, k: int) -> list[Figure]:
     else:
         scores = _of_values(found) | {"baseline_mse": baseline["mse"]}
     overall = {"rows": rows, "unscored": trial.unscored(rows), **scores}
-    figures = [Figure(metric, None, value) for metric, value in overall.items()]
+    figures: list[Figure] = [(metric, None, value) for metric, value in overall.items()]
     return figures + (_by_class(trial.classes, found) if trial.has_classes else [])
 
 
@@ -94,12 +92,10 @@ def _of_values(found: Verdicts) -> dict[str, float | None]:
 def _by_class(classes: list[str], found: Verdicts) -> list[Figure]:
     actual, predicted = (np.bincount(codes, found.weight, len(classes)) for codes in (found.actual, found.predicted))
     right = np.bincount(found.actual, found.weight * (found.actual == found.predicted), len(classes))
-    wholes = {"precision": predicted, "recall": actual, "f1": (actual + predicted) / 2}
-    return [
-        Figure(metric, classes[code], float(right[code] and right[code] / whole[code]))
-        for code in np.flatnonzero(actual + predicted)
-        for metric, whole in wholes.items()
-    ]
+    wholes, seen = np.array([predicted, actual, (actual + predicted) / 2]), np.flatnonzero(actual + predicted)
+    values = (right / np.where(right > 0, wholes, 1)).T[seen].ravel().tolist()
+    labels = np.array(classes, object)[seen].repeat(3).tolist()
+    return list(zip(["precision", "recall", "f1"] * len(seen), labels, values, strict=True))
 
 
 def confusion(trial: Trial, found: Verdicts) -> list[Cell]:

@@ -138,25 +138,29 @@ def auc(trial: Trial, found: Verdicts, k: int, weights: str | None = None) -> fl
     present = np.flatnonzero(sizes)
     if len(present) < 2:
         return np.nan
+    pairs = sizes * (sizes.sum() - sizes)
     if not found.is_whole:
-        pairs = sizes * (sizes.sum() - sizes)
         return 1 - float((_outranked(trial, found, k, weights)[present] / pairs[present]).mean())
     present = present[1:] if classes == 2 else present
-    order = np.flatnonzero(found.code == 1) if classes == 2 else np.argsort(found.code, kind="stable")
-    row = np.repeat(np.arange(len(found.actual)), found.sizes)[order]
-    starts = np.searchsorted(found.code[order], np.arange(classes + 1))
-    areas = []
-    for code in present:
-        own = slice(starts[code], starts[code + 1])
-        weight, right = found.weight[row[own]], found.actual[row[own]] == code
-        levels, level = levels_of(found.probability[order[own]])
-        hits, others = (
-            np.bincount(level + 1, weight * side, len(levels) + 1).astype(float) for side in (right, ~right)
-        )
-        rest = sizes.sum() - sizes[code]
-        hits[0], others[0] = sizes[code] - hits.sum(), rest - others.sum()  # the rows with no vote for the class
-        areas.append((hits * (np.cumsum(others) - others / 2)).sum() / (sizes[code] * rest))
-    return float(np.mean(areas))
+    return float((_outranking(found, sizes)[present] / pairs[present]).mean())
+
+
+def _outranking(found: Verdicts, sizes: np.ndarray) -> np.ndarray:
+    """For each class, the weight of the pairs in which a row of its own outranks another's. A tie is half.
+
+    Of two classes, only the second is worked out.
+    """
+    held = np.flatnonzero(found.code == 1) if len(sizes) == 2 else slice(None)
+    row, code = np.repeat(np.arange(len(found.actual)), found.sizes)[held], found.code[held]
+    levels, level = levels_of(found.probability[held])
+    # A cell is one class at one probability, and they come in that order.
+    cells, cell = np.unique(code.astype(np.int64) * len(levels) + level, return_inverse=True)
+    owner, right = cells // max(len(levels), 1), found.actual[row] == code
+    hits, others = (np.bincount(cell, found.weight[row] * side, len(cells)) for side in (right, ~right))
+    voted_hits, voted_others = (np.bincount(owner, side, len(sizes)) for side in (hits, others))
+    unvoted_others = sizes.sum() - sizes - voted_others
+    below = np.cumsum(others) - others / 2 + (unvoted_others + voted_others - np.cumsum(voted_others))[owner]
+    return np.bincount(owner, hits * below, len(sizes)) + (sizes - voted_hits) * unvoted_others / 2
 
 
 def _outranked(trial: Trial, found: Verdicts, k: int, weights: str | None) -> np.ndarray:

@@ -54,7 +54,7 @@ def beside_baseline(trial: Trial, found: Verdicts, scores: Mapping[str, float | 
 
 
 def overall(figures: Sequence[Figure]) -> dict[str, float | None]:
-    return {figure.metric: figure.value for figure in figures if figure.label is None}
+    return {metric: value for metric, label, value in figures if label is None}
 
 
 def by_label(figures: Sequence[Figure]) -> dict[str, dict[str, float | None]]:

@@ -72,8 +72,13 @@ def _map_field(session: int, transaction: int, database: str, model: str | None)
 @on_constants("given_type")
 def _given_type(session: int, transaction: int, database: str, model: str | None, kind: str, added: list[str]) -> str:
     pin = pinned(session, transaction, database, model)
+    key, seen = (tuple(pin.definition.feature_names), kind, *added), pin.session.given_types
     with pin.session.lock:
-        return json.dumps(arguments.given_type(pin.definition, pin.session.side.sqltype(kind), added))
+        if key not in seen:
+            if len(seen) >= 64:
+                seen.clear()
+            seen[key] = json.dumps(arguments.given_type(pin.definition, pin.session.side.sqltype(kind), added))
+        return seen[key]
 
 
 def add_scalar(name: str, returns: str, answer: results.Answer) -> None:

@@ -165,6 +165,7 @@ class Session:
         self._pins: dict[tuple[str, str | None], Pin] = {}
         self._unpinned: list[Pin] = []  # held only so that a statement under way can still find them
         self._catalogs: dict[str, Catalog] = {}
+        self.given_types: dict[tuple[object, ...], str] = {}  # of recent calls: a wide row's type is slow to parse
         self.settings: dict[str, object] = {}
 
     def adopt(self, values: Sequence[object]) -> None:
