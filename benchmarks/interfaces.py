@@ -76,7 +76,7 @@ JOBS = [
     Job(
         "`knn_distance`",
         "SELECT knn_distance([age::DOUBLE, income::DOUBLE], [42, 35000]) FROM queries",
-        lambda parts: parts.call + 2 * parts.udf,
+        lambda parts: parts.call + 2 * parts.udf,  # it hands over two lists
     ),
     Job("`knn_evaluate`", "FROM knn_evaluate()", judging, ("evaluate",)),
     Job("`knn_confusion`", "FROM knn_confusion()", judging),
@@ -84,9 +84,11 @@ JOBS = [
     Job(
         "`knn_tune`",
         "FROM knn_tune(max_k := 15)",
+        # One search, then 15 values of k under three weightings, with 8 voters on average.
         lambda parts: parts.statement + parts.search(16) + 45 * parts.vote(8),
         ("tune", "--max-k", "15"),
     ),
+    # Once with all four features, and once on a new index without each.
     Job("`knn_importance`", "FROM knn_importance()", lambda parts: 5 * judging(parts) + 4 * parts.build),
     Job("one row", ONE_ROW, lambda parts: parts.statement),
     Job("one row after an INSERT", ONE_ROW, lambda parts: parts.statement + parts.load, before=INSERT),
@@ -165,7 +167,12 @@ def in_process(jobs, runs):
             cells = [cell(seconds, job.work(parts) + parts.passing(result))]
             con.from_arrow(result).create(f"result_{place}")
             python = job.python or (lambda con, job=job: con.sql(job.sql).to_arrow_table())
-            cells.append(cell(best(lambda python=python: python(frames), runs, before), seconds + converting))
+            cells.append(
+                cell(
+                    best(lambda python=python: python(frames), runs, before),
+                    seconds + converting * ("queries" in job.sql),
+                )
+            )
             found[job.name] = cells, seconds
         return found, parts
 
@@ -218,7 +225,9 @@ def without_sql(found, parts, runs):
     row("`models`", ("models",), parts.start)
     row("`shell`, one row", ("shell",), parts.start + parts.load + parts.statement, input=ONE_ROW)
     explaining = ("explain", "age=42", "income=35000", "joined=2020-05-17", "region=north")
+    # The model, and again without each of four features.
     row("`explain`", explaining, parts.start + 5 * parts.load)
+    # The report tunes up to k = 50, and the votes grow with the square of that. It judges at k and at 1.
     tuning = found["`knn_tune`"][1] * (50 / 15) ** 2
     charts = best(lambda: process("-c", "import jinja2, matplotlib.figure"), runs)
     row(

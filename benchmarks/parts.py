@@ -1,4 +1,8 @@
-"""The parts that a job cannot do without, each timed alone: DuckDB's share, the bare search and the bare vote."""
+"""The parts that a job cannot do without, each timed alone.
+
+Some are DuckDB's. Loading, building, searching and voting are knnsql's own, with nothing around them: they show what
+an interface adds, and speed.py shows how good they are.
+"""
 
 import functools
 import subprocess
@@ -62,7 +66,7 @@ class Parts:
         # Any statement reads the definition, hashes the examples, and binds a UDF to the queries' columns.
         reads = ["FROM knn_models", "SELECT sum(hash(*COLUMNS(*))) FROM examples", "FROM examples LIMIT 0"]
         reads += ["SELECT nothing(age, q) FROM (FROM queries LIMIT 1) q"]
-        self.call = best(lambda: con.sql("SELECT knn_distance([0], [1])").fetchall(), 5)
+        self.call = best(lambda: con.sql("SELECT nothing(1)").fetchall(), 5)
         self.statement = self.call + best(lambda: [con.execute(sql).fetchall() for sql in reads], 5)
         self.udf = best(lambda: con.sql("SELECT nothing(age, queries) FROM queries").to_arrow_table(), 3)
         self.commit = best(lambda: con.execute("INSERT INTO committed SELECT nothing(1)"), 5)

@@ -355,3 +355,26 @@ def test_a_pandas_column_that_duckdb_cannot_read_is_named(con, kind):
     }
     with pytest.raises(knnsql.Error, match=r"column 'band'.*astype\(str\)"):
         knnsql.fit(con, "m", pd.DataFrame({"x": [1, 2, 3], "band": odd[kind]}), label="band")
+
+
+@pytest.mark.parametrize("length", [3, 100])
+def test_examples_read_in_pieces_are_all_used_and_a_bad_one_spoils_nothing(con, monkeypatch, length):
+    monkeypatch.setattr("knnsql.store.loading.WHOLE_VALUES", 0)
+    rows = 4096 if length > 3 else 300_000
+    con.execute(f"CREATE TABLE ex AS SELECT range(range, range + {length}) AS v, range AS y FROM range({rows})")
+    assert refit(con, "task := 'classify'")["examples_used"] == rows
+    last = f"knn_classify(range({rows}, {rows + length}), 1)"
+    assert one(con, last) == rows - 1
+    con.execute("UPDATE ex SET v = [1] WHERE y = 5; CREATE TABLE bad AS FROM ex ORDER BY y")
+    refused(con, "CALL knn_fit('b', 'bad', label := 'y')", "Among the examples in 'bad'", "length 1")
+    refused(con, f"SELECT {last}", "Among the examples in 'ex'", "length 1")
+    con.execute("DELETE FROM ex WHERE y = 5")
+    assert one(con, last) == rows - 1
+
+
+def test_columns_that_are_left_out_do_not_count_towards_the_limit(con):
+    con.execute(
+        "CREATE TABLE ex AS SELECT 'title ' || i AS title, range(i, i + 4096) AS v, i % 2 AS y FROM range(30) t(i)"
+    )
+    assert refit(con)["features"] == ["v"]
+    assert knnsql.fit(con, "copy", con.table("ex").to_arrow_table(), label="y")["features"] == ["v"]

@@ -9,7 +9,6 @@ from knnsql.errors import Error
 from knnsql.evaluation.scores import Verdicts, auc, levels_of, score
 from knnsql.evaluation.trials import Trial
 
-
 # A metric, its label if it has one, and its value. It is a plain tuple, as there are three for every label.
 Figure = tuple[str, str | None, float | None]
 

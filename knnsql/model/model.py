@@ -18,7 +18,7 @@ from knnsql.model.names import find
 from knnsql.model.options import MAX_K, Options, whole_k
 from knnsql.model.predictor import Predictor
 from knnsql.search.space import Metric
-from knnsql.search.workers import Workers
+from knnsql.search.workers import Interrupted, Workers
 
 
 def match_features(definition: Definition, names: Iterable[str], where: str = "the row") -> list[str]:
@@ -39,8 +39,10 @@ def _among_examples(definition: Definition) -> Iterator[None]:
     """Examples are read on behalf of a query, so a message must say that the bad value is not the query's."""
     try:
         yield
+    except Interrupted:
+        raise
     except Error as error:
-        raise type(error)(f"Among the examples in {definition.table.name!r}: {error}") from None
+        raise Error(f"Among the examples in {definition.table.name!r}: {error}") from None
 
 
 @dataclass(eq=False)

@@ -63,9 +63,11 @@ def check_room(con: DuckDBPyConnection, source: Table | str, kinds: dict[str, Du
     names = [name for name in named or kinds if name not in others and not _NAMED_ID.search(folded(name))]
     check_width(len(names))
     lists = [name for name in names if kinds[name].id in ("list", "array")]
-    width = len(names) + sum((_list_length(con, from_clause(source), name) or 1) - 1 for name in lists)
-    check_width(width)
-    check_size(con, source, max(width, 1))
+    spread = sum(_list_length(con, from_clause(source), name) or 0 for name in lists)
+    check_width(spread)
+    # Any other column may yet be left out as an identifier or as empty, but a copy holds it all the same.
+    plain = 0 if isinstance(source, Table) else len(names) - len(lists)
+    check_size(con, source, max(spread + plain, 1))
 
 
 def _feature(con: DuckDBPyConnection, source: str, name: str, kind: DuckDBPyType, options: Options) -> Feature:

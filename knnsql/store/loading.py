@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 
 import duckdb
 import pyarrow as pa
@@ -105,26 +106,26 @@ class Loader:
             # One scan gives the rows and their hashes, so they agree even if a file changes meanwhile.
             order = "" if ordered else f"ORDER BY {NUMBER} ASC"
             query = f"SELECT {columns}, {self.row_hash} AS {_HASH} FROM {rows} {order}"
-        relation = self.con.sql(query)
-        parts: Iterable[pa.Table]
-        if size * self.width > WHOLE_VALUES:
-            step = (
-                2048 if self.width > WIDE * len(self.definition.features) else ROW_GROUP
-            )  # long lists then stay in the cache
-            parts = (pa.Table.from_batches([batch]) for batch in relation.to_arrow_reader(step))
-        else:
-            parts = [relation.to_arrow_table(ROW_GROUP)]
-            size = len(parts[0]) - apart
-        sums: list[int] = []
+        relation, sums = self.con.sql(query), list[int]()
 
-        def examples(left: int) -> Iterator[pa.Table]:
+        def examples(parts: Iterable[pa.Table], left: int) -> Iterator[pa.Table]:
             for part in parts:
                 sums.extend(int(view(chunk).sum()) for chunk in part.columns[-1].chunks)
                 if left or not size:
                     yield part[:left]
                 left -= min(left, len(part))
 
-        model = Model.load(self.definition, examples(size), size, self.types, metric, workers)
+        # An open reader would keep the transaction from being rolled back.
+        with ExitStack() as readers:
+            parts: Iterable[pa.Table]
+            if size * self.width > WHOLE_VALUES:
+                # Small pieces of long lists stay in the cache.
+                step = 2048 if self.width > WIDE * len(self.definition.features) else ROW_GROUP
+                parts = (pa.Table.from_batches([b]) for b in readers.enter_context(relation.to_arrow_reader(step)))
+            else:
+                parts = [relation.to_arrow_table(ROW_GROUP)]
+                size = len(parts[0]) - apart
+            model = Model.load(self.definition, examples(parts, size), size, self.types, metric, workers)
         self.checksum = str(sum(sums) % (1 << 64))
         model.fingerprint = self._fingerprint(self.checksum)
         return model
