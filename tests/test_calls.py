@@ -210,9 +210,20 @@ def test_a_boolean_matches_its_other_spellings(con, stored, given):
     assert con.execute("SELECT prediction, nearest_distance FROM knn_predict('q')").fetchall() == [("a", 0), ("b", 0)]
 
 
-def test_a_boolean_matches_no_category_when_two_spell_it(con):
-    fitted(con, "c, y", "('y', 'a'), ('t', 'b')")
-    assert one(con, "knn_proba(true, 1)") == {"a": 0.5, "b": 0.5}
+@pytest.mark.parametrize("pair", ["nf", "MF", "NS"])
+def test_a_boolean_matches_only_a_column_of_truths(con, pair):
+    fitted(con, "c, y", "('{}', 'a'), ('{}', 'b')".format(*pair))
+    assert one(con, "knn_proba(false, 1)") == {"a": 0.5, "b": 0.5}
+
+
+def test_text_matches_a_category_that_is_a_number_by_value(con):
+    fitted(con, "c, y", "(1e5, 'a'), (2e3, 'b'), (1.5, 'c'), (NULL, 'd')", "categorical := ['c']")
+    texts = "unnest(['1E5', '2E3', '1.50']) t(code)"
+    assert column(con, f"knn_classify(code, 1) FROM {texts}") == ["a", "b", "c"]
+    for odd in ("x", "nan", "snan", "1e999999"):
+        assert one(con, f"knn_proba('{odd}', 1)['d']") == 0.25
+    fitted(con, "c, y", "('42', 'a'), ('7', 'b')", "categorical := ['c']")
+    assert one(con, "knn_proba('0042', 1)") == {"a": 0.5, "b": 0.5}
 
 
 @pytest.mark.parametrize(

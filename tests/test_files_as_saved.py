@@ -197,6 +197,11 @@ def test_a_footnote_in_a_column_of_text_is_asked_about(end, row):
         assert relation(path, notes="keep").fetchall()[-1] == (end[-1][0], None, None)
 
 
+def test_a_last_name_of_three_words_is_a_row():
+    save("f.csv", "land,x\nFrance,1\nSpain,2\nUnited Arab Emirates,\n")
+    assert relation("f.csv", {"land": "text"}).fetchall()[-1] == ("United Arab Emirates", None)
+
+
 def test_a_last_row_with_only_a_name_is_a_row():
     assert rows("name,x,y\nAda,1,2\nBo,2,5\nCy Young,,\n")[-1] == ("Cy Young", None, None)
     assert rows("name,x,y\nAda,1,2\n\nBo,2,5\n\nCy,,\n")[-1] == ("Cy", None, None)

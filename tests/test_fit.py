@@ -347,14 +347,18 @@ def test_a_read_only_file_that_is_attached_anew_is_read_anew(con, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["cut", "interval", "period"])
-def test_a_pandas_column_that_duckdb_cannot_read_is_named(con, kind):
+def test_a_pandas_column_that_duckdb_cannot_read_is_named(con, kind, tmp_path):
     odd = {
         "cut": pd.cut([1, 2, 3], 2),
         "interval": pd.interval_range(0, 3),
         "period": pd.period_range("2020", periods=3),
     }
+    frame = pd.DataFrame({"x": [1, 2, 3], "band": odd[kind]})
     with pytest.raises(knnsql.Error, match=r"column 'band'.*astype\(str\)"):
-        knnsql.fit(con, "m", pd.DataFrame({"x": [1, 2, 3], "band": odd[kind]}), label="band")
+        knnsql.fit(con, "m", frame, label="band")
+    fitted(con, "x, y", "(1, 'a')")
+    with pytest.raises(knnsql.Error, match="column 'band'"):
+        knnsql.score(con, frame, tmp_path / "out.parquet")
 
 
 @pytest.mark.parametrize("length", [3, 100])

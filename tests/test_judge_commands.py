@@ -176,7 +176,9 @@ def test_explain_follows_the_threshold(db):
     # Borrowers 5, 2, 6 and 3 vote. By income alone they are 5, 4, 2 and 6, and by age alone 3, 2, 1 and 6.
     row = ["explain", "age=44", "income=60", "--db", db, "--k", 4, "--positive", "yes", "--threshold"]
     shown = lines(run(*row, 0.25))
-    assert shown[0].startswith("overdue: Yes. Yes has 25.0%") and shown[0].endswith("reaches the threshold of 25%.")
+    assert shown[0].startswith("overdue: Yes. The class Yes has 25.0%") and shown[0].endswith(
+        "reaches the threshold of 25%."
+    )
     assert shown[-2:] == ["age No 0.0% changes", "income Yes 50.0%"]
     shown = lines(run(*row, 0.26))
     assert shown[0].startswith("overdue: No.") and shown[-2:] == ["age No 0.0%", "income Yes 50.0% changes"]
@@ -189,6 +191,7 @@ def test_replacing_a_model_says_which_options_changed(db):
     refit = ["fit", "borrowers", "--label", "overdue", "--name", "risk", "--replace", "--db", db]
     assert "changed k from 3 to 5; scale from none to auto." in run(*refit).stderr
     assert "changed" not in run(*refit).stderr
+    assert "features, dropping 'age'; exclude, adding 'age'." in run(*refit, "--exclude", "age").stderr
 
 
 def test_tune_hints_at_copies_unless_they_are_grouped(tmp_path):

@@ -187,3 +187,13 @@ def test_a_server_refuses_metrics_that_a_client_could_replace(con):
     done = run("serve", "--db", "a.duckdb", "--port", "0", "--write", "--allow-dir", "open", "--metrics", metrics)
     assert done.returncode == 1
     assert "inside --allow-dir" in done.stderr
+
+
+def test_an_append_does_not_respell_an_id(con, tmp_path):
+    con.execute("CREATE TABLE t AS SELECT 1.1::DOUBLE AS id, 1.5::DOUBLE AS x")
+    path = tmp_path / "more.csv"
+    path.write_text("id,x\n1.10,2.50\n")
+    with pytest.raises(knnsql.Error, match=r"'1\.10'.*TYPE VARCHAR"):
+        tables.select_to_append(con, "t", [str(path)], files.ReadOptions())
+    path.write_text("id,x\n1.2,2.50\n")
+    assert con.sql(tables.select_to_append(con, "t", [str(path)], files.ReadOptions())).fetchall() == [(1.2, 2.5)]

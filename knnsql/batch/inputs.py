@@ -11,7 +11,7 @@ from knnsql.errors import Error, words_of
 from knnsql.store.files.paths import File, expand, is_path, names_of
 from knnsql.store.outputs import partial_beside, write_into, writing
 from knnsql.store.quoting import identifier
-from knnsql.store.sources import name_parts
+from knnsql.store.sources import check_frame, name_parts
 
 
 class Inputs:
@@ -62,6 +62,7 @@ def _frame(con: duckdb.DuckDBPyConnection, frame: Any) -> duckdb.DuckDBPyRelatio
     if isinstance(frame, duckdb.DuckDBPyRelation):
         return frame
     if type(frame).__module__.startswith("pandas"):
+        check_frame(frame)
         return con.from_df(frame)
     if hasattr(frame, "__arrow_c_stream__"):
         return con.from_arrow(frame)

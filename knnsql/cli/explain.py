@@ -179,7 +179,7 @@ def explain(
     if cutoff:
         prediction, side = cutoff.answer(risk), "reaches" if cutoff.flags(risk) else "is below"
         without = [move._replace(prediction=cutoff.answer(move.probability)) for move in without]
-        reason = f"{plain(watched)} has {won}, which {side} the threshold of {cutoff.threshold * 100:g}%"
+        reason = f"The class {plain(watched)} has {won}, which {side} the threshold of {cutoff.threshold * 100:g}%"
         print(f"{label}: {plain(prediction)}. {reason}.")
     else:
         print(f"{label}: {plain(prediction)}, with {won}.")

@@ -61,6 +61,13 @@ def _stored_options(con: "DuckDBPyConnection", name: str) -> dict[str, Any]:
         return {}
 
 
+def _change(option: str, old: Any, new: Any) -> str:
+    if isinstance(old, tuple) and isinstance(new, tuple) and set(old) != set(new):
+        sides = {"adding": [one for one in new if one not in old], "dropping": [one for one in old if one not in new]}
+        return f"{option}, " + " and ".join(f"{verb} {listed(names)}" for verb, names in sides.items() if names)
+    return f"{option} from {_worded(old)} to {_worded(new)}"
+
+
 def _worded(value: Any) -> str:
     if isinstance(value, dict):
         value = tuple(f"{key}={factor:g}" for key, factor in value.items())
@@ -99,9 +106,7 @@ def fit(
     before = _stored_options(con, name) if replace else {}
     found = api.fit(con, name, source, replace=replace, reading=job.reading, **job.options)
     after = _stored_options(con, name) if before else {}
-    if changes := [
-        f"{key} from {_worded(before[key])} to {_worded(new)}" for key, new in after.items() if new != before[key]
-    ]:
+    if changes := [_change(key, before[key], new) for key, new in after.items() if new != before[key]]:
         log.info("Replacing %s changed %s. Options that are not given take their defaults.", name, "; ".join(changes))
     if job.format == "table":
         printing.show_facts(found)

@@ -43,7 +43,8 @@ def unseen_categories(model: Model, matrix: np.ndarray) -> None:
     found.sort(key=lambda one: -one[0])
     for rows, name, codes in found[:MOST_DETAILED]:
         log.warning(
-            "%r has a category that no example has in %s of %s test rows. Check its spelling: the examples have %s.",
+            "%r has a category that no example has in %s of %s test rows. "
+            "Check its spelling, and how a missing value is written: the examples have %s.",
             name,
             f"{rows:,}",
             f"{len(matrix):,}",

@@ -17,7 +17,7 @@ from knnsql.model.model import Model
 from knnsql.model.names import find
 from knnsql.model.options import METRICS
 from knnsql.search.space import Metric
-from knnsql.store import files, fitting
+from knnsql.store import files, fitting, sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.files import ReadOptions
 
@@ -116,9 +116,7 @@ def _frame(source: Any) -> Any:
             f"The source is a {type(source).__name__}, but it must be a name, a path, "
             "or a pandas, Polars or Arrow table."
         )
-    for name, kind in source.dtypes.items() if hasattr(source, "iloc") else ():
-        if str(getattr(kind, "categories", kind)).startswith(("interval", "period", "IntervalIndex", "PeriodIndex")):
-            raise Error(f"DuckDB cannot read the pandas column {name!r}. Make it text with .astype(str), or drop it.")
+    sources.check_frame(source)
     return source
 
 

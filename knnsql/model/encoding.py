@@ -1,13 +1,15 @@
 """Feature columns as one matrix of raw values: NaN for a missing number, a whole-number code for a category."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error
 from knnsql.model.arrays import Column
-from knnsql.model.columns import category_keys, elements, is_list, numbers
+from knnsql.model.columns import category_key, category_keys, elements, is_list, is_number, numbers
 from knnsql.model.definition import Feature
 from knnsql.model.options import MAX_MAGNITUDE
 from knnsql.search.workers import Workers
@@ -23,14 +25,16 @@ def row_chunks(matrix: np.ndarray) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(matrix), rows)]
 
 
-def _code(key: str | None, codes: dict[str | None, int]) -> int:
-    """A boolean also matches the one category that spells it: DuckDB's own reader turns Yes into true."""
-    if key is None or key in codes:
-        return codes.get(key, UNSEEN)
-    if key not in ("true", "false"):
-        return codes.get(_TRUTHS.get(key.lower(), key), UNSEEN)
-    spellings = [code for known, code in codes.items() if known and _TRUTHS.get(known.lower()) == key]
-    return spellings[0] if len(spellings) == 1 else UNSEEN
+def _respelt(key: str, codes: dict[str | None, int], are_numbers: bool) -> int:
+    """The code of a category that the examples hold in another type, as readers of files make one of the other."""
+    if key in ("true", "false"):
+        truths = {_TRUTHS.get(known.lower()): code for known, code in codes.items() if known}
+        is_pair = None not in truths and len(truths) == sum(map(bool, codes))
+        return truths.get(key, UNSEEN) if is_pair else UNSEEN
+    if are_numbers:
+        with suppress(ArithmeticError, ValueError):
+            return codes.get(category_key(Decimal(key)) or key, UNSEEN)
+    return codes.get(_TRUTHS.get(key.lower(), key), UNSEEN)
 
 
 class Encoding:
@@ -43,6 +47,7 @@ class Encoding:
         self.feature_of = np.repeat(np.arange(len(widths)), widths)
         self.codes: list[dict[str | None, int]] = [{} for _ in features]
         self.zones: list[str | None] = [None] * len(features)  # of timestamps with a time zone
+        self.are_numbers = [False] * len(features)
 
     def spread(self, values: Sequence[object]) -> np.ndarray:
         """One value a feature, repeated for each of its places in the matrix."""
@@ -83,12 +88,16 @@ class Encoding:
         if feature.length:
             array = elements(array, feature)
         if learn:
-            self.zones[j] = getattr(array.type, "tz", None)
+            self.zones[j], self.are_numbers[j] = getattr(array.type, "tz", None), is_number(array.type)
         if feature.kind != "category":
             return numbers(array, feature, self.zones[j]).reshape(-1, feature.width)
         keys, places = category_keys(array, feature)
-        found = [codes.setdefault(key, len(codes)) if learn else _code(key, codes) for key in keys]
+        found = [codes.setdefault(key, len(codes)) if learn else self._code(j, key) for key in keys]
         return np.array(found, np.float64)[places].reshape(-1, feature.width)
+
+    def _code(self, j: int, key: str | None) -> int:
+        codes = self.codes[j]
+        return codes.get(key, UNSEEN) if key is None or key in codes else _respelt(key, codes, self.are_numbers[j])
 
     def missing(self, matrix: np.ndarray, workers: Workers | None = None) -> np.ndarray | None:
         """Which rows have a missing number, or None if none has. A number past the stated limit is an error."""

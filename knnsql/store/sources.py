@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import duckdb
 from duckdb import DuckDBPyConnection
@@ -75,3 +76,9 @@ def check_text(source: object) -> str:
     if not isinstance(source, str) or not source:
         raise Error(f"The source is {source!r}, but it must be the name of a table, a view or a file, in quotes.")
     return source
+
+
+def check_frame(source: Any) -> None:
+    for name, kind in source.dtypes.items() if hasattr(source, "iloc") else ():
+        if str(getattr(kind, "categories", kind)).startswith(("interval", "period", "IntervalIndex", "PeriodIndex")):
+            raise Error(f"DuckDB cannot read the pandas column {name!r}. Make it text with .astype(str), or drop it.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, listed
-from knnsql.model.names import find, resolve
+from knnsql.model.names import find, folded, resolve
 from knnsql.store import files
 from knnsql.store.files.shapes import CODE_WITH_E
 from knnsql.store.quoting import identifier, literal
@@ -72,6 +72,9 @@ def select_to_append(con: DuckDBPyConnection, table: str, paths: list[str], read
     refuse(in_files, "regexp_matches(text, '^0[0-9]')")
     whole = [name for name in numbers if "INT" in str(types[name])]
     refuse([name for name in in_files if find(name, whole)], f"regexp_full_match(text, {literal(CODE_WITH_E)})")
+    # The id 1.10 is not the id 1.1.
+    ids = [name for name in in_files if folded(name) == "id" and find(name, numbers) not in exact]
+    refuse(ids, "regexp_full_match(text, '[0-9]+[.][0-9]+0')")
     try:
         select = files.select(con, paths, reading, wanted | exact)
     except Error as error:

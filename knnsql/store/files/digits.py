@@ -13,7 +13,10 @@ NUMBER_TYPE = r"(U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)
 
 def overflow(place: str, value: str) -> Error:
     """Read as infinity, 1e400 would pass for a missing number."""
-    return Error(f"{place} has {value[:80]!r}, but the limit for a number is 1e100. Correct it, or rescale the column.")
+    return Error(
+        f"{place} has {value[:80]!r}, which is too large for a number. "
+        "The limit for a feature is 1e100. Correct it, or rescale the column."
+    )
 
 
 def decimal_for(con: "DuckDBPyConnection", numbers: str) -> str | None:

@@ -50,8 +50,9 @@ def find_notes(
     doubtful += [*footnotes, *below.items()]
     if doubtful and options.notes != "drop":
         line, row = min(doubtful)
+        cause = "and may be a footnote" if line in below else "where other rows have numbers or dates"
         raise Error(
-            f"{cells.file.name}, {cells.unit} {line} has only words where other rows have numbers or dates: "
+            f"{cells.file.name}, {cells.unit} {line} has only words {cause}: "
             f"{', '.join(filled(row)[:6])[:80]}. Give --notes drop to leave out such rows, as with units or a "
             f"footnote, --notes keep if it is a row like the others, or --header-line {line} if these are the names."
         )
@@ -78,7 +79,7 @@ def _ends_in_lone_cell(con: "DuckDBPyConnection", cells: Cells, shapes: dict[int
 def _footnotes(cells: Cells) -> list[Row]:
     """The lone cells that end a table, from the first that is unlike a value of its column.
 
-    Such a cell follows the table's only empty row, starts as a note does, or has more words than any above it.
+    Such a cell follows the table's only empty row, starts as a note does, or is a sentence longer than any above it.
     """
     lone: list[Row] = []
     spaces = [0] * len(cells.names)
@@ -95,7 +96,7 @@ def _footnotes(cells: Cells) -> list[Row]:
         if not re.search(r"[^\W\d]{2}", cell) or any(re.fullmatch(label, cell) for label in (TOTAL, MEAN)):
             continue
         is_apart = is_unbroken and line > end + at + 1
-        if is_apart or re.match(_NOTE_START, cell) or cell.count(" ") > max(spaces[i], 1):
+        if is_apart or re.match(_NOTE_START, cell) or cell.count(" ") > max(spaces[i], 2):
             return lone[at:]
     return []
 
