@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import chdir
 from pathlib import Path
 from typing import NamedTuple
@@ -18,8 +19,10 @@ from parts import Parts, best, process
 from service import serving
 
 import knnsql
+from knnsql.report.page import MOST_JUDGED
 
 FEATURES = "age, income, joined, region"
+POINTS = "[age::DOUBLE, income::DOUBLE], [42, 35000]"
 FIT = "CALL knn_fit('m', 'examples', label := 'plan', replace := true)"
 ONE_ROW = "SELECT knn_classify(q, 5) FROM (FROM queries LIMIT 1) q"
 INSERT = "INSERT INTO examples FROM examples LIMIT 1"
@@ -75,8 +78,10 @@ JOBS = [
     Job("`knn_neighbors`", "FROM knn_neighbors('queries')", scoring),
     Job(
         "`knn_distance`",
-        "SELECT knn_distance([age::DOUBLE, income::DOUBLE], [42, 35000]) FROM queries",
-        lambda parts: parts.call + 2 * parts.udf,  # it hands over two lists
+        f"SELECT knn_distance({POINTS}) FROM queries",
+        lambda parts: sum(
+            parts.sql(f"SELECT {call}{POINTS}) FROM queries") for call in ("nothing(age, ", "list_distance(")
+        ),
     ),
     Job("`knn_evaluate`", "FROM knn_evaluate()", judging, ("evaluate",)),
     Job("`knn_confusion`", "FROM knn_confusion()", judging),
@@ -148,7 +153,13 @@ def cell(seconds, explained):
     return f"{shown} ({seconds / explained:.1f}×)"
 
 
-def in_process(jobs, runs):
+def fetch(con, sql, rows):
+    """The quicker way for the size: `sql` binds a statement twice, and `execute` copies its result once more."""
+    with warnings.catch_warnings(action="ignore"):
+        return (con.sql if rows > 10_000 else con.execute)(sql).to_arrow_table()
+
+
+def in_process(jobs, rows, runs):
     """For each job: its cells for SQL and Python, and its seconds. Each result is kept in a table of served.duckdb."""
     found = {}
     with knnsql.connect("served.duckdb") as con, con.cursor() as frames:
@@ -162,11 +173,11 @@ def in_process(jobs, runs):
                 return job.before and con.execute(job.before).fetchall()
 
             before()
-            result = con.sql(job.sql).to_arrow_table()
-            seconds = best(lambda job=job: con.sql(job.sql).to_arrow_table(), runs, before)
+            result = fetch(con, job.sql, rows)
+            seconds = best(lambda job=job: fetch(con, job.sql, rows), runs, before)
             cells = [cell(seconds, job.work(parts) + parts.passing(result))]
             con.from_arrow(result).create(f"result_{place}")
-            python = job.python or (lambda con, job=job: con.sql(job.sql).to_arrow_table())
+            python = job.python or (lambda con, job=job: fetch(con, job.sql, rows))
             cells.append(
                 cell(
                     best(lambda python=python: python(frames), runs, before),
@@ -227,13 +238,14 @@ def without_sql(found, parts, runs):
     explaining = ("explain", "age=42", "income=35000", "joined=2020-05-17", "region=north")
     # The model, and again without each of four features.
     row("`explain`", explaining, parts.start + 5 * parts.load)
-    # The report tunes up to k = 50, and the votes grow with the square of that. It judges at k and at 1.
-    tuning = found["`knn_tune`"][1] * (50 / 15) ** 2
+    # The report tunes up to k = 50, and the votes grow with the square of that. Then it judges at k = 1.
+    tuning = found["`knn_tune`"][1] * (50 / 15) ** 2 + found["`knn_importance`"][1] + judged
+    sampled = tuning * min(1, MOST_JUDGED / len(parts.queries)) + 4 * parts.load
     charts = best(lambda: process("-c", "import jinja2, matplotlib.figure"), runs)
     row(
         "`report`",
         ("report", "-o", "out.html"),
-        max(cold, parts.start + parts.numba) + charts + 2 * judged + tuning + found["`knn_importance`"][1],
+        max(cold, parts.start + parts.numba) + charts + judged + sampled,
     )
 
     def first_answer():
@@ -258,7 +270,7 @@ def main(argv):
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             prepare(shape)
             shutil.copy("main.duckdb", "served.duckdb")
-            found, parts = in_process(jobs, runs)
+            found, parts = in_process(jobs, shape.rows, runs)
             through_commands(jobs, found, parts, runs)
             through_service(jobs, found, shape.rows, runs)
             for name, (cells, _) in found.items():

@@ -68,7 +68,7 @@ class Parts:
         reads += ["SELECT nothing(age, q) FROM (FROM queries LIMIT 1) q"]
         self.call = best(lambda: con.sql("SELECT nothing(1)").fetchall(), 5)
         self.statement = self.call + best(lambda: [con.execute(sql).fetchall() for sql in reads], 5)
-        self.udf = best(lambda: con.sql("SELECT nothing(age, queries) FROM queries").to_arrow_table(), 3)
+        self.udf = self.sql("SELECT nothing(age, queries) FROM queries")
         self.commit = best(lambda: con.execute("INSERT INTO committed SELECT nothing(1)"), 5)
         self.load, self.build = best(load, 3), best(build, 3)
         self.start = best(lambda: process("-c", LIBRARIES), 5)
@@ -88,6 +88,9 @@ class Parts:
         [(rows, voters), *_] = self.predictor.ballots("classify").voters(found)
         seconds = best(lambda: self.predictor.tally("classify", voters, np.array([k])), 5)
         return seconds / (rows.stop - rows.start) * len(self.queries) / self.workers.threads
+
+    def sql(self, select):
+        return best(lambda: self.con.sql(select).to_arrow_table(), 3)
 
     def passing(self, result):
         """A result into DuckDB as Arrow, as a UDF gives it, and out again."""

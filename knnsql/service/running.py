@@ -65,7 +65,9 @@ def execute(call: Call, script: list[Statement], parameters: Iterable[Any]) -> p
 
     With parameters, the one statement runs once for each row of them, all in one transaction.
     """
-    call.reusable = all(statement.type in {*_CHANGING_ROWS, StatementType.SELECT} for statement in script)
+    call.reusable = all(
+        each.type in {*_CHANGING_ROWS, StatementType.SELECT} or statements.manages(each) for each in script
+    )
     if not script[0].named_parameters:
         return [_result(call, statement, None, statement is script[-1]) for statement in script][-1]
     with _transaction(call):

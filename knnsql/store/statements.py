@@ -65,6 +65,11 @@ def called(sql: str) -> set[str]:
     return {name.strip('"') for name, following in pairwise(found) if following == "("}
 
 
+def manages(statement: Statement) -> bool:
+    """Whether this is a CALL of knn_fit, knn_use or knn_drop, which leave nothing on their connection."""
+    return statement.type == StatementType.CALL and words(statement.query)[1] in _MANAGING
+
+
 def is_pivot(statement: Statement) -> bool:
     """Whether this is a query with a PIVOT in it, which DuckDB splits into several statements."""
     starts = {"pivot", "pivot_wider", "select", "from", "with", "("}
