@@ -22,7 +22,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    return kind.id in PLAIN or pa.types.is_decimal(kind)
 
 
 def _example(array: pa.Array) -> str:
@@ -78,7 +78,7 @@ def numbers(array: pa.Array, feature: Feature, zone: str | None = None) -> np.nd
             f"{feature.name!r} is a {feature.kind}, but it was given a {'date' if dated else 'number'}, such as "
             f"{array.drop_null()[:1].cast(pa.string())[0]}. Check the order of the features, or cast it."
         )
-    if pa.types.is_floating(kind) or pa.types.is_integer(kind):
+    if kind.id in PLAIN:
         values = view(array)
     elif pa.types.is_decimal(kind):
         values = _decimals(array)

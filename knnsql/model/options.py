@@ -24,11 +24,7 @@ Check = Callable[[str, Any], Any]
 def number(name: str, value: Any) -> float:
     """A finite number, which the command line gives as text."""
     try:
-        if (
-            not isinstance(value, bool)
-            and isinstance(value, float | Real | Decimal | str)
-            and math.isfinite(float(value))
-        ):
+        if not isinstance(value, bool) and isinstance(value, Real | Decimal | str) and math.isfinite(float(value)):
             return float(value)
     except ValueError:
         pass

@@ -40,7 +40,6 @@ class Filter(NamedTuple):
     centre: np.ndarray
     factors: np.ndarray
     caps: np.ndarray
-    counts: np.ndarray
     power: float
     stretch: float  # the relative error, twice over
     rounding: float  # the error for each unit of the query's length, twice over
@@ -80,7 +79,6 @@ def filter_for(space: Space, precise: bool) -> tuple[int, Filter]:
         centre=space.centre,
         factors=factors,
         caps=np.where(categories, np.minimum(space.caps, 4 * horizon), np.inf).astype(real.dtype),
-        counts=space.counts,
         power=power,
         stretch=(1 + (2 * d + 64) * eps + 2 * TIE + 1e-11) * d ** abs(1 / space.p - 1 / power),
         rounding=4 * eps * d ** abs(1 / space.p - 1 / power),

@@ -16,7 +16,7 @@ from knnsql.search.shortlist import Room, kth_bound, next_review
 from knnsql.search.space import Space
 from knnsql.search.tree import Tree
 from knnsql.search.tree_build import Boxes
-from knnsql.search.vectors import LANES, bit_count, load, pack
+from knnsql.search.vectors import LANES, bit_count, counting, pack
 
 HELD, REVIEW = range(2)
 
@@ -24,7 +24,7 @@ HELD, REVIEW = range(2)
 class Lists(NamedTuple):
     x: np.ndarray  # (query, feature): its coordinates, then their error, then its limit
     near: np.ndarray
-    point: np.ndarray
+    point: np.ndarray  # by its place in the leaves
     progress: np.ndarray  # (query, HELD or REVIEW)
 
 
@@ -49,10 +49,11 @@ def _sweeper(norm: int, capped: bool) -> Any:
                     done = i
                     break
                 pack(near, held, sums, within)
-                pack(point, held, load(boxes.point, leaf * LANES), within)
+                pack(point, held, counting(leaf * LANES), within)
                 held += bit_count(within)
                 if last or held >= lists.progress[i, REVIEW]:
-                    x[d + 1] = min(x[d + 1], limit_for(kth_bound(near, point, 0, held, how.counts, k), x[d], how, norm))
+                    kth = kth_bound(near, point, 0, held, boxes.counts, k)
+                    x[d + 1] = min(x[d + 1], limit_for(kth, x[d], how, norm))
                     held = keep_within(near, point, held, x[d + 1])
                     lists.progress[i, REVIEW] = next_review(held)
                 lists.progress[i, HELD] = held
@@ -85,5 +86,5 @@ class Sweep:
     def propose(self, queries: np.ndarray, k: int) -> Neighbours:
         done, lists = self.room.fill(queries[:64], k, functools.partial(self._attempt, k))
         held = lists.progress[:done, HELD]
-        points = np.concatenate([np.empty(0, np.int32), *(lists.point[i, :n] for i, n in enumerate(held))])
-        return Neighbours(np.concatenate([[0], np.cumsum(held)]), points, np.empty(0))
+        places = np.concatenate([np.empty(0, np.int32), *(lists.point[i, :n] for i, n in enumerate(held))])
+        return Neighbours(np.concatenate([[0], np.cumsum(held)]), self.tree.boxes.point[places], np.empty(0))

@@ -1,7 +1,6 @@
 """Putting rows into a table, all or none of them, with no value bent to the table's types."""
 
 import logging
-from collections.abc import Iterable
 
 from duckdb import DuckDBPyConnection
 
@@ -59,27 +58,28 @@ def select_to_append(con: DuckDBPyConnection, table: str, paths: list[str], read
     exact = {name: "exact" for name, kind in types.items() if kind.id in ("decimal", "hugeint", "uhugeint")}
     as_text = files.select(con, paths, reading, dict.fromkeys(wanted, "text")) if numbers else ""
 
-    def refuse(names: Iterable[str], condition: str) -> None:
-        """`condition` is on a number's text."""
-        for name in names:
-            if column := find(name, numbers):
-                texts = f"SELECT {identifier(name)}::VARCHAR AS text FROM ({as_text})"
-                for (value,) in con.execute(f"FROM ({texts}) WHERE {condition} LIMIT 1").fetchall():
-                    raise _misfit(identifier(existing), column, str(types[column]), value, "VARCHAR")
+    def refuse(name: str, column: str, condition: str) -> None:
+        """`condition` is on a number's text. Each call reads the files."""
+        texts = f"SELECT {identifier(name)}::VARCHAR AS text FROM ({as_text})"
+        for (value,) in con.execute(f"FROM ({texts}) WHERE {condition} LIMIT 1").fetchall():
+            raise _misfit(identifier(existing), column, str(types[column]), value, "VARCHAR")
 
     # Where a number is wanted, the reader takes 0042 and 1E5 for numbers, and rounds long ones beside fractions.
-    in_files = column_types(con, as_text) if numbers else {}
-    refuse(in_files, "regexp_matches(text, '^0[0-9]')")
-    whole = [name for name in numbers if "INT" in str(types[name])]
-    refuse([name for name in in_files if find(name, whole)], f"regexp_full_match(text, {literal(CODE_WITH_E)})")
-    # The id 1.10 is not the id 1.1.
-    ids = [name for name in in_files if folded(name) == "id" and find(name, numbers) not in exact]
-    refuse(ids, "regexp_full_match(text, '[0-9]+[.][0-9]+0')")
+    for name in column_types(con, as_text) if numbers else ():
+        if column := find(name, numbers):
+            codes = ["(?s)0[0-9].*"]
+            if "INT" in str(types[column]):
+                codes.append(CODE_WITH_E)
+            if folded(name) == "id" and column not in exact:
+                codes.append("[0-9]+[.][0-9]+0")  # The id 1.10 is not the id 1.1.
+            refuse(name, column, f"regexp_full_match(text, {literal('|'.join(codes))})")
     try:
         select = files.select(con, paths, reading, wanted | exact)
     except Error as error:
         raise Error(str(error).replace("the model needs", f"the table {table!r} needs")) from error
-    refuse([name for name, kind in column_types(con, select).items() if kind.id == "double"], _IS_ROUNDED)
+    for name, kind in column_types(con, select).items():
+        if kind.id == "double" and (column := find(name, numbers)):
+            refuse(name, column, _IS_ROUNDED)
     return select
 
 
