@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from programs import write_samples
 
 import knnsql
 
@@ -17,6 +18,13 @@ os.environ.pop("KNNSQL_DB", None)
 def con():
     with knnsql.connect() as connection:
         yield connection
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The working folder, with the two sample files in it."""
+    monkeypatch.chdir(write_samples(tmp_path))
+    return tmp_path
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from pathlib import Path
 import duckdb
 import pyarrow.parquet as pq
 import pytest
-from programs import ENDLESS, KNNSQL, ROOT, environment, make_bank, run, started, write_samples
+from programs import ENDLESS, KNNSQL, ROOT, environment, make_bank, run, started
 from typer.testing import CliRunner
 
 import knnsql
@@ -27,11 +27,7 @@ ANSWER = "id,overdue\n101,Yes\n102,No\n"
 CSV = "--format", "csv"
 DB = "--db", "bank.duckdb"
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(write_samples(tmp_path))
-    return tmp_path
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 @pytest.fixture

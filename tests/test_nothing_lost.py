@@ -5,7 +5,7 @@ from pathlib import Path
 
 import duckdb
 import pytest
-from programs import BORROWERS, make_bank, run, write_samples
+from programs import BORROWERS, make_bank, run
 
 import knnsql
 from knnsql.cli import printing
@@ -15,11 +15,7 @@ from knnsql.store import files
 TRAIN = "--train", "borrowers.csv", "--label", "overdue"
 CODES = "code,grade\n250.1,3.1\n250.10,3.10\n7,4\n"
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(write_samples(tmp_path))
-    return tmp_path
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 @pytest.fixture
