@@ -12,19 +12,20 @@ import time
 import duckdb
 import numpy as np
 
-from knnsql.functions import api
+from knnsql import api
 from knnsql.model.model import Model
 from knnsql.model.predictor import Predictor
 from knnsql.search.index import Index
-from knnsql.search.kernels import foresee
+from knnsql.search.kernels import preload_jit
 
 LIBRARIES = "import duckdb, numpy, pyarrow.compute, typer; duckdb.connect('main.duckdb', read_only=True)"
 NUMBA = """
 import sys, time, numpy as np
-from knnsql.search import index, kernels, space, workers
+from knnsql.search import index, kernels, space
+from knnsql import parallel
 began = time.perf_counter()
-kernels.PATIENCE["cold"] = 0
-list(index.Index(space.space_of(np.eye(4), categories=np.arange(4) == 3)).search(np.eye(4), 1, workers.Workers()))
+kernels.JIT_THRESHOLD["cold"] = 0
+list(index.Index(space.space_of(np.eye(4), categories=np.arange(4) == 3)).search(np.eye(4), 1, parallel.Workers()))
 print(time.perf_counter() - began)
 """
 
@@ -50,7 +51,7 @@ class Parts:
         self.con, model, workers = con, api.snapshot(con), api.session_of(con).workers()
         self.predictor, self.workers = model.predictor, workers
         self.queries, _ = self.predictor.queries(model.matrix(con.table("queries").to_arrow_table()))
-        foresee(1 << 30)  # as a process that has been at work for a while has
+        preload_jit(1 << 30)  # as a process that has been at work for a while has
         self.search(5)
 
         def load():

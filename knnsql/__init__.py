@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from knnsql.errors import Error
 
 if TYPE_CHECKING:
+    from knnsql.api import connect, fit, register, register_metric
     from knnsql.batch.job import score
-    from knnsql.functions.api import connect, fit, register, register_metric
 
 __version__ = "0.2.0"
 __all__ = ["Error", "connect", "fit", "register", "register_metric", "score"]
 
 # Loaded on first use, so that `knnsql --help` does not wait for DuckDB and Arrow.
-_HOMES = dict.fromkeys(["connect", "fit", "register", "register_metric"], "knnsql.functions.api")
+_HOMES = dict.fromkeys(["connect", "fit", "register", "register_metric"], "knnsql.api")
 _HOMES["score"] = "knnsql.batch.job"
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection
 
+from knnsql import api
 from knnsql.errors import require
-from knnsql.functions import api
 from knnsql.functions.metric_files import register_metrics
 
 require("dbt.adapters.duckdb", "dbt")

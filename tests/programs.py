@@ -23,7 +23,7 @@ def environment(**extra):
 
 def blocks_run_by(test, page):
     """The examples on a page of the docs that are marked for this test file to run."""
-    marker = re.escape(f"<!-- run by tests/{Path(test).name} -->")
+    marker = re.escape(f"<!-- run by {Path(test).relative_to(ROOT).as_posix()} -->")
     return re.findall(rf"{marker}\n```\w+\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 

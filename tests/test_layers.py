@@ -5,7 +5,24 @@ import ast
 import pytest
 from conftest import ROOT
 
-LAYERS = ["dbt", "cli", "service", "report", "batch", "functions", "store", "evaluation", "model", "search", "errors"]
+LAYERS = [
+    "dbt",
+    "cli",
+    "service",
+    "report",
+    "batch",
+    "api",
+    "functions",
+    "store",
+    "evaluation",
+    "model",
+    "neighbors",
+    "search",
+    "parallel",
+    "names",
+    "notices",
+    "errors",
+]
 FORBIDDEN = {"evaluation": {"duckdb"}, "model": {"duckdb"}, "search": {"duckdb", "pyarrow"}}
 
 

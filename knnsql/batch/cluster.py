@@ -19,13 +19,13 @@ import pyarrow.parquet as pq
 from knnsql import __version__
 from knnsql.batch.counts import Counts
 from knnsql.batch.engine import Engine, Piece, Scored
-from knnsql.batch.overlap import ahead
-from knnsql.batch.places import Output
+from knnsql.batch.outputs import Output
+from knnsql.batch.prefetch import ahead
 from knnsql.batch.scorer import Scorer
 from knnsql.errors import Error, require
-from knnsql.search.workers import Workers
-from knnsql.store.files.reading import Reading, blaming
-from knnsql.store.files.uniting import Layout
+from knnsql.parallel import Workers
+from knnsql.store.files.reading import Reading, file_errors
+from knnsql.store.files.union import Layout
 from knnsql.store.outputs import partial_beside, writing
 
 distributed = require("distributed", "cluster")
@@ -146,7 +146,7 @@ class _Task:
 def _pieces(reading: Reading, layout: Layout) -> list[Piece]:
     if reading.file.format != "parquet":
         return [Piece(reading.file, layout)]
-    with blaming(reading.file):
+    with file_errors(reading.file):
         metadata = pq.read_metadata(reading.file.path)
     ends, rows = [0], 0
     for i in range(metadata.num_row_groups):

@@ -14,17 +14,17 @@ import pyarrow as pa
 
 from knnsql import __version__
 from knnsql.batch.counts import Counts
-from knnsql.batch.overlap import ahead
-from knnsql.batch.places import Output, origin_of, state_of
+from knnsql.batch.outputs import Output, origin_of, state_of
+from knnsql.batch.prefetch import ahead
 from knnsql.batch.scorer import Scorer
 from knnsql.batch.sinks import write_batches
 from knnsql.errors import Error
-from knnsql.model.names import find, folded
-from knnsql.search.workers import Interrupted, Workers
+from knnsql.names import find, folded
+from knnsql.parallel import Interrupted, Workers
 from knnsql.store.files.paths import File
-from knnsql.store.files.reading import Reading, blaming, read_together
-from knnsql.store.files.uniting import Layout, layout_of, partition_columns, select_one, unite
-from knnsql.store.outputs import extension_of, whole
+from knnsql.store.files.reading import Reading, file_errors, read_together
+from knnsql.store.files.union import Layout, layout_of, partition_columns, select_one, unite
+from knnsql.store.outputs import atomic_write, extension_of
 from knnsql.store.quoting import literal
 
 Scored = Generator[tuple[pa.Table, Counts], None, None]
@@ -93,7 +93,7 @@ class Engine:
     def make(self, output: Output) -> Counts:
         """Write an output, whole or not at all."""
         total = Counts()
-        with self.cursor() as con, whole(output.path, output.name) as partial:
+        with self.cursor() as con, atomic_write(output.path, output.name) as partial:
             states = [state_of(file) for file in output.inputs]
             readings = self._read(con, output.inputs)
             layout = self._layout(con, readings)
@@ -144,7 +144,7 @@ class Engine:
             yield from ahead(lambda table: self._searching.submit(self._score, piece.file, table), tables, 3)
 
     def _tables(self, con: duckdb.DuckDBPyConnection, piece: Piece, select: str) -> Iterator[pa.Table]:
-        with blaming(piece.file):
+        with file_errors(piece.file):
             for batch in con.sql(select).to_arrow_reader(self.scorer.batch_rows(len(piece.layout))):
                 self.workers.check()
                 yield pa.Table.from_batches([batch])

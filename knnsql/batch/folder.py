@@ -8,11 +8,11 @@ from pathlib import Path
 
 from duckdb import DuckDBPyConnection
 
-from knnsql.batch.places import Output
+from knnsql.batch.outputs import Output
 from knnsql.batch.sinks import record_in
 from knnsql.errors import listed
-from knnsql.model.names import folded
-from knnsql.store.files.uniting import common_type
+from knnsql.names import folded
+from knnsql.store.files.union import common_type
 
 log = logging.getLogger("knnsql")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import duckdb
 
-from knnsql.batch.places import Output
+from knnsql.batch.outputs import Output
 from knnsql.errors import Error, words_of
 from knnsql.store.files.paths import File, expand, is_path, names_of
 from knnsql.store.outputs import partial_beside, write_into, writing

@@ -12,12 +12,13 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection
 
-from knnsql.batch.claims import claimed
+from knnsql import api
 from knnsql.batch.counts import Counts
 from knnsql.batch.engine import Engine
 from knnsql.batch.folder import mention_leftovers, to_retype
 from knnsql.batch.inputs import Inputs
-from knnsql.batch.places import (
+from knnsql.batch.locks import claimed
+from knnsql.batch.outputs import (
     Output,
     changed_inputs,
     is_folder,
@@ -32,11 +33,10 @@ from knnsql.batch.scorer import Scorer
 from knnsql.batch.settings import Settings
 from knnsql.batch.sinks import record_in
 from knnsql.errors import Error, listed
-from knnsql.functions import api
-from knnsql.search.workers import Interrupted, Workers
+from knnsql.parallel import Interrupted, Workers
 from knnsql.store.files import ReadOptions
-from knnsql.store.files.sparing import spare_views
-from knnsql.store.outputs import whole
+from knnsql.store.files.overwrite_guard import spare_views
+from knnsql.store.outputs import atomic_write
 
 _FAILURES_SHOWN = 10
 
@@ -115,7 +115,7 @@ class Job:
                 report = {**self._engine.record(), **_totals(results), "outputs": results}
             report["seconds"] = round(time.monotonic() - began, 3)
             if self.summary:
-                with whole(self.summary) as partial, open(partial, "w", encoding="utf-8") as file:
+                with atomic_write(self.summary) as partial, open(partial, "w", encoding="utf-8") as file:
                     file.write(json.dumps(report, indent=2) + "\n")
         failures = [result["error"] for result in results if result["status"] == "failed"]
         if failures:

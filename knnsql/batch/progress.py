@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pyarrow.parquet as pq
 
-from knnsql.batch.places import Output
+from knnsql.batch.outputs import Output
 from knnsql.store.files.paths import File
 
 Progress = Callable[..., None]

@@ -12,13 +12,13 @@ from knnsql.batch.settings import Settings
 from knnsql.errors import Error
 from knnsql.functions.tables import wanted_features
 from knnsql.model import results, vote
-from knnsql.model.arrays import from_numpy, whole
 from knnsql.model.ballots import Voters
-from knnsql.model.encoding import UNSEEN
 from knnsql.model.model import Model, match_features
-from knnsql.model.names import find
 from knnsql.model.predictor import Listing
-from knnsql.search.workers import Workers
+from knnsql.names import find
+from knnsql.neighbors.arrays import combine_chunks, from_numpy
+from knnsql.neighbors.encoding import UNSEEN
+from knnsql.parallel import Workers
 from knnsql.store.quoting import literal
 
 BATCH_ROWS, BATCH_VALUES = 1 << 18, 1 << 22
@@ -115,7 +115,9 @@ def _labels(con: DuckDBPyConnection, model: Model) -> pa.Array:
     classes = model.examples.classes
     if not pa.types.is_string(classes.type) or model.label_type.startswith(("VARCHAR", "ENUM")):
         return classes
-    return whole(con.sql(f"SELECT unnest({literal(classes.to_pylist())})::{model.label_type}").to_arrow_table()[0])
+    return combine_chunks(
+        con.sql(f"SELECT unnest({literal(classes.to_pylist())})::{model.label_type}").to_arrow_table()[0]
+    )
 
 
 def _identity(model: Model) -> dict[str, Any]:

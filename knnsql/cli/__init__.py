@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 
-from knnsql.cli import stopping
+from knnsql.cli import signals
 
 # Each command is the function of its name in its module, made with `common.command`. Help lists them in this order.
 COMMANDS = {
@@ -13,10 +13,10 @@ COMMANDS = {
     "load": "knnsql.cli.manage",
     "fit": "knnsql.cli.manage",
     "score": "knnsql.cli.score",
-    "evaluate": "knnsql.cli.judge",
-    "tune": "knnsql.cli.judge",
+    "evaluate": "knnsql.cli.evaluate",
+    "tune": "knnsql.cli.evaluate",
     "explain": "knnsql.cli.explain",
-    "report": "knnsql.cli.judge",
+    "report": "knnsql.cli.evaluate",
     "models": "knnsql.cli.manage",
     "use": "knnsql.cli.manage",
     "drop": "knnsql.cli.manage",
@@ -26,7 +26,7 @@ COMMANDS = {
 
 def main() -> None:
     """Run the command that the process was started with, and exit with its status."""
-    with stopping.ending_on_signals():
+    with signals.ending_on_signals():
         try:
             from knnsql.cli.app import build
 
@@ -40,7 +40,7 @@ def main() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(1)
         except Exception as error:
-            if stopping.asked() or os.environ.get("KNNSQL_DEBUG"):
+            if signals.asked() or os.environ.get("KNNSQL_DEBUG"):
                 raise
             from knnsql.cli.printing import complain
 

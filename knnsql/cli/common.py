@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from knnsql.cli import flags, printing, stopping
+from knnsql.cli import flags, printing, signals
 from knnsql.errors import Error
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Job:
         outputs = self.output, given.get("output"), given.get("summary")
         self._written = [path for path in outputs if path and os.path.isfile(os.path.expanduser(path))]
         for output in self._written:
-            from knnsql.store.files.sparing import spare
+            from knnsql.store.files.overwrite_guard import spare
 
             spare(output, [self.train, self.judging["test"], given.get("source"), self.metrics, self.db])
 
@@ -71,10 +71,10 @@ class Job:
         The file is opened read-only unless `write`, and made only if `create`. With `memory`, naming no database
         is no error. With --train the connection is in memory, and sees the tables of any --db without changing them.
         """
+        from knnsql import api
         from knnsql.cli import database
-        from knnsql.functions import api
         from knnsql.functions.metric_files import register_metrics
-        from knnsql.store.files.sparing import spare_views
+        from knnsql.store.files.overwrite_guard import spare_views
 
         if self.train and self.db == os.environ.get("KNNSQL_DB") and not os.path.exists(self.db or ""):
             self.db = None
@@ -90,7 +90,7 @@ class Job:
         if stored and create and stored != ":memory:" and not os.path.lexists(path := os.path.expanduser(stored)):
             self._made = path
         con = self._con = database.opened(stored, self.wait, write, create) if stored else api.connect()
-        stopping.interrupters.append(self.interrupt)
+        signals.interrupters.append(self.interrupt)
         api.session_of(con).reading = self.reading
         if self.metrics:
             register_metrics(con, self.metrics)
@@ -105,7 +105,7 @@ class Job:
 
     def interrupt(self) -> None:
         """Stop the statement that is running, from another thread."""
-        from knnsql.functions import api
+        from knnsql import api
 
         if con := self._con:
             api.interrupt(con)

@@ -9,8 +9,8 @@ from typing import TypeVar
 import duckdb
 from duckdb import DuckDBPyConnection
 
+from knnsql import api
 from knnsql.errors import Error
-from knnsql.functions import api
 from knnsql.store import sources
 from knnsql.store.quoting import identifier, literal
 

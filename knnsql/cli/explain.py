@@ -8,7 +8,7 @@ import typer
 
 from knnsql.cli import drawing, flags
 from knnsql.cli.common import Job, command, log
-from knnsql.cli.judge import Judging
+from knnsql.cli.evaluate import Judging
 from knnsql.cli.pairs import picked_sql, typed_sql
 from knnsql.cli.printing import counted, plain, progress
 from knnsql.errors import Error, listed
@@ -56,8 +56,8 @@ def _value(value: Any) -> str:
 
 def _own_values(model: "Model", row: "pa.Table", matrix: "np.ndarray") -> dict[str, Any]:
     """The row's values as its voters' are shown. A category that no example has is often a typo, so it is named."""
-    from knnsql.model.encoding import UNSEEN
     from knnsql.model.explanation import raw_values
+    from knnsql.neighbors.encoding import UNSEEN
 
     own: dict[str, Any] = raw_values(model, matrix)[0].as_py()
     for feature, place, codes in zip(model.encoding.features, model.encoding.places, model.encoding.codes, strict=True):
@@ -118,7 +118,7 @@ def explain(
     With -o or --format, the result is one row: that of knn_explain, and `without`, the answer without each feature.
     """
     from knnsql.evaluation.wording import amount, percent
-    from knnsql.functions.judging import k_of
+    from knnsql.functions.evaluate import k_of
     from knnsql.model import explanation, results
 
     if not (pairs or source):

@@ -93,7 +93,7 @@ def fit(
 
     A model on a table follows that table. A file is first copied into the table NAME_examples.
     """
-    from knnsql.functions import api
+    from knnsql import api
     from knnsql.model.options import Options
     from knnsql.store import files
 
@@ -117,7 +117,7 @@ def fit(
 @command("knnsql models --db bank.duckdb", flags.RESULT)
 def models(job: Job) -> None:
     """List the stored models."""
-    from knnsql.functions import api
+    from knnsql import api
 
     job.show(api.models(job.connect()))
 

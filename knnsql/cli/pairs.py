@@ -5,14 +5,14 @@ from collections.abc import Collection
 
 import typer
 
-from knnsql.cli.judge import Judging
+from knnsql.cli.evaluate import Judging
 from knnsql.errors import Error, listed
 from knnsql.store.quoting import identifier, literal
 
 
 def _values(pairs: list[str], kind: str, names: Collection[str], where: str) -> dict[str, str]:
     """The text given for each name. Both a name and a value may hold an equals sign."""
-    from knnsql.model.names import find, resolve
+    from knnsql.names import find, resolve
 
     given = {}
     for pair in pairs:

@@ -93,7 +93,7 @@ def _codes(job: Job, con: "DuckDBPyConnection") -> list[str]:
     """The categorical columns that the run's model holds as text, where 250.10 must not be read as 250.1."""
     import duckdb
 
-    from knnsql.functions import api
+    from knnsql import api
     from knnsql.store.files import wanted_kind
 
     [(transaction, database)] = con.execute("SELECT knn__now(), current_database()").fetchall()
@@ -118,7 +118,7 @@ def _named(table: str) -> tuple[str, str]:
 def _check_output(output: str, inputs: list[str], script: list["Statement"]) -> None:
     """Refuse a bad -o before any statement has run."""
     from knnsql.store import outputs
-    from knnsql.store.files.sparing import named_in, spare
+    from knnsql.store.files.overwrite_guard import named_in, spare
 
     outputs.extension_of(output)
     spare(output, [*inputs, *(path for statement in script for path in named_in(statement.query))])

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from knnsql.cli import flags, stopping
+from knnsql.cli import flags, signals
 from knnsql.cli.common import Job, command, log
 from knnsql.cli.printing import counted, progress
 
@@ -47,7 +47,7 @@ def score(
     settings = Settings(k, proba, neighbors, prefix, max_unscored, job.reading)
     also_read = [path for path in (job.train, job.metrics) if path]
     scoring = Scoring(inputs, output, settings, job.model, new_only, summary, cluster, also_read)
-    stopping.interrupters.append(scoring.stop)
+    signals.interrupters.append(scoring.stop)
     con = job.connect()
     with progress("Scoring", job.quiet) as update:
         report = scoring.run(con, release=job.close, progress=update if sys.stderr.isatty() else None)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from knnsql.cli import flags, stopping
+from knnsql.cli import flags, signals
 from knnsql.cli.common import Job, command, log
 
 
@@ -51,7 +51,7 @@ def serve(
     server = Server(job.connect(write=write, create=write), settings)
 
     heard: SimpleQueue[int] = SimpleQueue()
-    with stopping.watching(dict.fromkeys([signal.SIGINT, signal.SIGTERM], stopping.carry_on), heard.put):
+    with signals.watching(dict.fromkeys([signal.SIGINT, signal.SIGTERM], signals.carry_on), heard.put):
         if not chosen:
             print(f"Token: {token}")
         print(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from knnsql import __version__
-from knnsql.cli import flags, printing, stopping
+from knnsql.cli import flags, printing, signals
 from knnsql.cli.common import Job, command
 from knnsql.cli.query import Tables, name_tables, read_sql, run_script, run_sql
 from knnsql.errors import Error, unknown
@@ -93,7 +93,7 @@ def _attempt(job: Job, con: "DuckDBPyConnection", entry: str) -> None:
             over.wait(0.05)
 
     began = time.perf_counter()
-    with stopping.watching({signal.SIGINT: stopping.carry_on}, react):
+    with signals.watching({signal.SIGINT: signals.carry_on}, react):
         try:
             if entry.startswith("."):
                 _dot_command(job, con, *entry.rstrip(";").split())
@@ -113,7 +113,7 @@ def _attempt(job: Job, con: "DuckDBPyConnection", entry: str) -> None:
 
 
 def _dot_command(job: Job, con: "DuckDBPyConnection", name: str, *arguments: str) -> None:
-    from knnsql.functions import api
+    from knnsql import api
 
     if name == ".help":
         print(HELP)

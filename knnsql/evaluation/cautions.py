@@ -7,8 +7,8 @@ import numpy as np
 
 from knnsql.errors import listed, unknown
 from knnsql.evaluation.splits import outcomes
-from knnsql.model.encoding import UNSEEN
 from knnsql.model.model import Model
+from knnsql.neighbors.encoding import UNSEEN
 
 # Of more unseen classes than this, or features with unseen categories, the rest are only named.
 MOST_DETAILED = 3

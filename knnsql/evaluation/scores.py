@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from knnsql.errors import Error
-from knnsql.evaluation.leaving import Block
-from knnsql.evaluation.trials import Trial
+from knnsql.evaluation.leave_one_out import Block
+from knnsql.evaluation.validation import Validation
 from knnsql.model import vote
 from knnsql.model.options import OBJECTIVES, WEIGHTS, Options, one_of
-from knnsql.search.neighbours import TIE
+from knnsql.search.neighbors import TIE
 
 # Ties can give a row votes for any number of classes. Past k and this many more a row, a block holds none of them.
 SPARE = 32
@@ -27,7 +27,7 @@ def _tally(block: Block, k: int, weights: str | None) -> vote.Tally:
     return vote.regress(block.voters, ks, rules)
 
 
-class Verdicts(NamedTuple):
+class Predictions(NamedTuple):
     """For each judged row, and for each probability above 0 that is held. What was not asked for is empty."""
 
     rows: np.ndarray
@@ -43,7 +43,7 @@ class Verdicts(NamedTuple):
     @classmethod
     def of(
         cls, block: Block, outcome: np.ndarray, k: int, hold: int | None = None, weights: str | None = None
-    ) -> "Verdicts":
+    ) -> "Predictions":
         """A block's vote at one k. `hold` is a class, OWN or ALL; with None there are only predictions."""
         voters, actual, none = block.voters, outcome[block.rows], np.empty(0, np.int32)
         tally = _tally(block, k, weights)
@@ -64,7 +64,7 @@ class Verdicts(NamedTuple):
         return found._replace(sizes=sizes, code=code, probability=probability)
 
     @classmethod
-    def joined(cls, blocks: Iterable["Verdicts"]) -> "Verdicts":
+    def joined(cls, blocks: Iterable["Predictions"]) -> "Predictions":
         return cls(*map(np.concatenate, zip(*blocks, strict=True)))
 
     @property
@@ -78,9 +78,9 @@ class Verdicts(NamedTuple):
         return np.bincount(row, self.probability * (self.code == code), len(self.rows))
 
 
-def verdicts(trial: Trial, k: int, hold: int | None = ALL) -> Verdicts:
+def verdicts(trial: Validation, k: int, hold: int | None = ALL) -> Predictions:
     """Every judged row at one k, each counting once."""
-    return Verdicts.joined(trial.run(k, lambda block: Verdicts.of(block, trial.outcome, k, hold)))
+    return Predictions.joined(trial.run(k, lambda block: Predictions.of(block, trial.outcome, k, hold)))
 
 
 def levels_of(probability: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -103,7 +103,7 @@ def objective_of(options: Options, given: object = None) -> str:
     return objective
 
 
-def losses(objective: str, found: Verdicts, classes: int) -> np.ndarray:
+def losses(objective: str, found: Predictions, classes: int) -> np.ndarray:
     """Each row's part in an objective that is a mean. The Brier score of two classes is that of one of them."""
     if objective == "mse":
         return np.square(found.predicted - found.actual)
@@ -114,7 +114,7 @@ def losses(objective: str, found: Verdicts, classes: int) -> np.ndarray:
     return found.squares / (2 if classes <= 2 else 1)
 
 
-def sums(objective: str, found: Verdicts, classes: int) -> np.ndarray:
+def sums(objective: str, found: Predictions, classes: int) -> np.ndarray:
     """Weighted losses above weights: a column for each class of a balanced error, or else one. Blocks add up."""
     lost = losses(objective, found, classes) * found.weight
     if objective == "balanced_error":
@@ -128,7 +128,7 @@ def mean_of(summed: np.ndarray) -> float:
     return float((lost / weight).mean())
 
 
-def auc(trial: Trial, found: Verdicts, k: int, weights: str | None = None) -> float:
+def auc(trial: Validation, found: Predictions, k: int, weights: str | None = None) -> float:
     """The chance that a row of a class outranks one of another; past two classes, the mean over each against the rest.
 
     It is NaN when the rows are all of one class.
@@ -145,7 +145,7 @@ def auc(trial: Trial, found: Verdicts, k: int, weights: str | None = None) -> fl
     return float((_outranking(found, sizes)[present] / pairs[present]).mean())
 
 
-def _outranking(found: Verdicts, sizes: np.ndarray) -> np.ndarray:
+def _outranking(found: Predictions, sizes: np.ndarray) -> np.ndarray:
     """For each class, the weight of the pairs in which a row of its own outranks another's. A tie is half.
 
     Of two classes, only the second is worked out.
@@ -163,7 +163,7 @@ def _outranking(found: Verdicts, sizes: np.ndarray) -> np.ndarray:
     return np.bincount(owner, hits * below, len(sizes)) + (sizes - voted_hits) * unvoted_others / 2
 
 
-def _outranked(trial: Trial, found: Verdicts, k: int, weights: str | None) -> np.ndarray:
+def _outranked(trial: Validation, found: Predictions, k: int, weights: str | None) -> np.ndarray:
     """For each class, the weight of the pairs in which a row of another class outranks one of its own. A tie is half.
 
     A second search sets each block's probabilities against the rows' own, so that none has to be held.
@@ -191,6 +191,6 @@ def _outranked(trial: Trial, found: Verdicts, k: int, weights: str | None) -> np
     return pairs
 
 
-def score(objective: str, found: Verdicts, classes: int) -> float:
+def score(objective: str, found: Predictions, classes: int) -> float:
     """Any objective but AUC."""
     return mean_of(sums(objective, found, classes))

@@ -8,15 +8,15 @@ import numpy as np
 
 from knnsql.errors import Error
 from knnsql.evaluation import DEFAULT_MAX_K, scores
-from knnsql.evaluation.figures import defined
-from knnsql.evaluation.leaving import Block
-from knnsql.evaluation.scores import Verdicts
-from knnsql.evaluation.trials import Trial
+from knnsql.evaluation.leave_one_out import Block
+from knnsql.evaluation.metrics import defined
+from knnsql.evaluation.scores import Predictions
+from knnsql.evaluation.validation import Validation
 from knnsql.model.ballots import Voters
 from knnsql.model.explanation import ignoring
 from knnsql.model.options import WEIGHTS
-from knnsql.search.kernels import foresee
-from knnsql.search.neighbours import TIE
+from knnsql.search.kernels import preload_jit
+from knnsql.search.neighbors import TIE
 
 # AUC ranks all rows together. Past this many probabilities, candidates take turns, each turn with a search.
 MOST_HELD = 1 << 25
@@ -35,7 +35,7 @@ class Importance(NamedTuple):
     importance: float | None
 
 
-def row_weights(trial: Trial) -> np.ndarray | None:
+def row_weights(trial: Validation) -> np.ndarray | None:
     """How much a row of each class counts in an objective."""
     if not trial.has_classes or trial.model.options.class_weights is None:
         return None
@@ -63,25 +63,25 @@ def _trimmed(voters: Voters, ks: Sequence[int]) -> Iterator[Voters]:
         yield voters
 
 
-def scored(trial: Trial, objective: str, candidates: Sequence[tuple[int, str]]) -> list[float]:
+def scored(trial: Validation, objective: str, candidates: Sequence[tuple[int, str]]) -> list[float]:
     """The score of each k and weighting, which come in order of k."""
     classes = len(trial.classes) if trial.has_classes else 0
     turn = max(1, MOST_HELD // (len(trial.outcome) * (4 + min(classes, candidates[-1][0] + scores.SPARE))))
     if objective == "auc" and len(candidates) > turn:
         turns = [candidates[at : at + turn] for at in range(0, len(candidates), turn)]
         return [score for some in turns for score in scored(trial.portion(1 / len(turns)), objective, some)]
-    foresee(2 * min(len(trial.outcome), trial.most or len(trial.outcome)) * sum(k for k, _ in candidates))
+    preload_jit(2 * min(len(trial.outcome), trial.most or len(trial.outcome)) * sum(k for k, _ in candidates))
     by_class, backwards = row_weights(trial), candidates[::-1]
     totals = np.zeros((len(candidates), 2, classes if objective == "balanced_error" else 1), np.longdouble)
     lock, hold = threading.Lock(), {"auc": scores.ALL, "brier": scores.OWN}.get(objective)
 
-    def judge(block: Block) -> list[Verdicts]:
+    def judge(block: Block) -> list[Predictions]:
         actual, results = trial.outcome[block.rows], []
         weight = block.times if by_class is None else block.times * by_class[actual]
         trimmed = _trimmed(block.voters, [k for k, _ in backwards])
         for (k, weights), voters, total in zip(backwards, trimmed, totals[::-1], strict=True):
             trial.workers.check()
-            found = Verdicts.of(block._replace(voters=voters, times=weight), trial.outcome, k, hold, weights)
+            found = Predictions.of(block._replace(voters=voters, times=weight), trial.outcome, k, hold, weights)
             if objective == "auc":
                 results.append(found)
                 continue
@@ -94,7 +94,7 @@ def scored(trial: Trial, objective: str, candidates: Sequence[tuple[int, str]]) 
     if objective != "auc":
         return [scores.mean_of(total) for total in totals]
     areas = [
-        scores.auc(trial, Verdicts.joined(blocks), *candidate)
+        scores.auc(trial, Predictions.joined(blocks), *candidate)
         for candidate, blocks in zip(candidates, by_candidate, strict=True)
     ]
     if np.isnan(areas[0]):
@@ -108,7 +108,7 @@ def loss(objective: str, score: float) -> float:
 
 
 def tune(
-    trial: Trial, objective: str, max_k: int = DEFAULT_MAX_K, weightings: Sequence[str] = WEIGHTS
+    trial: Validation, objective: str, max_k: int = DEFAULT_MAX_K, weightings: Sequence[str] = WEIGHTS
 ) -> list[Candidate]:
     """Of equal scores the best has the smallest k, odd if there are two classes, and then the plainest weights."""
     candidates = [(k, weights) for k in range(1, max(1, min(max_k, trial.largest_k)) + 1) for weights in weightings]
@@ -126,13 +126,13 @@ def best_of(candidates: Sequence[Candidate]) -> Candidate:
     return next(candidate for candidate in candidates if candidate.best)
 
 
-def is_at_end(candidates: Sequence[Candidate], trial: Trial) -> bool:
+def is_at_end(candidates: Sequence[Candidate], trial: Validation) -> bool:
     """Whether the best k is in the last tenth of those tried, and there are examples enough for more."""
     last = candidates[-1].k
     return best_of(candidates).k > 0.9 * last and last < trial.largest_k
 
 
-def importance(trial: Trial, objective: str, k: int) -> list[Importance]:
+def importance(trial: Validation, objective: str, k: int) -> list[Importance]:
     """How much worse the score is without each feature, the most important first."""
     model = trial.model
     names, candidate = model.definition.feature_names, [(k, model.options.weights)]

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from knnsql.evaluation.figures import Figure, guesses, guessing
-from knnsql.evaluation.scores import Verdicts
-from knnsql.evaluation.trials import Trial
+from knnsql.evaluation.metrics import Figure, guesses, guessing
+from knnsql.evaluation.scores import Predictions
+from knnsql.evaluation.validation import Validation
 
 NAMES = {
     "error": "error",
@@ -36,7 +36,7 @@ def shown(metric: str, value: float | None) -> str:
     return percent(value) if metric.endswith(("error", "accuracy")) else amount(value)
 
 
-def objective_name(trial: Trial, objective: str) -> str:
+def objective_name(trial: Validation, objective: str) -> str:
     weighted = trial.model.options.class_weights is not None and objective in ("error", "brier")
     return "class-weighted " * weighted + NAMES[objective]
 
@@ -45,7 +45,9 @@ def direction(objective: str) -> str:
     return f"{'higher' if objective == 'auc' else 'lower'} is better"
 
 
-def beside_baseline(trial: Trial, found: Verdicts, scores: Mapping[str, float | None]) -> list[tuple[str, str, str]]:
+def beside_baseline(
+    trial: Validation, found: Predictions, scores: Mapping[str, float | None]
+) -> list[tuple[str, str, str]]:
     """Each score's name, its value, and its value for a model that only guesses."""
     return [
         (metric.replace("_", " "), shown(metric, scores[metric]), shown(metric, guess))
@@ -65,7 +67,7 @@ def by_label(figures: Sequence[Figure]) -> dict[str, dict[str, float | None]]:
     return found
 
 
-def against_baseline(trial: Trial, found: Verdicts, scores: Mapping[str, float | None]) -> tuple[bool, str]:
+def against_baseline(trial: Validation, found: Predictions, scores: Mapping[str, float | None]) -> tuple[bool, str]:
     """Whether the model clearly beats guessing, and a sentence that says by how much."""
     own, baseline = (scores[name + ("error" if trial.has_classes else "mse")] or 0.0 for name in ("", "baseline_"))
     guess = "always guessing the " + ("commonest class" if trial.has_classes else "average")

@@ -10,7 +10,7 @@ from knnsql.errors import Error, listed
 from knnsql.functions.session import Pin
 from knnsql.model.definition import Definition
 from knnsql.model.model import match_features
-from knnsql.model.names import find, folded
+from knnsql.names import find, folded
 from knnsql.store.quoting import identifier
 
 MOST = 16

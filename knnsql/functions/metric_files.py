@@ -5,8 +5,8 @@ import runpy
 
 from duckdb import DuckDBPyConnection
 
+from knnsql import api
 from knnsql.errors import Error
-from knnsql.functions import api
 
 
 def register_metrics(con: DuckDBPyConnection, path: str) -> None:

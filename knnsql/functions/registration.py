@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
-from knnsql.functions import explaining, judging, managing, scalars, tables  # noqa: F401 (importing them adds their UDFs)
+from knnsql.functions import evaluate, explaining, fit, scalars, tables  # noqa: F401 (importing them adds their UDFs)
 from knnsql.functions.session import SHARED_SETTINGS, Database, Session
 from knnsql.functions.udfs import UDFS, Udf, template
-from knnsql.model.arrays import from_numpy
+from knnsql.neighbors.arrays import from_numpy
 
 _lock = threading.Lock()
 _numbers = itertools.count()
@@ -62,8 +62,8 @@ def _hold(con: DuckDBPyConnection, session: Session) -> None:
 
 def macros(session: int) -> str:
     settings = ", ".join(f"current_setting('{name}')" for name in SHARED_SETTINGS)
-    common = template("connection").substitute(session=session, settings=settings, **managing.fit_parameters())
-    return common + judging.macros(session) + "".join(map(scalars.macro, scalars.RESULT_TYPES))
+    common = template("connection").substitute(session=session, settings=settings, **fit.fit_parameters())
+    return common + evaluate.macros(session) + "".join(map(scalars.macro, scalars.RESULT_TYPES))
 
 
 def session_of(con: DuckDBPyConnection) -> Session | None:

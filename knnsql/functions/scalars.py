@@ -8,9 +8,10 @@ from knnsql.errors import Error
 from knnsql.functions import arguments
 from knnsql.functions.session import Pin, known
 from knnsql.functions.udfs import on_constants, over_rows, plain, template
-from knnsql.model import distances, results
-from knnsql.model.arrays import struct
+from knnsql.model import results
 from knnsql.model.options import Options
+from knnsql.neighbors import distances
+from knnsql.neighbors.arrays import struct
 from knnsql.store.quoting import identifier, literal
 
 # For each function that takes features or a row: the SQL type of its result, given the model.

@@ -15,10 +15,10 @@ from duckdb import DuckDBPyConnection
 from knnsql.errors import Error, unknown
 from knnsql.model.definition import Definition
 from knnsql.model.model import Model
-from knnsql.model.names import find, folded
 from knnsql.model.options import METRICS
+from knnsql.names import find, folded
+from knnsql.parallel import Workers
 from knnsql.search.space import Metric
-from knnsql.search.workers import Workers
 from knnsql.store import sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.files import ReadOptions

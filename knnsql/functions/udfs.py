@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from knnsql.model.arrays import from_numpy, from_texts, whole
+from knnsql.neighbors.arrays import combine_chunks, from_numpy, from_texts
 
 PREFIX = "knn__"
 
@@ -33,7 +33,7 @@ def over_rows(name: str, returns: str, side_effects: bool = False) -> Callable[[
 
     def add(function: Callable[..., pa.Array]) -> Callable[..., pa.Array]:
         def call(*columns: pa.ChunkedArray) -> pa.Array:
-            return function(*map(whole, columns))
+            return function(*map(combine_chunks, columns))
 
         UDFS[PREFIX + name] = Udf(call, returns, side_effects)
         return function

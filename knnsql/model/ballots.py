@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knnsql.model.arrays import distinct_rows
+from knnsql.neighbors.arrays import distinct_rows
 from knnsql.search.kernels import Kernel
-from knnsql.search.neighbours import Neighbours, sort_by_key
+from knnsql.search.neighbors import Neighbors, sort_by_key
 
 # The most voters listed at once, unless one query alone has more.
 BLOCK_VOTERS = 1 << 20
@@ -36,7 +36,7 @@ def _has_repeats(points: np.ndarray) -> bool:
     return all(len(rows) - len(distinct_rows(sample)[0]) > (32 if n > 1024 else 0) for sample in samples)
 
 
-class Places:
+class UniquePoints:
     """The distinct points, and the one where each example stands. `point_of` is None when each has its own."""
 
     def __init__(self, points: np.ndarray) -> None:
@@ -55,7 +55,7 @@ class Places:
 
 @Kernel
 def _list_entries(
-    found: Neighbours,
+    found: Neighbors,
     first: int,
     starts: np.ndarray,
     most: int,
@@ -101,13 +101,13 @@ class Ballots:
         self.longest = 1 if starts is None else int(np.diff(starts).max())
 
     @classmethod
-    def by_row(cls, places: Places, outcome: np.ndarray, in_row_order: bool = True) -> "Ballots":
+    def by_row(cls, places: UniquePoints, outcome: np.ndarray, in_row_order: bool = True) -> "Ballots":
         """An entry for each example. With `in_row_order`, tied examples come as they do in the table."""
         starts, rows = (None, None) if places.point_of is None else places.rows
         return cls(starts, outcome, rows=rows, in_row_order=in_row_order)
 
     @classmethod
-    def by_class(cls, places: Places, codes: np.ndarray, classes: int) -> "Ballots":
+    def by_class(cls, places: UniquePoints, codes: np.ndarray, classes: int) -> "Ballots":
         """An entry for each class at each point, in order of class."""
         if places.point_of is None:
             return cls(None, codes.astype(np.uint8) if classes <= 256 else codes)  # so that more stay in the cache
@@ -122,7 +122,7 @@ class Ballots:
         return cls(starts, (keys % classes).astype(np.int32), sizes.astype(np.int32))
 
     @classmethod
-    def by_mean(cls, places: Places, values: np.ndarray) -> "Ballots":
+    def by_mean(cls, places: UniquePoints, values: np.ndarray) -> "Ballots":
         """An entry for each point, with the mean and variance of its values."""
         if places.point_of is None or places.counts is None:
             return cls(None, values)
@@ -131,7 +131,7 @@ class Ballots:
         variance = np.bincount(places.point_of, (values - mean[places.point_of]) ** 2) / places.counts
         return cls(None, mean, places.counts, variance)
 
-    def voters(self, found: Neighbours, most: int | None = None) -> Iterator[tuple[slice, Voters]]:
+    def voters(self, found: Neighbors, most: int | None = None) -> Iterator[tuple[slice, Voters]]:
         """The entries at the points found, at most `most` from each, in blocks with the queries that they are for."""
         queries = len(found.offsets) - 1
         if self.starts is None:

@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from knnsql.errors import Error, unknown
-from knnsql.model.arrays import flags, from_numpy, view
-from knnsql.model.columns import category_key, is_number, numbers
 from knnsql.model.definition import Feature
-from knnsql.model.encoding import Encoding
-from knnsql.model.names import find
 from knnsql.model.options import MAX_MAGNITUDE, Options
-from knnsql.search.workers import Workers
+from knnsql.names import find
+from knnsql.neighbors.arrays import flags, from_numpy, view
+from knnsql.neighbors.columns import category_key, is_number, numbers
+from knnsql.neighbors.encoding import Encoding
+from knnsql.parallel import Workers
 
 
 @dataclass(frozen=True, eq=False)

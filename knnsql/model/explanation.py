@@ -9,15 +9,15 @@ import pyarrow as pa
 
 from knnsql.errors import Error
 from knnsql.model import results
-from knnsql.model.arrays import flags, from_numpy, from_texts, lists, struct, view
 from knnsql.model.ballots import Voters
-from knnsql.model.columns import DAY
 from knnsql.model.definition import Feature
-from knnsql.model.encoding import CHUNK_VALUES
 from knnsql.model.model import Model
 from knnsql.model.results import REAL, TEXT
+from knnsql.neighbors.arrays import flags, from_numpy, from_texts, lists, struct, view
+from knnsql.neighbors.columns import DAY
+from knnsql.neighbors.encoding import CHUNK_VALUES
+from knnsql.parallel import Interrupted, Workers
 from knnsql.search.space import FAR, inverse_lengths
-from knnsql.search.workers import Interrupted, Workers
 
 MOST_VOTERS = 100
 

@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error, listed, unknown
-from knnsql.model.arrays import flags, from_numpy, whole
-from knnsql.model.columns import numbers
 from knnsql.model.definition import Definition, Feature
-from knnsql.model.encoding import Encoding
 from knnsql.model.examples import Examples
-from knnsql.model.names import find
 from knnsql.model.options import MAX_K, Options, whole_k
 from knnsql.model.predictor import Predictor
+from knnsql.names import find
+from knnsql.neighbors.arrays import combine_chunks, flags, from_numpy
+from knnsql.neighbors.columns import numbers
+from knnsql.neighbors.encoding import Encoding
+from knnsql.parallel import Interrupted, Workers
 from knnsql.search.space import Metric
-from knnsql.search.workers import Interrupted, Workers
 
 
 def match_features(definition: Definition, names: Iterable[str], where: str = "the row") -> list[str]:
@@ -82,8 +82,10 @@ class Model:
                 matrix[done : done + len(block)] = block
             done += len(block)
             for name, chunks in kept.items():
-                chunks.append(pa.concat_arrays([whole(part[name])]))  # a copy, which lets go of the other columns
-        columns = {name: whole(pa.chunked_array(chunks)) for name, chunks in kept.items()}
+                chunks.append(
+                    pa.concat_arrays([combine_chunks(part[name])])
+                )  # a copy, which lets go of the other columns
+        columns = {name: combine_chunks(pa.chunked_array(chunks)) for name, chunks in kept.items()}
         with _among_examples(definition):
             examples = Examples.usable(matrix, columns[options.label], encoding, options, workers)
         model = cls(definition, types, "", size, encoding, examples, columns.get(options.id or ""), metric)

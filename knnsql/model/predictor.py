@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from knnsql.model import vote
-from knnsql.model.arrays import distinct_rows, from_numpy
-from knnsql.model.ballots import Ballots, Places, Voters
-from knnsql.model.encoding import Encoding
+from knnsql.model.ballots import Ballots, UniquePoints, Voters
 from knnsql.model.examples import Examples
-from knnsql.model.geometry import Geometry
 from knnsql.model.options import Options
+from knnsql.neighbors.arrays import distinct_rows, from_numpy
+from knnsql.neighbors.encoding import Encoding
+from knnsql.neighbors.scaling import Scaler
+from knnsql.parallel import Workers
 from knnsql.search.index import Index
-from knnsql.search.neighbours import Neighbours
+from knnsql.search.neighbors import Neighbors
 from knnsql.search.space import Metric
-from knnsql.search.workers import Workers
 
 Result = TypeVar("Result")
 # Who is listed for a query: the voters of a task, its k nearest examples, or those and all that tie with them.
@@ -34,7 +34,7 @@ class Predictor:
     ) -> None:
         """`examples` must not be empty. Under cosine, those that are zero vectors are left out, and may leave none."""
         self.encoding, self.options, self.metric, self.rules = encoding, options, metric, vote.Rules.of(options)
-        self.geometry = Geometry(encoding, options, examples.matrix, workers)
+        self.geometry = Scaler(encoding, options, examples.matrix, workers)
         points = self.geometry.place(examples.matrix)
         shrink = self.geometry.shrink(points, workers)
         if shrink is not None and not shrink.all():
@@ -43,7 +43,7 @@ class Predictor:
             points, shrink = points[rows], shrink[rows]
         self.examples = examples
         if len(examples):
-            self.places = Places(points)
+            self.places = UniquePoints(points)
             if self.places.point_of is not None:
                 shrink = self.geometry.shrink(self.places.points, workers)
             self.index = Index(self.geometry.space(self.places.points, self.places.counts, shrink), metric)
@@ -104,7 +104,7 @@ class Predictor:
         return np.require(queries, np.float64, ["C", "W"]), complete
 
     def search(
-        self, queries: np.ndarray, k: int, use: Callable[[slice, Neighbours], Result], workers: Workers
+        self, queries: np.ndarray, k: int, use: Callable[[slice, Neighbors], Result], workers: Workers
     ) -> list[Result]:
         """Search on all free threads, and return what `use` makes of each block of neighbours, in order."""
 
@@ -143,7 +143,7 @@ class Predictor:
         ballots, k, listed = self.ballots(listing), int(ks.max() if len(ks) > 1 else ks[0]), []
         most = k if ballots.in_row_order and listing != "tied" else None
 
-        def use(rows: slice, found: Neighbours) -> list[pa.Array]:
+        def use(rows: slice, found: Neighbors) -> list[pa.Array]:
             results = []
             for some, voters in ballots.voters(found, most):
                 listed.append(len(voters.distance))

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from knnsql.model import vote
-from knnsql.model.arrays import from_numpy, lists, struct
 from knnsql.model.ballots import Voters
 from knnsql.model.model import Model
 from knnsql.model.predictor import Listing
-from knnsql.search.workers import Workers
+from knnsql.neighbors.arrays import from_numpy, lists, struct
+from knnsql.parallel import Workers
 
 # With more labels than this, a row's probabilities list only the labels that have votes.
 DENSE_LABELS = 1000

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from knnsql.evaluation.figures import Threshold
+from knnsql.evaluation.metrics import Threshold
 from knnsql.evaluation.tuning import Candidate, best_of
 from knnsql.report.regions import Axis, Regions
 

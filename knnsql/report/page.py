@@ -9,29 +9,29 @@ import jinja2
 import numpy as np
 
 from knnsql import __version__
-from knnsql.evaluation import DEFAULT_MAX_K, figures, scores, tuning, wording
-from knnsql.evaluation.scores import Verdicts
-from knnsql.evaluation.trials import Trial
+from knnsql.evaluation import DEFAULT_MAX_K, metrics, scores, tuning, wording
+from knnsql.evaluation.scores import Predictions
 from knnsql.evaluation.tuning import Candidate, Importance
+from knnsql.evaluation.validation import Validation
 from knnsql.report import charts
 from knnsql.report.regions import regions
-from knnsql.search.neighbours import TIE
+from knnsql.search.neighbors import TIE
 
 # The choice of k and the features' worth take many runs, so of more rows than this they judge a sample.
 MOST_JUDGED = 50_000
 MOST_CLASSES, MOST_FEATURES, MOST_DOTS, MOST_THRESHOLDS = 12, 15, 5_000, 9
 
 
-def page(trial: Trial, k: int, objective: str, positive: str | None = None) -> str:
+def page(trial: Validation, k: int, objective: str, positive: str | None = None) -> str:
     """The whole report as HTML. `positive` is the class whose threshold is shown; by default the rarest."""
     model, name = trial.model, wording.objective_name(trial, objective)
     if positive is not None:
-        figures.need_classes(trial, "--positive")
+        metrics.need_classes(trial, "--positive")
     flagged = None
     if trial.has_classes:
-        flagged = figures.rarest_class(trial) if positive is None else figures.positive_class(trial, positive)
+        flagged = metrics.rarest_class(trial) if positive is None else metrics.positive_class(trial, positive)
     found = scores.verdicts(trial.portion(0.1), k)
-    rows = figures.evaluate(trial, found, k)
+    rows = metrics.evaluate(trial, found, k)
     if flagged is not None and not found.is_whole:
         found = scores.verdicts(trial.portion(0), k, hold=flagged)
     overall = wording.overall(rows)
@@ -95,7 +95,7 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def _of_values(trial: Trial, found: Verdicts) -> dict[str, Any]:
+def _of_values(trial: Validation, found: Predictions) -> dict[str, Any]:
     chances = found.weight / found.weight.sum()
     some: Any = slice(None)
     if len(chances) > MOST_DOTS:
@@ -110,12 +110,12 @@ def _rounded_down(share: float) -> float:
     return float(np.floor(share * scale + 1e-6) / scale)
 
 
-def _of_classes(trial: Trial, found: Verdicts, rows: list[figures.Figure], flagged: int) -> dict[str, Any]:
-    cells, by_label = figures.confusion(trial, found), wording.by_label(rows)
+def _of_classes(trial: Validation, found: Predictions, rows: list[metrics.Figure], flagged: int) -> dict[str, Any]:
+    cells, by_label = metrics.confusion(trial, found), wording.by_label(rows)
     sizes = Counter[str]()
     for cell in cells:
         sizes[cell.actual] += cell.rows
-    thresholds = figures.thresholds(found, flagged)
+    thresholds = metrics.thresholds(found, flagged)
     levels = np.array([row.threshold for row in thresholds])
     # The scale ends at a round number past the highest probability, which for a rare class may be small.
     ends = [digit / 10**power for power in range(12) for digit in (5, 2, 1)][2:]
@@ -140,5 +140,5 @@ def _of_classes(trial: Trial, found: Verdicts, rows: list[figures.Figure], flagg
         "thresholds": picked,
         "trade_off": charts.trade_off(thresholds, trial.classes[flagged], end),
         "nearest_error": nearest_error,
-        "bound": figures.best_possible_error(nearest_error, len(trial.classes)),
+        "bound": metrics.best_possible_error(nearest_error, len(trial.classes)),
     }

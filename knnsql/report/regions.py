@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from knnsql.evaluation import splits
-from knnsql.evaluation.leaving import Block, strangers
+from knnsql.evaluation.leave_one_out import Block, strangers
 from knnsql.model.explanation import ignoring, raw_type
 from knnsql.model.model import Model
-from knnsql.search.workers import Workers
+from knnsql.parallel import Workers
 
 STEPS, MOST_CATEGORIES, MOST_DOTS, MOST_VOTERS = 120, 12, 500, 1 << 25
 

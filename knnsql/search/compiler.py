@@ -33,7 +33,7 @@ _lock = threading.Lock()
 def _source_digest() -> str:
     """Kernels inline helpers from other files, so a change to any of them outdates the cache."""
     package = Path(__file__).parents[1]
-    sources = sorted(path for layer in ("search", "model") for path in (package / layer).glob("*.py"))
+    sources = sorted(path for layer in ("search", "neighbors", "model") for path in (package / layer).glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

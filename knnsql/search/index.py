@@ -1,4 +1,4 @@
-"""Exact search. Filters propose and `decide` measures, so the choice of filter changes the time and nothing else.
+"""Exact search. Filters propose and `rerank` measures, so the choice of filter changes the time and nothing else.
 
 An index starts with the NumPy scan, and builds a real filter once the scan has cost as much as that would.
 Where another filter might suit the data better, it is built when its cost has become small beside the time
@@ -14,11 +14,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from knnsql.search.kernels import patience
-from knnsql.search.neighbours import Neighbours, decide
-from knnsql.search.plain import PlainScan
-from knnsql.search.space import Metric, Space, is_round
-from knnsql.search.workers import Workers
+from knnsql.parallel import Workers
+from knnsql.search.brute_force import BruteForce
+from knnsql.search.kernels import jit_threshold
+from knnsql.search.neighbors import Neighbors, rerank
+from knnsql.search.space import Metric, Space, is_euclidean
 
 # A step is short enough for Ctrl-C, and its pairs fit the cache.
 STEP_SECONDS, STEP_PAIRS = 0.05, 1 << 16
@@ -29,17 +29,17 @@ TREE_ONLY, TREE_FIRST = 6, 16
 class Filter(Protocol):
     least_step: int
 
-    def propose(self, queries: np.ndarray, k: int) -> Neighbours:
+    def propose(self, queries: np.ndarray, k: int) -> Neighbors:
         """Candidates for one or more queries, from the first."""
 
 
-class Rival(NamedTuple):
+class Candidate(NamedTuple):
     due: float  # seconds of searching after which it is worth a try
     build: Callable[[Workers], Filter]
     least: float = 0.0  # seconds that a query is sure to take it
 
 
-class Pace:
+class Throughput:
     """A filter, and the processor time that it has been taking."""
 
     def __init__(self, finder: Filter, seconds_each: float, known: bool) -> None:
@@ -67,27 +67,27 @@ class Index:
     def __init__(self, space: Space, metric: Metric | None = None) -> None:
         self.space, self.metric = space, metric
         self.lock = threading.Lock()
-        self.pace: Pace | None = None
+        self.pace: Throughput | None = None
         self.plain = True
         self.spent = 0.0
-        self.rivals: list[Rival] = []
-        self.precise_rival: Rival | None = None
+        self.rivals: list[Candidate] = []
+        self.precise_rival: Candidate | None = None
         _indexes.add(self)
 
     def prepare(self, count: int, workers: Workers) -> float:
         """Get ready for `count` more queries, and return the seconds that each is likely to take."""
         if self.plain:
             with self.lock:
-                setup, each = PlainScan.seconds(self.space)
+                setup, each = BruteForce.seconds(self.space)
                 cost = self.spent + count * each + (0 if self.pace else setup)
-                if self.plain and self.metric is None and cost >= patience():
+                if self.plain and self.metric is None and cost >= jit_threshold():
                     self.pace, self.spent, self.plain = self._first_filter(workers), 0.0, False
                 elif self.pace is None:
-                    self.pace = Pace(PlainScan(self.space, self.metric), each, True)
+                    self.pace = Throughput(BruteForce(self.space, self.metric), each, True)
         assert self.pace
         return self.pace.seconds_each
 
-    def search(self, queries: np.ndarray, k: int, workers: Workers) -> Iterator[tuple[slice, Neighbours]]:
+    def search(self, queries: np.ndarray, k: int, workers: Workers) -> Iterator[tuple[slice, Neighbors]]:
         """Blocks of neighbours, each with the queries that it is for. Queries are float64 and finite."""
         done = 0
         self.prepare(len(queries), workers)
@@ -104,10 +104,10 @@ class Index:
             yield slice(done, done + len(found.offsets) - 1), found
             done += len(found.offsets) - 1
 
-    def _step(self, pace: Pace, queries: np.ndarray, k: int) -> Neighbours:
+    def _step(self, pace: Throughput, queries: np.ndarray, k: int) -> Neighbors:
         began = time.thread_time()
         proposal = pace.finder.propose(queries, k)
-        found = decide(self.space, queries, proposal, k)
+        found = rerank(self.space, queries, proposal, k)
         seconds, count = time.thread_time() - began, len(found.offsets) - 1
         pace.note(seconds, count)
         self.spent += seconds
@@ -117,33 +117,33 @@ class Index:
             self.rivals = [rival, *self.rivals]
         return found
 
-    def _first_filter(self, workers: Workers) -> Pace:
+    def _first_filter(self, workers: Workers) -> Throughput:
         from knnsql.search.sweep import Sweep
         from knnsql.search.tiles import TiledScan
         from knnsql.search.tree import Tree
 
         space, d = self.space, self.space.points.shape[1]
-        choices = [Rival(10 * Tree.build_seconds(space), lambda workers: Tree(space, workers))]
-        if is_round(space) and d > TREE_ONLY:
+        choices = [Candidate(10 * Tree.build_seconds(space), lambda workers: Tree(space, workers))]
+        if is_euclidean(space) and d > TREE_ONLY:
             due, least = 10 * TiledScan.build_seconds(space), TiledScan.least_seconds(space)
-            scan = Rival(due, lambda workers: TiledScan(space, workers), least)
+            scan = Candidate(due, lambda workers: TiledScan(space, workers), least)
             choices.insert(0 if d > TREE_FIRST else 1, scan)
         pace = self._start(choices[0], workers)
         self.rivals = choices[1:]
         if isinstance(tree := pace.finder, Tree) and not self.rivals and d > TREE_ONLY:
             due = max(STEP_SECONDS, Tree.build_seconds(space))
-            self.rivals = [Rival(due, lambda _: Sweep(tree), Sweep.least_seconds(space))]
-        self.precise_rival = Rival(Tree.build_seconds(space), lambda workers: Tree(space, workers, precise=True))
+            self.rivals = [Candidate(due, lambda _: Sweep(tree), Sweep.least_seconds(space))]
+        self.precise_rival = Candidate(Tree.build_seconds(space), lambda workers: Tree(space, workers, precise=True))
         return pace
 
-    def _start(self, rival: Rival, workers: Workers) -> Pace:
+    def _start(self, rival: Candidate, workers: Workers) -> Throughput:
         finder = rival.build(workers)
         # Load the kernels now, so that compiling is not taken for slowness.
         nothing = np.empty((0, self.space.points.shape[1]))
-        decide(self.space, nothing, finder.propose(nothing, 1), 1)
-        return Pace(finder, 2e-6, False)
+        rerank(self.space, nothing, finder.propose(nothing, 1), 1)
+        return Throughput(finder, 2e-6, False)
 
-    def _due(self) -> Rival | None:
+    def _due(self) -> Candidate | None:
         for rival in self.rivals[:1]:
             if self.pace and self.spent > rival.due and self.pace.seconds_each > rival.least:
                 return rival

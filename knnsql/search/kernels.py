@@ -14,19 +14,19 @@ import numpy as np
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Seconds of slow work to put up with before turning to numba: when it has yet to be imported, and when it has been.
-PATIENCE = {"cold": 0.4, "loaded": 0.003}
+JIT_THRESHOLD = {"cold": 0.4, "loaded": 0.003}
 INTERPRETED_STEP_SECONDS = 2.5e-6
 
 helpers: list[Callable[..., Any]] = []
 
 
-def patience() -> float:
-    return PATIENCE["loaded" if "knnsql.search.compiler" in sys.modules else "cold"]
+def jit_threshold() -> float:
+    return JIT_THRESHOLD["loaded" if "knnsql.search.compiler" in sys.modules else "cold"]
 
 
-def foresee(steps: int) -> None:
+def preload_jit(steps: int) -> None:
     """Load numba now, if many small calls to come would lead to that anyway."""
-    if steps * INTERPRETED_STEP_SECONDS >= patience():
+    if steps * INTERPRETED_STEP_SECONDS >= jit_threshold():
         import_module("knnsql.search.compiler")
 
 
@@ -60,7 +60,7 @@ class Kernel:
     def __call__(self, steps: int, *arguments: Any) -> Any:
         if self.compiled is None:
             self.spent += steps * INTERPRETED_STEP_SECONDS
-            if self.spent < patience():
+            if self.spent < jit_threshold():
                 return self.function(*arguments)
         return self.fast(*arguments)
 

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from knnsql.search.vectors import FEATURES, I8, I16, I32, I64, LANES, Vector, address, call, intrinsic, lanes, spread
+from knnsql.search.simd import FEATURES, I8, I16, I32, I64, LANES, Vector, address, call, intrinsic, lanes, spread
 
 GROUP = 6
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from knnsql.search.compiler import inlined
-from knnsql.search.vectors import LANES, choose, first_lanes, load, lowest, sample, splat, store, tagged
+from knnsql.search.simd import LANES, choose, first_lanes, load, lowest, sample, splat, store, tagged
 
 # The longest list that `write_sorted` sorts: its keys have eight bits for a place.
 SORTED_UP_TO = 256

@@ -135,7 +135,7 @@ def space_of(
     )
 
 
-def is_round(space: Space) -> bool:
+def is_euclidean(space: Space) -> bool:
     """Whether neighbours are those of a plain Euclidean distance, which dot products can find."""
     return space.kind in (EUCLIDEAN, COSINE) and bool((space.caps == FAR).all())
 

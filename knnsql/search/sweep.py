@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from knnsql.search.bounds import Filter, keep_within, limit_for, place, to_points
 from knnsql.search.compiler import compiled
-from knnsql.search.gaps import Filter, keep_within, limit_for, place, to_points
-from knnsql.search.neighbours import Neighbours
+from knnsql.search.neighbors import Neighbors
 from knnsql.search.shortlist import Room, kth_bound, next_review
+from knnsql.search.simd import LANES, bit_count, compress_store, counting
 from knnsql.search.space import Space
 from knnsql.search.tree import Tree
 from knnsql.search.tree_build import Boxes
-from knnsql.search.vectors import LANES, bit_count, counting, pack
 
 HELD, REVIEW = range(2)
 
@@ -48,8 +48,8 @@ def _sweeper(norm: int, capped: bool) -> Any:
                 if held + 2 * LANES > len(near):
                     done = i
                     break
-                pack(near, held, sums, within)
-                pack(point, held, counting(leaf * LANES), within)
+                compress_store(near, held, sums, within)
+                compress_store(point, held, counting(leaf * LANES), within)
                 held += bit_count(within)
                 if last or held >= lists.progress[i, REVIEW]:
                     kth = kth_bound(near, point, 0, held, boxes.counts, k)
@@ -83,8 +83,8 @@ class Sweep:
         lists = Lists(x, np.empty((m, room), real), np.empty((m, room), np.int32), progress)
         return self.sweep(self.tree.boxes, self.tree.how, queries, k, self.stride, lists), lists
 
-    def propose(self, queries: np.ndarray, k: int) -> Neighbours:
+    def propose(self, queries: np.ndarray, k: int) -> Neighbors:
         done, lists = self.room.fill(queries[:64], k, functools.partial(self._attempt, k))
         held = lists.progress[:done, HELD]
         places = np.concatenate([np.empty(0, np.int32), *(lists.point[i, :n] for i, n in enumerate(held))])
-        return Neighbours(np.concatenate([[0], np.cumsum(held)]), self.tree.boxes.point[places], np.empty(0))
+        return Neighbors(np.concatenate([[0], np.cumsum(held)]), self.tree.boxes.point[places], np.empty(0))

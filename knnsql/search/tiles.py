@@ -18,33 +18,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from knnsql.parallel import Workers
 from knnsql.search.compiler import compiled, inlined
-from knnsql.search.neighbours import Neighbours, fetch_point
+from knnsql.search.neighbors import Neighbors, fetch_point
 from knnsql.search.products import GROUP, QUERY_RANGE, products
 from knnsql.search.shortlist import Room, kth_bound, next_review
-from knnsql.search.space import COSINE, Space, distance, shrink_of
-from knnsql.search.vectors import (
+from knnsql.search.simd import (
     ALL_LANES,
     LANES,
     aligned,
     bit_count,
     choose,
+    compress_store,
     convert,
     first_lane,
     first_lanes,
+    fma,
     highest,
     load,
     load_lanes,
-    most,
-    pack,
     root,
     rounded,
     splat,
     store,
     summed,
-    times_plus,
+    vmax,
 )
-from knnsql.search.workers import Workers
+from knnsql.search.space import COSINE, Space, distance, shrink_of
 
 SLACK = 2.0**-19
 # Rows are trusted between these sizes; float32 squares neither overflow nor vanish there.
@@ -84,7 +84,7 @@ def _quantise(
         raw = convert(load_lanes(row, at, real), np.float64) * shrink
         centred = convert((raw - load_lanes(space.centre, at, real)) * load_lanes(space.weights, at, real), z)
         store(z, at, centred)
-        peaks = most(peaks, abs(centred))
+        peaks = vmax(peaks, abs(centred))
     peak = highest(peaks)
     usable = SMALLEST < peak < LARGEST
     step = np.float32(peak / top if usable else 0)
@@ -96,8 +96,8 @@ def _quantise(
         store(codes, at, convert(convert(whole, np.int32) + offset, codes))
         lost = centred - whole * step
         # Whole numbers below 2^24, so these two are exact.
-        sums, squares = sums + whole, times_plus(whole, whole, squares)
-        errors = times_plus(lost, lost, errors)
+        sums, squares = sums + whole, fma(whole, whole, squares)
+        errors = fma(lost, lost, errors)
     square = summed(convert(squares, np.float64)) * step * step
     # The margins cover the float32 rounding of z, of `lost` and of its sum.
     error = np.sqrt(summed(errors)) * 1.001 + np.sqrt(square) * 1e-6 + SMALLEST * d
@@ -122,7 +122,7 @@ def _encode(
 @inlined
 def _survivors(dots: Any, steps: Any, errors: Any, bases: Any, facts: np.ndarray, i: int) -> int:
     """Lanes that pass N_a - e_a² - 2 step_q step_a dot - 2 reach e_a <= reach² - N_q, where reach = R + e_q."""
-    left = times_plus(convert(dots, np.float32) * steps, facts[i, STEP], times_plus(errors, facts[i, REACH], bases))
+    left = fma(convert(dots, np.float32) * steps, facts[i, STEP], fma(errors, facts[i, REACH], bases))
     return ALL_LANES ^ (left > facts[i, BASE])
 
 
@@ -144,9 +144,9 @@ def _review(space: Space, lists: Lists, i: int, k: int) -> None:
     for at in range(0, held, LANES):
         lows = load(lower, at)
         within = first_lanes(held - at) & ~(lows > lists.facts[i, RADIUS])
-        pack(upper, kept, load(upper, at), within)
-        pack(point, kept, load(point, at), within)
-        pack(lower, kept, lows, within)
+        compress_store(upper, kept, load(upper, at), within)
+        compress_store(point, kept, load(point, at), within)
+        compress_store(lower, kept, lows, within)
         kept += bit_count(within)
     lists.progress[i, HELD], lists.progress[i, REVIEW] = kept, max(k, next_review(kept))
 
@@ -169,11 +169,11 @@ def _admit(tiles: Tiles, tile: int, dots: Any, mask: int, lists: Lists, i: int) 
     points = load(tiles.point[tile], 0)
     mask &= points >= 0
     both = load(facts[SQUARE], 0) + mine[SQUARE]
-    square = times_plus(convert(dots, np.float32) * load(facts[STEP], 0), mine[STEP], both)
+    square = fma(convert(dots, np.float32) * load(facts[STEP], 0), mine[STEP], both)
     error = load(facts[ERROR], 0) + mine[ERROR]
-    pack(lists.lower[i], held, root(most(square - both * SLACK, 0)) - error, mask)
-    pack(lists.upper[i], held, root(most(square + both * SLACK, 0)) + error, mask)
-    pack(lists.point[i], held, points, mask)
+    compress_store(lists.lower[i], held, root(vmax(square - both * SLACK, 0)) - error, mask)
+    compress_store(lists.upper[i], held, root(vmax(square + both * SLACK, 0)) + error, mask)
+    compress_store(lists.point[i], held, points, mask)
     lists.progress[i, HELD] = held + bit_count(mask)
 
 
@@ -311,9 +311,9 @@ class TiledScan:
         _begin(self.space, self.tiles.longest, queries, k, lists, codes, *_row_scratch(queries.shape[1]))
         return _scan(self.space, self.tiles, queries, k, lists, codes, np.empty(GROUP * LANES, np.int32)), lists
 
-    def propose(self, queries: np.ndarray, k: int) -> Neighbours:
+    def propose(self, queries: np.ndarray, k: int) -> Neighbors:
         # Few enough queries that their codes and lists stay in cache beside the tiles.
         done, lists = self.room.fill(queries[: 64 * GROUP], k, functools.partial(self._attempt, k))
         offsets, out = np.empty(done + 1, np.int64), np.empty(lists.progress[:done, HELD].sum(), np.int32)
         _finish(self.space, queries, k, lists, offsets, out)
-        return Neighbours(offsets, out[: offsets[done]], np.empty(0))
+        return Neighbors(offsets, out[: offsets[done]], np.empty(0))

@@ -1,6 +1,6 @@
 """The wide tree's search: a filter in float32 (or float64) for data with few effective dimensions.
 
-Each query visits the nearest box first, and skips those beyond the limit that gaps.py proves safe.
+Each query visits the nearest box first, and skips those beyond the limit that bounds.py proves safe.
 """
 
 import functools
@@ -9,28 +9,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from knnsql.parallel import Workers
+from knnsql.search.bounds import Filter, filter_for, keep_within, limit_for, place, to_boxes, to_points
 from knnsql.search.compiler import compiled, inlined
-from knnsql.search.gaps import Filter, filter_for, keep_within, limit_for, place, to_boxes, to_points
 from knnsql.search.kernels import prefetch
-from knnsql.search.neighbours import Neighbours
+from knnsql.search.neighbors import Neighbors
 from knnsql.search.shortlist import LAST, SORTED_UP_TO, kth_bound, next_review, write_sorted
-from knnsql.search.space import FAR, Space
-from knnsql.search.tree_build import Boxes, build
-from knnsql.search.vectors import (
+from knnsql.search.simd import (
     ALL_LANES,
     LANES,
     aligned,
     bit_count,
     choose,
+    compress_store,
     counting,
     first_lane,
     load,
     lowest,
-    pack,
     store,
     tagged,
 )
-from knnsql.search.workers import Workers
+from knnsql.search.space import FAR, Space
+from knnsql.search.tree_build import Boxes, build
 
 # Queries that descend together. They ask for their leaves early, unless the tree is small enough to stay in the cache.
 TOGETHER, CACHED_VALUES = 16, 1 << 17
@@ -145,8 +145,8 @@ def _searcher(norm: int, capped: bool) -> Any:
                         leaf = node * LANES + first_lane(chosen)
                         sums = to_points(boxes.leaves, leaf, x, how, norm, capped)
                         within = sums <= limit
-                        pack(near, held, sums, within)
-                        pack(point, held, counting(leaf * LANES), within)
+                        compress_store(near, held, sums, within)
+                        compress_store(point, held, counting(leaf * LANES), within)
                         held += bit_count(within)
                         chosen &= chosen - 1
                     if held < review:
@@ -202,7 +202,7 @@ class Tree:
         )
         return self.scratch.walks
 
-    def propose(self, queries: np.ndarray, k: int) -> Neighbours:
+    def propose(self, queries: np.ndarray, k: int) -> Neighbors:
         offsets = np.empty(len(queries) + 1, np.int64)
         walks = getattr(self.scratch, "walks", None) or self._walks(2048)
         while True:
@@ -211,4 +211,4 @@ class Tree:
             if done < len(queries) and offsets[done] + len(walks.near) <= len(out):  # one list grew too long
                 walks = self._walks(4 * len(walks.near))
             if done or not len(queries):
-                return Neighbours(offsets[: done + 1], out[: offsets[done]], np.empty(0))
+                return Neighbors(offsets[: done + 1], out[: offsets[done]], np.empty(0))

@@ -8,27 +8,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from knnsql.parallel import Workers
 from knnsql.search.compiler import compiled, inlined
 from knnsql.search.kernels import helper
 from knnsql.search.shortlist import kth_bound
-from knnsql.search.space import Space, shrink_of
-from knnsql.search.vectors import (
+from knnsql.search.simd import (
     ALL_LANES,
     LANES,
     aligned,
     bit_count,
     choose,
+    compress_store,
     first_lanes,
     highest,
-    least,
     load,
     lowest,
-    pack,
     splat,
     store,
     summed,
+    vmin,
 )
-from knnsql.search.workers import Workers
+from knnsql.search.space import Space, shrink_of
 
 
 class Boxes(NamedTuple):
@@ -74,7 +74,7 @@ def _widest(columns: np.ndarray, caps: np.ndarray, low: int, high: int, tied: in
     for j in range(len(caps)):
         total = splat(0, columns)
         for at in range(low, low + half, step):
-            gap = least(abs(load(columns[j], at) - load(columns[j], at + half)), caps[j])
+            gap = vmin(abs(load(columns[j], at) - load(columns[j], at + half)), caps[j])
             total = total + choose(gap >= 0, gap, 0)
         width = summed(total)
         if width > best and (tied < 0 or (j != tied and caps[j] == np.inf)):
@@ -104,8 +104,8 @@ def _select(column: np.ndarray, low: int, count: int, k: int, scratch: np.ndarra
         for at in range(0, count, LANES):
             values, real = load(scratch, here + at), first_lanes(count - at)
             below, above = (values < pivot) & real, (values > pivot) & real
-            pack(scratch, here + smaller, values, below)
-            pack(scratch, there + larger, values, above)
+            compress_store(scratch, here + smaller, values, below)
+            compress_store(scratch, there + larger, values, above)
             smaller += bit_count(below)
             larger += bit_count(above)
         if k <= smaller:
@@ -144,8 +144,8 @@ def _partition(column: np.ndarray, low: int, high: int, masks: np.ndarray, scrat
     left, right = low, 0
     for block in range((high - low) // LANES):
         values, mask = load(column, low + block * LANES), masks[block]
-        pack(column, left, values, mask)
-        pack(scratch, right, values, ALL_LANES ^ mask)
+        compress_store(column, left, values, mask)
+        compress_store(scratch, right, values, ALL_LANES ^ mask)
         left += bit_count(mask)
         right += LANES - bit_count(mask)
     for at in range(0, right, LANES):

@@ -12,8 +12,8 @@ import duckdb
 from duckdb import DuckDBPyConnection
 from pyarrow import flight
 
+from knnsql import api
 from knnsql.errors import Error
-from knnsql.functions import api
 from knnsql.service.access import Settings
 from knnsql.service.sandbox import for_client, lock_down
 

@@ -9,8 +9,8 @@ from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, listed
 from knnsql.model.definition import Definition, Feature, Table
-from knnsql.model.names import find, resolve
 from knnsql.model.options import Options
+from knnsql.names import find, resolve
 from knnsql.store.quoting import identifier, literal
 
 FORMAT_VERSION = 1

@@ -5,7 +5,7 @@ from typing import Any
 
 from duckdb.sqltypes import DuckDBPyType
 
-from knnsql.model.names import find
+from knnsql.names import find
 from knnsql.store.quoting import identifier, literal
 from knnsql.store.sources import NUMBERS
 

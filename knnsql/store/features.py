@@ -11,8 +11,8 @@ from duckdb.sqltypes import DuckDBPyType
 from knnsql.errors import Error
 from knnsql.model.definition import Definition, Feature, Table
 from knnsql.model.model import Model
-from knnsql.model.names import find, folded, resolve
 from knnsql.model.options import METRICS, Options, check_width
+from knnsql.names import find, folded, resolve
 from knnsql.store.memory import check_size
 from knnsql.store.quoting import identifier
 from knnsql.store.sources import NUMBERS, WHOLE_NUMBERS, column_types, from_clause

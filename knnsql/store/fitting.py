@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
-from knnsql.model.columns import is_number
 from knnsql.model.definition import Table
 from knnsql.model.model import Model
-from knnsql.model.names import find, folded
 from knnsql.model.options import OBJECTIVES, Options
+from knnsql.names import find, folded
+from knnsql.neighbors.columns import is_number
+from knnsql.parallel import Interrupted, Workers
 from knnsql.search.space import Metric
-from knnsql.search.workers import Interrupted, Workers
 from knnsql.store import features, sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.checksums import checksum_query
@@ -168,7 +168,7 @@ def _settled(model: Model, given: Mapping[str, Any], workers: Workers) -> Model:
         model.ks()
     model = model.with_options(options, workers)
     if "auto" in (options.k, options.significance):
-        from knnsql.evaluation.choosing import settled
+        from knnsql.evaluation.autotune import settled
 
         model = settled(model, workers, choose_weights=given.get("weights") is None)
     return model

@@ -11,12 +11,12 @@ from duckdb import DuckDBPyConnection
 from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.errors import Error, unknown
-from knnsql.model.arrays import view
 from knnsql.model.definition import Definition
 from knnsql.model.model import Model
-from knnsql.model.names import find
+from knnsql.names import find
+from knnsql.neighbors.arrays import view
+from knnsql.parallel import Workers
 from knnsql.search.space import Metric
-from knnsql.search.workers import Workers
 from knnsql.store import checksums
 from knnsql.store.checksums import NUMBER, hashable, numbered
 from knnsql.store.memory import check_size

@@ -65,7 +65,7 @@ def writing(name: object) -> Iterator[None]:
 
 
 @contextmanager
-def whole(path: str | os.PathLike[str], name: str | None = None) -> Iterator[str]:
+def atomic_write(path: str | os.PathLike[str], name: str | None = None) -> Iterator[str]:
     """A hidden file to write to, which takes the place of `path` once the block has ended and it is on the disk."""
     target, partial, name = os.path.realpath(path), partial_beside(path), name or os.fspath(path)
     if os.path.exists(target) and not os.path.isfile(target):
@@ -91,12 +91,12 @@ def write(relation: "DuckDBPyRelation", path: str | os.PathLike[str], metadata: 
 
     Only Parquet has a place for `metadata`.
     """
-    with whole(path) as partial:
+    with atomic_write(path) as partial:
         return write_into(relation, partial, extension_of(path), metadata)
 
 
 def write_into(relation: "DuckDBPyRelation", partial: str, extension: str, metadata: Mapping[str, str] | None) -> int:
-    """Like `write`, into a file that `whole` gave."""
+    """Like `write`, into a file that `atomic_write` gave."""
     import duckdb
 
     if extension == ".xlsx":

@@ -9,7 +9,7 @@ from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
 from knnsql.model.definition import Table
-from knnsql.model.names import same
+from knnsql.names import same
 from knnsql.store.quoting import identifier, literal
 
 WHOLE_NUMBERS = {sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint", "hugeint")}

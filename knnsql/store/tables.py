@@ -5,7 +5,7 @@ import logging
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, listed
-from knnsql.model.names import find, folded, resolve
+from knnsql.names import find, folded, resolve
 from knnsql.store import files
 from knnsql.store.files.shapes import CODE_WITH_E
 from knnsql.store.quoting import identifier, literal

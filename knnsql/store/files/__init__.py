@@ -45,7 +45,7 @@ def select(
     unless `others` is None.
     """
     from knnsql.store.files.reading import read_together
-    from knnsql.store.files.uniting import check_names, unite
+    from knnsql.store.files.union import check_names, unite
 
     readings = read_together(con, expand(con, paths), options, wanted, others)
     check_names(readings)

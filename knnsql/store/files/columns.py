@@ -5,11 +5,11 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from knnsql.errors import Error
-from knnsql.model.names import folded
+from knnsql.names import folded
 from knnsql.store.files.cells import THREE_PLACES, Cells
 from knnsql.store.files.dates import read_dates
 from knnsql.store.files.digits import EXACT_UP_TO, decimal_for, overflow
-from knnsql.store.files.options import Doubt, ReadOptions
+from knnsql.store.files.options import AmbiguousFormat, ReadOptions
 from knnsql.store.files.shapes import ABSENT, DATES, GAPS, NUMBERS, PLAIN, WHOLE, Shapes, trimmed
 from knnsql.store.quoting import literal
 
@@ -234,9 +234,9 @@ class Typing:
         return marks - {"."} if self.cells.file.format == "workbook" else marks
 
 
-def either_mark(place: str, value: str, reason: str = "") -> Doubt:
+def either_mark(place: str, value: str, reason: str = "") -> AmbiguousFormat:
     written, other = (".", ",") if "." in value else (",", ".")
-    return Doubt(
+    return AmbiguousFormat(
         f"{place} has {value!r}, which could be {float(_digits(value, '.')):g} or {_digits(value, '')}{reason}. "
         f"Give --decimal '{written}' for the first, or --decimal '{other}' for the second.",
         "decimal",

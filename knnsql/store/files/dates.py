@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from knnsql.errors import Error
 from knnsql.store.files.cells import Cells
-from knnsql.store.files.options import Doubt, ReadOptions
+from knnsql.store.files.options import AmbiguousFormat, ReadOptions
 from knnsql.store.quoting import literal
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def read_dates(
         FROM (SELECT {cell} AS cell, {first} AS a, {last} AS b FROM {cells.source})
     """).fetchall()
     if first_count == last_count == values and differing and "spelled_date" in found:
-        raise Doubt(
+        raise AmbiguousFormat(
             f"{cells.place(i, differing)} has {differing!r}, and no date in the column shows whether the day or the "
             "month comes first. Give --date-format dmy or --date-format mdy.",
             "date_format",

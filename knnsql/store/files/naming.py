@@ -1,7 +1,7 @@
 """What a file's columns are called."""
 
 from knnsql.errors import Error
-from knnsql.model.names import find, folded
+from knnsql.names import find, folded
 from knnsql.store.files.cells import Cells
 from knnsql.store.files.shapes import Shapes
 

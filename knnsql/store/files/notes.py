@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING
 
 from knnsql.errors import Error
-from knnsql.model.names import folded
+from knnsql.names import folded
 from knnsql.store.files.cells import Cells, Row
 from knnsql.store.files.header import HEAD, filled, numbers
 from knnsql.store.files.options import ReadOptions

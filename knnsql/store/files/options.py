@@ -11,7 +11,7 @@ def _option(meaning: str, *choices: str) -> Any:
     return field(default=None, metadata={"help": meaning, "choices": choices})
 
 
-class Doubt(Error):
+class AmbiguousFormat(Error):
     """Cells that can be read in two ways, until the field `option` of ReadOptions is given."""
 
     def __init__(self, message: str, option: str = "") -> None:

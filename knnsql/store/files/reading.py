@@ -11,14 +11,14 @@ from typing import NamedTuple
 import duckdb
 
 from knnsql.errors import Error
-from knnsql.model.names import folded
+from knnsql.names import folded
 from knnsql.store.files.cells import Cells, Scan, check_columns, note
 from knnsql.store.files.columns import PASSED_ON, Column, Typing, kinds_of
 from knnsql.store.files.delimited import open_delimited, through_python
 from knnsql.store.files.digits import overflow
 from knnsql.store.files.naming import column_names
 from knnsql.store.files.notes import find_notes
-from knnsql.store.files.options import Doubt, ReadOptions
+from knnsql.store.files.options import AmbiguousFormat, ReadOptions
 from knnsql.store.files.paths import File
 from knnsql.store.files.records import open_json, open_parquet
 from knnsql.store.files.shapes import Shapes, count_shapes, trimmed
@@ -58,7 +58,7 @@ class Reading:
 class _Unsettled(NamedTuple):
     """A column that its own file leaves in doubt."""
 
-    doubt: Doubt
+    doubt: AmbiguousFormat
     typing: Typing
     position: int
     name: str
@@ -66,7 +66,7 @@ class _Unsettled(NamedTuple):
 
 
 @contextmanager
-def blaming(file: File) -> Iterator[None]:
+def file_errors(file: File) -> Iterator[None]:
     """Turn a library's failure to read a file into an error that names it."""
     try:
         yield
@@ -101,7 +101,7 @@ def read_together(
     readings, waiting = [], []
     shown: dict[tuple[object, ...], set[str]] = defaultdict(set)
     for file in files:
-        with blaming(file):
+        with file_errors(file):
             reading, typing, unsettled = _read_alone(con, file, options, kinds_of(wanted), others if wanted else None)
         readings.append(reading)
         waiting += [(reading, column) for column in unsettled]
@@ -114,7 +114,7 @@ def read_together(
         if len(answers) != 1:
             raise Error(str(doubt))
         told = Typing(con, typing.cells, typing.shapes, replace(options, **{doubt.option: min(answers)}))
-        with blaming(reading.file):
+        with file_errors(reading.file):
             reading.columns[name] = told.column(i, kind)
         reading.helped.add(name)
     return readings
@@ -151,7 +151,7 @@ def _read_alone(
         if cells.types[i] is None:
             try:
                 columns[name] = typing.column(i, kind)
-            except Doubt as doubt:
+            except AmbiguousFormat as doubt:
                 unsettled.append(_Unsettled(doubt, typing, i, name, kind))
         elif kind == "list" and i in cells.beyond_double and cells.types[i] == "VARCHAR[]":
             columns[name] = columns[name]._replace(type="DOUBLE[]", sql=f"c{i}::DOUBLE[]")

@@ -8,7 +8,7 @@ from duckdb import DuckDBPyConnection
 from knnsql.store.files.cells import union
 from knnsql.store.files.columns import Column
 from knnsql.store.files.digits import decimal_for
-from knnsql.store.files.reading import Reading, blaming
+from knnsql.store.files.reading import Reading, file_errors
 
 
 def is_at_risk(column: Column, shared: str | None) -> bool:
@@ -23,7 +23,7 @@ def first_rounded(con: DuckDBPyConnection, reading: Reading, column: Column, sha
         return None
     there = f"try_cast({column.sql} AS {shared})" + "::VARCHAR" * (shared == "DOUBLE")
     is_rounded = f"try_cast({there} AS {column.type}) IS DISTINCT FROM {column.sql}"
-    with blaming(reading.file):
+    with file_errors(reading.file):
         found = con.sql(f"""
             SELECT value::VARCHAR FROM (SELECT {column.sql} AS value, {is_rounded} AS is_rounded FROM {reading.rows})
             WHERE is_rounded LIMIT 1

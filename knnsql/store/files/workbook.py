@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
 from knnsql.errors import Error, listed, require
-from knnsql.model.names import find, resolve
+from knnsql.names import find, resolve
 from knnsql.store.files.cells import Cells, exact_number, held
 from knnsql.store.files.header import HEAD, find_header
 from knnsql.store.files.options import ReadOptions

@@ -1,0 +1,86 @@
+"""Keeping other jobs away from an output, and clearing what killed jobs left beside it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from knnsql.batch.outputs import Output, is_folder
+from knnsql.errors import Error
+from knnsql.store.outputs import PARTIAL, partial_stem
+
+
+@contextmanager
+def claimed(output: str, outputs: list[Output]) -> Iterator[None]:
+    """Be the only job that writes to this output, and clear away what killed jobs and workers left beside it."""
+    if os.name != "posix":
+        yield
+        return
+    real = os.path.realpath(output)
+    with _holding_lock_file(output, real), _holding_folders(output, real):
+        try:
+            _sweep(outputs)
+            yield
+        finally:
+            _sweep(outputs)
+
+
+def _taken(place: object) -> Error:
+    return Error(f"Another job is writing to {place}. Run this one after it, or write to another place.")
+
+
+@contextmanager
+def _holding_lock_file(output: str, real: str) -> Iterator[None]:
+    import fcntl
+
+    folder, name = (real, "knnsql") if is_folder(output) else os.path.split(real)
+    lock = os.path.join(folder, f"{partial_stem(name)}.lock")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        descriptor = os.open(lock, os.O_CREAT | os.O_RDWR, 0o666)
+    except OSError as error:
+        raise Error(f"Cannot write {output}: {error.strerror}.") from error
+    with open(descriptor, "rb"):
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_held = os.path.samestat(os.fstat(descriptor), os.stat(lock))
+        except (BlockingIOError, FileNotFoundError):
+            is_held = False
+        if not is_held:
+            raise _taken(output)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                os.remove(lock)
+
+
+@contextmanager
+def _holding_folders(output: str, real: str) -> Iterator[None]:
+    """A job has its output folder to itself and shares those above, so out/ and out/day=1/ exclude each other."""
+    import fcntl
+
+    modes = dict.fromkeys(Path(real).parents, fcntl.LOCK_SH) | (
+        {Path(real): fcntl.LOCK_EX} if is_folder(output) else {}
+    )
+    with ExitStack() as held:
+        for folder, mode in modes.items():
+            try:
+                descriptor = os.open(folder, os.O_RDONLY)
+                held.callback(os.close, descriptor)
+                fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise _taken(folder) from None
+            except OSError:
+                continue  # Not every folder can be read, and not every file system locks one.
+        yield
+
+
+def _sweep(outputs: list[Output]) -> None:
+    places = [os.path.split(os.path.realpath(output.path)) for output in outputs]
+    stems = {(folder, partial_stem(name)) for folder, name in places}
+    for folder in {folder for folder, _ in places}:
+        with suppress(OSError):
+            for name in os.listdir(folder):
+                if (partial := PARTIAL.fullmatch(name)) and (folder, partial[1]) in stems:
+                    os.remove(os.path.join(folder, name))

@@ -1,0 +1,102 @@
+"""Where each input's rows go, and which input an output was made from."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from knnsql.errors import Error
+from knnsql.store.files.paths import File, partitions, split_extension
+from knnsql.store.files.reading import file_errors
+from knnsql.store.outputs import extension_of
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file to write. `in_folders` are the Hive partition columns that its path holds, and so the file does not.
+
+    `types` are those that columns must take, by their folded names, to agree with the other outputs of a folder.
+    """
+
+    name: str
+    path: str
+    inputs: tuple[File, ...]
+    in_folders: tuple[str, ...] = ()
+    types: dict[str, str] = field(default_factory=dict, compare=False)
+
+
+def is_folder(output: str) -> bool:
+    return output.endswith(("/", os.sep)) or os.path.isdir(output) or not os.path.splitext(output)[1]
+
+
+def place(files: list[File], output: str) -> list[Output]:
+    """One output for all the files or, in a folder, one for each under its path below their common folder."""
+    if output in ("", "-"):
+        raise Error(f"The output is {output!r}, but it must be a file or a folder. To print rows, use knnsql query.")
+    if not is_folder(output):
+        extension_of(output)
+        return [Output(output, os.path.abspath(output), tuple(files))]
+    root = os.path.commonpath([file.root for file in files])
+    # Scoring in/day=1 and later in/day=2 must not write one over the other.
+    while "=" in os.path.basename(root):
+        root = os.path.dirname(root)
+    outputs: dict[str, Output] = {}
+    for file in files:
+        relative = split_extension(os.path.relpath(file.path, root))[0] + ".parquet"
+        name = os.path.join(output, relative)
+        first = outputs.setdefault(name, Output(name, os.path.abspath(name), (file,), tuple(partitions(relative))))
+        if first.inputs != (file,):
+            raise Error(f"{first.inputs[0].name} and {file.name} would both be written to {name}. Rename one of them.")
+    return list(outputs.values())
+
+
+def refuse_overlap(written: Iterable[str], read: Iterable[str]) -> None:
+    """No output may be an input, under any name, or lie in an input folder, where the next run would read it."""
+    inputs = {os.path.realpath(name): name for name in read}
+    folders = [(path + os.sep, name) for path, name in inputs.items() if os.path.isdir(path)]
+    seen = set()
+    for name in written:
+        path = os.path.realpath(name)
+        if path in inputs:
+            raise Error(f"The output {name} is also an input. Write to another place.")
+        if path in seen:
+            raise Error(f"{name} is named for two outputs. Give each its own name.")
+        seen.add(path)
+        for folder, folder_name in folders:
+            if path.startswith(folder):
+                raise Error(f"The output {name} is inside the input folder {folder_name}. Write to a place outside it.")
+
+
+def origin_of(file: File) -> dict[str, object]:
+    """Where an input lies. A table has no path of its own."""
+    return {"name": file.name, "path": None if file.known_format else file.path}
+
+
+def refuse_other_origin(output: Output, then: dict[str, object], now: dict[str, object]) -> None:
+    """monday/part.csv and tuesday/part.csv, scored in turn, have one output. A file that has only moved keeps it."""
+    if then.get("path", now["path"]) != now["path"] and any(then[key] != now[key] for key in ("bytes", "end_sha256")):
+        raise Error(
+            f"{output.name} holds the scores of {then['path'] or then['name']}, not of {now['name']}, and is left as "
+            "it is. Give each input folder its own output folder, score the folder above them, or remove that output."
+        )
+
+
+def changed_inputs(output: Output, recorded: list[dict[str, object]]) -> list[str]:
+    """The names of the inputs that are not as the output records them. A table's copy has a new time in each run."""
+
+    def is_recorded(file: File) -> bool:
+        state = state_of(file)
+        if file.known_format:
+            del state["modified_ns"]
+        return any(state.items() <= then.items() for then in recorded)
+
+    return [file.name for file in output.inputs if not is_recorded(file)]
+
+
+def state_of(file: File) -> dict[str, object]:
+    """Enough to tell that a file has changed, without reading all of it. A Parquet file's end describes the rest."""
+    with file_errors(file), open(file.path, "rb") as stream:
+        status = os.fstat(stream.fileno())
+        stream.seek(max(status.st_size - 65_536, 0))
+        end = hashlib.sha256(stream.read()).hexdigest()
+    return {"bytes": status.st_size, "modified_ns": status.st_mtime_ns, "end_sha256": end}

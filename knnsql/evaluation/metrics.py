@@ -1,0 +1,141 @@
+"""The rows of knn_evaluate, knn_confusion and knn_thresholds. A figure that is not defined is None."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from knnsql.errors import Error
+from knnsql.evaluation.scores import Predictions, auc, levels_of, score
+from knnsql.evaluation.validation import Validation
+
+# A metric, its label if it has one, and its value. It is a plain tuple, as there are three for every label.
+Figure = tuple[str, str | None, float | None]
+
+
+class Cell(NamedTuple):
+    actual: str
+    predicted: str
+    rows: int
+
+
+class Threshold(NamedTuple):
+    threshold: float
+    flagged: int
+    precision: float
+    recall: float | None
+    false_positive_rate: float | None
+
+
+def defined(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def need_classes(trial: Validation, what: str) -> None:
+    if not trial.has_classes:
+        raise Error(
+            f"{what} is for classes, but model {trial.model.definition.name!r} does regression. "
+            "Use knn_evaluate, or fit with task := 'classify'."
+        )
+
+
+def evaluate(trial: Validation, found: Predictions, k: int) -> list[Figure]:
+    rows, baseline = round(found.weight.sum()), guessing(trial, found)
+    if trial.has_classes:
+        classes = len(trial.classes)
+        error = score("error", found, classes)
+        scores = {"error": error, "accuracy": 1 - error, "baseline_error": baseline["error"]}
+        scores |= {objective: defined(score(objective, found, classes)) for objective in ("balanced_error", "brier")}
+        scores["auc"] = defined(auc(trial, found, k))
+    else:
+        scores = _of_values(found) | {"baseline_mse": baseline["mse"]}
+    overall = {"rows": rows, "unscored": trial.unscored(rows), **scores}
+    figures: list[Figure] = [(metric, None, value) for metric, value in overall.items()]
+    return figures + (_by_class(trial.classes, found) if trial.has_classes else [])
+
+
+def guesses(trial: Validation, found: Predictions) -> Predictions:
+    """The same rows, answered with their training part's mean, or its commonest class and its classes' shares."""
+    predicted, squares = np.empty_like(found.predicted), np.empty(len(found.rows))
+    for own, known in trial.training_outcomes(found.rows):
+        if trial.has_classes:
+            shares = np.bincount(known, minlength=len(trial.classes)) / len(known)
+            predicted[own], squares[own] = shares.argmax(), 1 + shares @ shares - 2 * shares[found.actual[own]]
+        else:
+            predicted[own] = known.mean()
+    return found._replace(predicted=predicted, squares=squares)
+
+
+def guessing(trial: Validation, found: Predictions) -> dict[str, float | None]:
+    """The scores of the guesses."""
+    guessed = guesses(trial, found)
+    if not trial.has_classes:
+        return _of_values(guessed)
+    error, balanced, brier = (score(name, guessed, len(trial.classes)) for name in ("error", "balanced_error", "brier"))
+    area = 0.5 if np.ptp(found.actual) else None
+    return {"error": error, "accuracy": 1 - error, "balanced_error": balanced, "brier": brier, "auc": area}
+
+
+def _of_values(found: Predictions) -> dict[str, float | None]:
+    error, mean = score("mse", found, 0), np.average(found.actual, weights=found.weight)
+    variance = score("mse", found._replace(predicted=mean), 0) if np.ptp(found.actual) else 0.0
+    r2 = 1 - error / variance if variance else float(error == 0)
+    return {
+        "mse": error,
+        "rmse": math.sqrt(error),
+        "mae": score("mae", found, 0),
+        "r2": defined(r2) if found.weight.sum() > 1 else None,
+    }
+
+
+def _by_class(classes: list[str], found: Predictions) -> list[Figure]:
+    actual, predicted = (np.bincount(codes, found.weight, len(classes)) for codes in (found.actual, found.predicted))
+    right = np.bincount(found.actual, found.weight * (found.actual == found.predicted), len(classes))
+    wholes, seen = np.array([predicted, actual, (actual + predicted) / 2]), np.flatnonzero(actual + predicted)
+    values = (right / np.where(right > 0, wholes, 1)).T[seen].ravel().tolist()
+    labels = np.array(classes, object)[seen].repeat(3).tolist()
+    return list(zip(["precision", "recall", "f1"] * len(seen), labels, values, strict=True))
+
+
+def confusion(trial: Validation, found: Predictions) -> list[Cell]:
+    """The pairs that occur, in the labels' order."""
+    classes = trial.classes
+    pairs, pair_of = np.unique(found.actual.astype(np.int64) * len(classes) + found.predicted, return_inverse=True)
+    counted = zip(pairs.tolist(), np.bincount(pair_of, found.weight).tolist(), strict=True)
+    return [Cell(classes[pair // len(classes)], classes[pair % len(classes)], round(count)) for pair, count in counted]
+
+
+def rarest_class(trial: Validation) -> int:
+    sizes = np.bincount(trial.model.examples.codes)
+    return len(sizes) - 1 - int(sizes[::-1].argmin())
+
+
+def positive_class(trial: Validation, positive: object) -> int:
+    """The class that is named or, of two, the rarer."""
+    if positive is not None:
+        return trial.model.examples.code_of(positive)
+    if len(trial.model.examples.classes) > 2:
+        raise Error(
+            f"There are {len(trial.model.examples.classes):,} classes, so name the one to flag, "
+            f"as in positive := {trial.classes[0]!r}."
+        )
+    return rarest_class(trial)
+
+
+def thresholds(found: Predictions, positive: int) -> list[Threshold]:
+    """What follows from flagging the rows whose probability is at least each one that occurs, lowest first."""
+    levels, level = levels_of(found.probability_of(positive))
+    hits, alarms = (
+        np.bincount(level, found.weight * side)[::-1].cumsum()[::-1]
+        for side in (found.actual == positive, found.actual != positive)
+    )
+    rates = ((counts / counts[0]).tolist() if counts[0] else [None] * len(levels) for counts in (hits, alarms))
+    flagged = hits + alarms
+    return list(map(Threshold, levels.tolist(), map(round, flagged.tolist()), (hits / flagged).tolist(), *rates))
+
+
+def best_possible_error(nearest_error: float, classes: int) -> tuple[float, float]:
+    """The range of the Bayes error R that Cover and Hart's R <= E <= R (2 - R c / (c - 1)) gives for a 1-NN error E."""
+    chance = (classes - 1) / classes
+    high = min(nearest_error, chance)
+    return (chance * (1 - math.sqrt(1 - high / chance)) if chance else 0.0), high

@@ -1,0 +1,148 @@
+"""One Arrow column as numbers, as list elements or as category keys."""
+
+import math
+import unicodedata
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from knnsql.errors import Error
+from knnsql.model.definition import Feature
+from knnsql.neighbors.arrays import PLAIN, flags, from_numpy, view
+
+# Dates are held as whole microseconds, so that subtracting two is exact. Scaling turns them into days.
+DAY = 86_400_000_000
+_MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return kind.id in PLAIN or pa.types.is_decimal(kind)
+
+
+def _example(array: pa.Array) -> str:
+    """A value to show in a message: one that is not a number, if there is one."""
+    values = array.drop_null()[:2048].to_pylist()
+    odd = (value for value in values if not str(value).lstrip("+-").replace(".", "", 1).isdigit())
+    return repr(next(odd, values[0]))[:80]
+
+
+def _decimals(array: pa.Array) -> np.ndarray:
+    """Correctly rounded, so that the literal 2.6 is the DOUBLE 2.6. Arrow's own cast can be a bit off."""
+    if array.type.byte_width == 16 and 0 <= array.type.scale <= 22:
+        words = view(array, "2i8")
+        if (words[:, 1] == words[:, 0] >> 53).all() and (words[:, 1] == words[:, 0] >> 63).all():
+            return words[:, 0] / 10.0**array.type.scale
+    return view(array.cast(pa.string()).cast(pa.float64()))
+
+
+def _microseconds(array: pa.Array) -> np.ndarray:
+    if pa.types.is_interval(array.type):
+        parts = view(array, "i4,i4,i8")
+        return (parts["f0"] * 30.0 + parts["f1"]) * DAY + parts["f2"] / 1e3
+    ticks = view(array)
+    per_tick = DAY if pa.types.is_date32(array.type) else _MICROSECONDS[getattr(array.type, "unit", "ms")]
+    # DuckDB writes 'infinity' as the largest integer.
+    return np.where(np.abs(ticks) == np.iinfo(ticks.dtype).max, np.nan, ticks * float(per_tick))
+
+
+def _on_the_same_clock(array: pa.Array, zone: str | None) -> pa.Array:
+    """As DuckDB compares them: a timestamp without a zone is local time."""
+    if not (pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)):
+        return array
+    given = getattr(array.type, "tz", None)
+    if bool(given) == bool(zone) or (given or zone) in ("UTC", "Etc/UTC"):
+        return array
+    if given:
+        return pc.local_timestamp(array)
+    return pc.assume_timezone(
+        array.cast(pa.timestamp("us"), safe=False), zone, ambiguous="latest", nonexistent="latest"
+    )
+
+
+def numbers(array: pa.Array, feature: Feature, zone: str | None = None) -> np.ndarray:
+    """The values of a number or date feature, with NaN for NULL. They keep their own type where they can."""
+    kind = array.type
+    if not array.null_count and feature.kind == "number" and kind.id in PLAIN:
+        return view(array)
+    if array.null_count == len(array):
+        return np.full(len(array), np.nan)
+    dated = pa.types.is_date(kind) or pa.types.is_timestamp(kind)
+    if dated != (feature.kind == "date") and (dated or is_number(kind) or pa.types.is_boolean(kind)):
+        raise Error(
+            f"{feature.name!r} is a {feature.kind}, but it was given a {'date' if dated else 'number'}, such as "
+            f"{array.drop_null()[:1].cast(pa.string())[0]}. Check the order of the features, or cast it."
+        )
+    if kind.id in PLAIN:
+        values = view(array)
+    elif pa.types.is_decimal(kind):
+        values = _decimals(array)
+    elif pa.types.is_boolean(kind):
+        values = flags(array)
+    elif pa.types.is_temporal(kind):
+        values = _microseconds(_on_the_same_clock(array, zone)) / (1 if feature.kind == "date" else DAY)
+    elif feature.kind == "date" and kind in (pa.string(), pa.large_string()):
+        try:
+            return numbers(array.cast(pa.timestamp("us")), feature, zone)
+        except pa.ArrowInvalid as error:
+            raise Error(f"{feature.name!r} is a date, but it was given text ({error}). Cast it to DATE.") from None
+    else:
+        given = "a list" if is_list(kind) else "a struct" if pa.types.is_nested(kind) else "text"
+        raise Error(
+            f"{feature.name!r} is a {feature.kind}, but it was given {given}, such as {_example(array)}. "
+            "Cast it to a number, with try_cast if some values should count as missing."
+        )
+    return np.where(flags(array.is_valid()), values, np.nan) if array.null_count else values
+
+
+def elements(array: pa.Array, feature: Feature) -> pa.Array:
+    """A list feature's elements, row after row. A NULL list gives NULL elements."""
+    if array.null_count == len(array):
+        return pa.nulls(len(array) * feature.width)
+    if not is_list(array.type):
+        raise Error(
+            f"{feature.name!r} is a list of {feature.width:,} values, but it was given {_example(array)}. Pass a list."
+        )
+    lengths = view(array.value_lengths().drop_null())
+    if (lengths != feature.width).any():
+        raise Error(
+            f"{feature.name!r} has a list of length {lengths[lengths != feature.width][0]:,}, but the model's lists "
+            f"have length {feature.width:,}. Give every list that length, or make the odd ones NULL."
+        )
+    if not array.null_count:
+        return array.flatten()
+    present = np.repeat(flags(array.is_valid()), feature.width)
+    return array.flatten().take(from_numpy(np.cumsum(present) - 1, present))
+
+
+def category_key(value: object) -> str | None:
+    """What a category is known by, whatever type it came in: 10, 10.0 and '10' are one category."""
+    if isinstance(value, float | Decimal):
+        return (str(int(value)) if value == int(value) else repr(float(value))) if math.isfinite(value) else None
+    if value is None:
+        return None
+    text = str(value).strip()
+    return text.lower() if text in ("True", "TRUE", "False", "FALSE") else unicodedata.normalize("NFC", text)
+
+
+def category_keys(array: pa.Array, feature: Feature) -> tuple[list[str | None], np.ndarray]:
+    """The keys that occur, and each row's place among them."""
+    if pa.types.is_nested(array.type) and array.null_count < len(array):
+        raise Error(f"{feature.name!r} is a category, but it was given {_example(array)}. Pass a single value.")
+    if array.null_count == len(array):
+        return [None], np.zeros(len(array), np.int32)
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    encoded = array.dictionary_encode(null_encoding="encode")
+    values = encoded.dictionary
+    if pa.types.is_timestamp(values.type):
+        values = values.cast(pa.timestamp("us"), safe=False)
+    if pa.types.is_date(values.type) or pa.types.is_timestamp(values.type) or pa.types.is_float32(values.type):
+        texts = values.cast(pa.string())
+        values = texts.cast(pa.float64()) if pa.types.is_float32(values.type) else texts
+    return [category_key(value) for value in values.to_pylist()], view(encoded.indices)

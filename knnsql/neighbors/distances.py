@@ -1,0 +1,62 @@
+"""The distance between two lists, row by row, with no model and no scaling."""
+
+import numpy as np
+import pyarrow as pa
+
+from knnsql.errors import Error
+from knnsql.model.definition import Feature
+from knnsql.model.options import check_width
+from knnsql.neighbors.arrays import flags, from_numpy, view
+from knnsql.neighbors.columns import is_list
+from knnsql.neighbors.encoding import Encoding
+from knnsql.neighbors.scaling import power_of
+from knnsql.parallel import Workers
+from knnsql.search.brute_force import call_metric
+from knnsql.search.space import Metric, inverse_lengths, pair_distances, space_of
+
+
+def between(a: pa.Array, b: pa.Array, name: str, p: float, metric: Metric | None) -> pa.Array:
+    """NULL where a list is NULL, has a missing number or, under cosine, is a zero vector."""
+    distances = np.full(len(a), np.nan)
+    if len(a) in (a.null_count, b.null_count):
+        return pa.nulls(len(a), pa.float64())
+    if not (is_list(a.type) and is_list(b.type)):
+        raise Error(f"knn_distance takes two lists, but it was given {a.type} and {b.type}. Write [x, y] for a point.")
+    both = flags(a.is_valid()) & flags(b.is_valid())
+    lengths, others = view(a.value_lengths()), view(b.value_lengths())
+    if len(odd := np.flatnonzero(both & (lengths != others))):
+        raise Error(
+            f"knn_distance was given lists of length {lengths[odd[0]]:,} and {others[odd[0]]:,}. "
+            "Give both the same length."
+        )
+    distances[both & (lengths == 0)] = 0
+    for length in from_numpy(lengths[both & (lengths > 0)]).unique().to_pylist():
+        check_width(length)
+        rows = np.flatnonzero(both & (lengths == length))
+        x, y = (lists if len(rows) == len(lists) else lists.take(from_numpy(rows)) for lists in (a, b))
+        distances[rows] = _of_one_length(x, y, length, name, p, metric)
+    return from_numpy(distances, ~np.isnan(distances))
+
+
+def _of_one_length(a: pa.Array, b: pa.Array, length: int, name: str, p: float, metric: Metric | None) -> np.ndarray:
+    encoding = Encoding([Feature("knn_distance's list", "category" if name == "hamming" else "number", length)])
+    x, y = encoding.learn([a], Workers()).astype(np.float64), encoding.matrix([b])
+    usable = np.ones(len(x), bool)
+    for matrix in (x, y):
+        if (incomplete := encoding.missing(matrix)) is not None:
+            usable &= ~incomplete
+    if name == "cosine":
+        usable &= x.any(axis=1) & y.any(axis=1)
+    distances = np.full(len(x), np.nan)
+    x, y = x.compress(usable, axis=0), y.compress(usable, axis=0)
+    if metric:
+        # A metric measures every pair of rows, so ask for small squares and keep their diagonals.
+        squares = (call_metric(metric, x[at : at + 16], y[at : at + 16]) for at in range(0, len(x), 16))
+        distances[usable] = np.concatenate([[], *map(np.diagonal, squares)])
+    elif len(x):
+        if name == "cosine":
+            x, space = x * inverse_lengths(x)[:, None], space_of(y, shrink=inverse_lengths(y))
+        else:
+            space = space_of(y, power_of(name, p), categories=np.full(length, name == "hamming"))
+        distances[usable] = pair_distances(space, x, np.arange(len(y)))
+    return distances

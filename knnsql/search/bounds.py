@@ -1,0 +1,169 @@
+"""Distances in float32 (or float64) to 32 points or boxes at once, and how far they can be trusted.
+
+Why a filter that uses them loses no neighbour:
+
+Let z be a point's centred, weighted coordinates and r the distance that the filter
+computes between rounded ones. Rounding moves z by at most eps |z|, and |z_a| <= |z_q| + D, where D is the true
+distance. The arithmetic adds a relative (d + 8) eps. So r and D differ by at most a relative (d + 8) eps plus
+2 eps |z_q|, which depends on the query alone: an outlier among the examples loosens nothing. Category codes are
+scaled by a power of two, so they round not at all. If k examples have r <= R, the k-th true distance is within
+one such error of R, and whatever ties with it within two, plus TIE. `limit_for` allows exactly that. A box's gaps
+are no larger than any of its points', and rounding is monotonic, so a box beyond the limit holds no candidate.
+Where the type may overflow, the limit is infinite and every point is proposed.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from knnsql.search.compiler import inlined
+from knnsql.search.neighbors import TIE
+from knnsql.search.simd import (
+    LANES,
+    bit_count,
+    compress_store,
+    fma,
+    load,
+    root,
+    splat,
+    vmax,
+    vmin,
+)
+from knnsql.search.space import FAR, Space
+from knnsql.search.tree_build import coordinate
+
+# How the filter adds gaps up: their squares, themselves, the largest, or a power that is a whole number of 64ths.
+SQUARES, SUM, LARGEST, POWERS = range(4)
+
+
+class Filter(NamedTuple):
+    centre: np.ndarray
+    factors: np.ndarray
+    caps: np.ndarray
+    power: float
+    stretch: float  # the relative error, twice over
+    rounding: float  # the error for each unit of the query's length, twice over
+    floor: float  # what underflow may hide
+    edge: float  # coordinates stop here
+    horizon: float  # distances beyond this are not trusted
+
+
+def _blurs(space: Space) -> bool:
+    """Whether a sample has points so close together, and so far from the centre, that float32 would merge them."""
+    n, d = space.points.shape
+    if len(space.shrink):
+        return False
+    rows = space.points[np.linspace(0, n - 1, min(n, 48)).astype(np.intp)]
+    with np.errstate(over="ignore"):
+        z = np.clip((rows - space.centre) * space.weights, -FAR, FAR)
+    gaps = np.abs(z[:, None] - z).sum(axis=2)
+    spacing = np.where(gaps > 0, gaps, np.inf).min(axis=1) * (len(z) / n) ** (1 / d)
+    return int(np.count_nonzero(spacing < 4 * 2.0**-23 * np.abs(z[:, space.caps == FAR]).sum(axis=1))) > 1
+
+
+def filter_for(space: Space, precise: bool) -> tuple[int, Filter]:
+    """How to add gaps up, and with what margins. `precise` asks for float64."""
+    n, d = space.points.shape
+    # Any other p is filtered by a nearby one: two norms differ by at most the factor d ** |1/p - 1/p'|.
+    power = np.inf if space.p > 32 else min(round(space.p * 64) / 64, 16.0)
+    norm = {2.0: SQUARES, 1.0: SUM, np.inf: LARGEST}.get(power, POWERS)
+    categories = space.caps < FAR
+    many_codes = bool(n * d >= 1 << 22 and categories.any() and space.points[:, categories].max() >= 1 << 22)
+    precise = precise or many_codes or 4 < power < np.inf or _blurs(space)
+    real = np.finfo(np.float64 if precise else np.float32)
+    eps, degree = float(real.eps), 2.0 if norm == LARGEST else max(power, 2.0)
+    horizon = min(float(real.max) ** (1 / degree), FAR) / 1e3
+    factors = space.weights.copy()
+    factors[categories] = 2.0 ** np.ceil(np.log2(np.clip(space.caps[categories], 1e-300, 4 * horizon)))
+    return norm, Filter(
+        centre=space.centre,
+        factors=factors,
+        caps=np.where(categories, np.minimum(space.caps, 4 * horizon), np.inf).astype(real.dtype),
+        power=power,
+        stretch=(1 + (2 * d + 64) * eps + 2 * TIE + 1e-11) * d ** abs(1 / space.p - 1 / power),
+        rounding=4 * eps * d ** abs(1 / space.p - 1 / power),
+        floor=4 * d * (float(real.tiny) ** (1 / degree) + space.zero),
+        edge=horizon * 1e9,
+        horizon=horizon,
+    )
+
+
+@inlined
+def _raised(gap: Any, power: float) -> Any:
+    """gap ** power by squares and square roots."""
+    sixty_fourths = int(power * 64)
+    result, factor, whole = splat(1, gap), gap, sixty_fourths >> 6
+    while whole:
+        if whole & 1:
+            result = result * factor
+        factor, whole = factor * factor, whole >> 1
+    factor, part = gap, sixty_fourths & 63
+    while part:
+        factor = root(factor)
+        if part & 32:
+            result = result * factor
+        part = (part << 1) & 63
+    return result
+
+
+@inlined
+def _add_gap(total: Any, gap: Any, j: int, how: Filter, norm: int, capped: bool) -> Any:
+    if capped:
+        gap = vmin(gap, how.caps[j])
+    if norm == SQUARES:
+        return fma(gap, gap, total)
+    if norm == SUM:
+        return total + gap
+    if norm == LARGEST:
+        return vmax(gap, total)
+    return total + _raised(gap, how.power)
+
+
+@inlined
+def to_boxes(nodes: np.ndarray, node: int, x: np.ndarray, how: Filter, norm: int, capped: bool) -> Any:
+    total, at = splat(0, x), node * len(x) * 2 * LANES
+    for j in range(len(x)):
+        gap = vmax(vmax(load(nodes, at) - x[j], x[j] - load(nodes, at + LANES)), 0)
+        total = _add_gap(total, gap, j, how, norm, capped)
+        at += 2 * LANES
+    return total
+
+
+@inlined
+def to_points(leaves: np.ndarray, leaf: int, x: np.ndarray, how: Filter, norm: int, capped: bool) -> Any:
+    total, at = splat(0, x), leaf * len(x) * LANES
+    for j in range(len(x)):
+        gap = load(leaves, at + j * LANES) - x[j]
+        total = _add_gap(total, gap if norm == SQUARES and not capped else abs(gap), j, how, norm, capped)
+    return total
+
+
+@inlined
+def limit_for(kth: float, error: float, how: Filter, norm: int) -> float:
+    """The largest sum that a neighbour can have, given that k examples have at most `kth`."""
+    radius = np.sqrt(kth) if norm == SQUARES else kth ** (1 / how.power) if norm == POWERS else kth
+    radius = (radius + error) * how.stretch
+    if radius > how.horizon:
+        return np.inf
+    return radius * radius if norm == SQUARES else radius**how.power if norm == POWERS else radius
+
+
+@inlined
+def place(query: np.ndarray, how: Filter, x: np.ndarray) -> float:
+    """Put the query's coordinates in x, and return the error that rounding them and its neighbours' may cause."""
+    length = 0.0
+    for j in range(len(x)):
+        x[j] = coordinate(query[j], how.centre[j], how.factors[j], how.edge)
+        length += abs(x[j]) * (how.caps[j] == np.inf)
+    return length * how.rounding + how.floor if length < how.horizon else np.inf
+
+
+@inlined
+def keep_within(near: np.ndarray, point: np.ndarray, held: int, limit: Any) -> int:
+    kept = 0
+    for at in range(0, held, LANES):
+        values, points = load(near, at), load(point, at)
+        compress_store(near, kept, values, values <= limit)
+        compress_store(point, kept, points, values <= limit)
+        kept += bit_count(values <= limit)
+    return kept
