@@ -15,7 +15,7 @@ from knnsql.functions import registration
 from knnsql.functions.session import Session
 from knnsql.functions.udfs import template
 from knnsql.model.model import Model
-from knnsql.model.options import METRICS
+from knnsql.options import METRICS
 from knnsql.names import find
 from knnsql.search.space import Metric
 from knnsql.store import files, fitting, sources

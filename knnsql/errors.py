@@ -18,6 +18,11 @@ def listed(names: Iterable[object], most: int = 12) -> str:
     return ", ".join(shown[:most]) + rest
 
 
+def counted(count: int, thing: str) -> str:
+    """A count with its noun: 1 row, 2,000 rows."""
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
+
+
 def unknown(kind: str, name: object, choices: Iterable[str], where: str = "") -> Error:
     """The error for a name that is not among `choices`, with the closest one."""
     by_lower = {choice.lower(): choice for choice in choices}
@@ -28,9 +33,24 @@ def unknown(kind: str, name: object, choices: Iterable[str], where: str = "") ->
 
 
 def words_of(error: BaseException) -> str:
-    """An error's message, without the wrapping that DuckDB puts around a knnsql error raised inside SQL."""
-    ours = re.search(r"while executing the UDF: Error: (.*?)(?:\n\nAt:\n|\n\nLINE \d+:|$)", str(error), re.DOTALL)
-    return ours[1] if ours else str(error)
+    """An error's message in knnsql's own words, without what DuckDB wraps around an error in a knn function."""
+    text = str(error)
+    if ours := re.search(r"(?:UDF|exception occurred[^\n]*?): (?:Bad\w+|Error): (.*?)(?:\n\nAt:\n|\n\nLINE \d+:|$)", text, re.S):
+        return ours[1]
+    if column := re.search(r'Table function "query" does not support lateral .*? column "(.*?)"', text):
+        return (
+            f"A knn function was given the column {column[1]!r} where it needs a constant. Write a model, a source "
+            "or an option as a constant, as in model := 'risk', with one call for each model."
+        )
+    if call := re.search(r"Macro (knn_[a-z_]+)\(\) does not support the supplied.*?Candidate macros:\s*(.*)", text, re.S):
+        taken = re.findall(r'(\w+)"? :=', call[2].partition("\n")[0])
+        given = re.findall(r"(\w+) :?=", text.partition("\nLINE ")[2])
+        wrong = next((name for name in given if name.lower() not in taken), None)
+        taken = [name for name in taken if not re.fullmatch(r"f\d+", name)]
+        if wrong:
+            return str(unknown("option", wrong, taken, call[1]))
+        return f"{call[1]} was given an argument that it does not take. Its options are {listed(taken, 40)}."
+    return text
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -1,5 +1,6 @@
 """How model and column names match."""
 
+import re
 import string
 import unicodedata
 from collections.abc import Iterable
@@ -7,11 +8,22 @@ from collections.abc import Iterable
 from knnsql.errors import unknown
 
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+_SPACES = str.maketrans("\u00a0\u2007\u202f", "   ")
 
 
 def folded(name: str) -> str:
     """A name without its letter case, the form of its accents and the spaces around it."""
-    return unicodedata.normalize("NFC", name.strip().lower())
+    return tidied(name.lower())
+
+
+def tidied(text: str) -> str:
+    """Text without the differences that nobody can see: outer spaces, no-break spaces and the form of accents."""
+    return text.strip() if text.isascii() else unicodedata.normalize("NFC", text.translate(_SPACES).strip())
+
+
+def words(name: str) -> list[str]:
+    """A column name's words in lower case, as in Loan ID, loan_id or loanId."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
 
 
 def same(one: str, other: str) -> bool:

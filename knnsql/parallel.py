@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from knnsql.errors import Error
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -17,8 +15,8 @@ Result = TypeVar("Result")
 SMALLEST_PIECE_SECONDS = 1.5e-4
 
 
-class Interrupted(Error):
-    """The caller asked the work to stop."""
+class Interrupted(Exception):
+    """The caller asked the work to stop. It is no `Error`, so code that handles bad input lets it through."""
 
 
 class _Pool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from knnsql.errors import Error
-from knnsql.model.options import whole_k
+from knnsql.options import checked_k
 from knnsql.store.files import ReadOptions
 
 
@@ -20,6 +20,6 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.k is not None:
-            self.k = whole_k("k", self.k)
+            self.k = checked_k("k", self.k)
         if not 0 <= self.max_unscored <= 1:
             raise Error(f"--max-unscored is {self.max_unscored}, but it must be a fraction from 0 to 1, such as 0.05.")

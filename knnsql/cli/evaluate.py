@@ -113,7 +113,7 @@ def tune(
     from knnsql import api
     from knnsql.evaluation import scores, tuning, wording
     from knnsql.functions import evaluate
-    from knnsql.model.options import whole_k
+    from knnsql.options import checked_k
 
     if apply and job.train:
         raise typer.BadParameter("a model from --train is not stored. Use knnsql fit --k auto.", param_hint="--apply")
@@ -121,7 +121,7 @@ def tune(
     definition = run.pin.definition
     objective = scores.objective_of(definition.options, run.given.get("objective"))
     with run.trial("Tuning") as trial:
-        candidates = tuning.tune(trial, objective, whole_k("--max-k", max_k))
+        candidates = tuning.tune(trial, objective, checked_k("--max-k", max_k))
     best = tuning.best_of(candidates)
     if not run.shown_as_rows("tune", candidates):
         name = wording.objective_name(trial, objective)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from knnsql.errors import Error
-from knnsql.model.options import Options
+from knnsql.options import Options
 from knnsql.store.files.options import ReadOptions
 
 Group = tuple[Parameter, ...]

@@ -94,7 +94,7 @@ def fit(
     A model on a table follows that table. A file is first copied into the table NAME_examples.
     """
     from knnsql import api
-    from knnsql.model.options import Options
+    from knnsql.options import Options
     from knnsql.store import files
 
     if "label" not in job.options:

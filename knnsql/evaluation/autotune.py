@@ -7,7 +7,7 @@ from knnsql.evaluation import feature_weights, tuning
 from knnsql.evaluation.scores import objective_of
 from knnsql.evaluation.validation import Validation
 from knnsql.model.model import Model
-from knnsql.model.options import WEIGHTS
+from knnsql.options import WEIGHTS
 from knnsql.parallel import Workers
 
 # Of more examples than this, a sample is judged, each still by all the others.

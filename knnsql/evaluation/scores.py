@@ -10,7 +10,7 @@ from knnsql.errors import Error
 from knnsql.evaluation.leave_one_out import Block
 from knnsql.evaluation.validation import Validation
 from knnsql.model import vote
-from knnsql.model.options import OBJECTIVES, WEIGHTS, Options, one_of
+from knnsql.options import OBJECTIVES, WEIGHTS, Options, one_of
 from knnsql.search.neighbors import TIE
 
 # Ties can give a row votes for any number of classes. Past k and this many more a row, a block holds none of them.

@@ -14,7 +14,7 @@ from knnsql.evaluation.scores import Predictions
 from knnsql.evaluation.validation import Validation
 from knnsql.model.ballots import Voters
 from knnsql.model.explanation import ignoring
-from knnsql.model.options import WEIGHTS
+from knnsql.options import WEIGHTS
 from knnsql.search.kernels import preload_jit
 from knnsql.search.neighbors import TIE
 

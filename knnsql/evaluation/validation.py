@@ -13,7 +13,7 @@ from knnsql.evaluation import cautions, splits
 from knnsql.evaluation.leave_one_out import Block, Leaving, Result, strangers
 from knnsql.model.definition import Feature
 from knnsql.model.model import Model
-from knnsql.model.options import MAX_MAGNITUDE, number, one_of
+from knnsql.options import MAX_MAGNITUDE, number, one_of
 from knnsql.model.predictor import Predictor
 from knnsql.neighbors.arrays import flags, view
 from knnsql.neighbors.columns import category_key, is_number, numbers

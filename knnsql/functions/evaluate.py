@@ -18,7 +18,7 @@ from knnsql.functions.tables import source_sql, wanted_kind
 from knnsql.functions.udfs import on_constants, over_rows, template
 from knnsql.model.definition import Definition
 from knnsql.model.model import Model, match_features
-from knnsql.model.options import whole_k
+from knnsql.options import checked_k
 from knnsql.names import find, resolve
 from knnsql.neighbors.arrays import from_texts
 from knnsql.store.catalog import Catalog
@@ -122,7 +122,7 @@ def trial_of(pin: Pin, given: Mapping[str, Any], test: pa.Array | None) -> "Vali
 
 
 def k_of(model: Model, given: object) -> int:
-    return int(model.ks(None if given is None else whole_k("k", given))[0])
+    return int(model.ks(None if given is None else checked_k("k", given))[0])
 
 
 def rows_of(function: str, trial: "Validation", given: Mapping[str, Any]) -> Sequence[tuple[Any, ...]]:
@@ -131,7 +131,7 @@ def rows_of(function: str, trial: "Validation", given: Mapping[str, Any]) -> Seq
     objective = scores.objective_of(trial.model.options, given.get("objective"))
     if function == "tune":
         max_k = given.get("max_k")
-        return tuning.tune(trial, objective, DEFAULT_MAX_K if max_k is None else whole_k("max_k", max_k))
+        return tuning.tune(trial, objective, DEFAULT_MAX_K if max_k is None else checked_k("max_k", max_k))
     k = k_of(trial.model, given.get("k"))
     if function == "importance":
         return tuning.importance(trial, objective, k)

@@ -14,7 +14,7 @@ from knnsql.errors import Error
 from knnsql.functions.session import Session, known
 from knnsql.functions.udfs import on_constants, over_rows, template
 from knnsql.model.definition import Table
-from knnsql.model.options import Options
+from knnsql.options import Options
 from knnsql.neighbors.arrays import from_texts
 from knnsql.store import features, files, fitting, sources
 from knnsql.store.catalog import Catalog

@@ -9,7 +9,7 @@ from knnsql.functions import arguments
 from knnsql.functions.session import Pin, known
 from knnsql.functions.udfs import on_constants, over_rows, plain, template
 from knnsql.model import results
-from knnsql.model.options import Options
+from knnsql.options import Options
 from knnsql.neighbors import distances
 from knnsql.neighbors.arrays import struct
 from knnsql.store.quoting import identifier, literal

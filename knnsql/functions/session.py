@@ -15,7 +15,7 @@ from duckdb import DuckDBPyConnection
 from knnsql.errors import Error, unknown
 from knnsql.model.definition import Definition
 from knnsql.model.model import Model
-from knnsql.model.options import METRICS
+from knnsql.options import METRICS
 from knnsql.names import find, folded
 from knnsql.parallel import Workers
 from knnsql.search.space import Metric

@@ -9,7 +9,7 @@ from knnsql.functions.session import Pin
 from knnsql.functions.udfs import on_constants, template
 from knnsql.model import results
 from knnsql.model.definition import Definition
-from knnsql.model.options import whole_k
+from knnsql.options import checked_k
 from knnsql.store import files, sources
 from knnsql.store.files import wanted_kind
 from knnsql.store.quoting import identifier, literal
@@ -48,7 +48,7 @@ def source_sql(pin: Pin, schemas: list[str], source: object, wanted: dict[str, s
 def _answer(udf: str, pin: Pin, k: object, added: list[str]) -> str:
     """The call that answers each row of the source, which is known as "knn source"."""
     model = literal(pin.definition.name)
-    given = '"knn source"' if k is None else f'"knn source", k := {whole_k("k", k)}'
+    given = '"knn source"' if k is None else f'"knn source", k := {checked_k("k", k)}'
     names = literal(SEPARATOR + ("" if k is None else "k"))
     return (
         f"knn__{udf}(knn__token({model}), {names}, knn__given(struct_pack(f1 := {given}), {model}, {literal(added)}))"

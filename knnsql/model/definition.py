@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from knnsql.model.options import Options
+from knnsql.options import Options
 
 
 class Table(NamedTuple):

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from knnsql.errors import Error, unknown
 from knnsql.model.definition import Feature
-from knnsql.model.options import MAX_MAGNITUDE, Options
+from knnsql.options import MAX_MAGNITUDE, Options
 from knnsql.names import find
 from knnsql.neighbors.arrays import flags, from_numpy, view
 from knnsql.neighbors.columns import category_key, is_number, numbers

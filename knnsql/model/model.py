@@ -11,7 +11,7 @@ import pyarrow as pa
 from knnsql.errors import Error, listed, unknown
 from knnsql.model.definition import Definition, Feature
 from knnsql.model.examples import Examples
-from knnsql.model.options import MAX_K, Options, whole_k
+from knnsql.options import MAX_K, Options, checked_k
 from knnsql.model.predictor import Predictor
 from knnsql.names import find
 from knnsql.neighbors.arrays import combine_chunks, flags, from_numpy
@@ -162,7 +162,7 @@ class Model:
         return np.where(given, values, 0).astype(np.int64)
 
     def _checked(self, value: float) -> int:
-        k, usable = whole_k("k", value), len(self.examples)
+        k, usable = checked_k("k", value), len(self.examples)
         if k > usable:
             raise Error(
                 f"k is {k:,}, but model {self.definition.name!r} has {usable:,} usable example{'s' * (usable > 1)}. "

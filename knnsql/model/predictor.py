@@ -11,7 +11,7 @@ import pyarrow as pa
 from knnsql.model import vote
 from knnsql.model.ballots import Ballots, UniquePoints, Voters
 from knnsql.model.examples import Examples
-from knnsql.model.options import Options
+from knnsql.options import Options
 from knnsql.neighbors.arrays import distinct_rows, from_numpy
 from knnsql.neighbors.encoding import Encoding
 from knnsql.neighbors.scaling import Scaler

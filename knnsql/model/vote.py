@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from knnsql.model.ballots import Voters
-from knnsql.model.options import TIES, WEIGHTS, Options
+from knnsql.options import TIES, WEIGHTS, Options
 from knnsql.search.kernels import Kernel, helper
 from knnsql.search.neighbors import TIE, sort_by_key
 from knnsql.search.space import count_of

@@ -14,15 +14,37 @@ _ARROW = {
 }
 # NumPy's type for each of Arrow's integers and floats, by its id.
 PLAIN = {kind.id: dtype for dtype, kind in _ARROW.items() if dtype.kind != "b"}
+_UNVIEWED = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 
 
 def combine_chunks(column: Column) -> pa.Array:
-    """A column as one array."""
+    """A column as one array. Unlike Arrow's own method, this does not copy a single chunk."""
     if not isinstance(column, pa.ChunkedArray):
         return column
     if column.num_chunks == 1:
         return column.chunk(0)
     return pa.concat_arrays(column.chunks) if column.num_chunks else pa.nulls(0, column.type)
+
+
+def in_plain_layout(array: pa.Array) -> pa.Array:
+    """An array without the view and extension types that DuckDB writes under some of its Arrow settings."""
+    kind = array.type
+    if pa.types.is_struct(kind):
+        fields = [in_plain_layout(field) for field in array.flatten()]
+        return pa.StructArray.from_arrays(fields, kind.names, mask=array.is_null())
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType | pa.FixedSizeListType):
+        lengths = np.where(flags(array.is_valid()), view(array.value_lengths()), 0)
+        offsets = from_numpy(np.concatenate([[0], np.cumsum(lengths)]))
+        return pa.LargeListArray.from_arrays(offsets, in_plain_layout(array.flatten()), mask=array.is_null())
+    if not isinstance(kind, pa.BaseExtensionType):
+        return array.cast(_UNVIEWED[kind]) if kind in _UNVIEWED else array
+    if kind.extension_name == "arrow.bool8":
+        return array.storage.cast(pa.bool_())
+    if kind.extension_name == "arrow.uuid":
+        return pa.array([value and str(value) for value in array.to_pylist()], pa.string())
+    if getattr(kind, "type_name", "") == "hugeint":
+        return array.storage.view(pa.decimal128(38))
+    return in_plain_layout(array.storage)
 
 
 def view(array: pa.Array, dtype: str | None = None) -> np.ndarray:
@@ -60,8 +82,34 @@ def struct(**fields: pa.Array) -> pa.Array:
     return pa.StructArray.from_arrays(list(fields.values()), list(fields))
 
 
+def in_row_order(parts: Sequence[tuple[np.ndarray, pa.Array]], size: int, kind: pa.DataType) -> pa.Array:
+    """One array from (rows, their values) pairs, with NULL in the rows that no pair has."""
+    if not parts:
+        return pa.nulls(size, kind)
+    if len(parts) == 1 and len(parts[0][0]) == size:
+        return parts[0][1]
+    rows, values = np.concatenate([rows for rows, _ in parts]), pa.concat_arrays([values for _, values in parts])
+    if len(rows) == size and (rows[1:] > rows[:-1]).all():
+        return values
+    source = np.full(size, -1)
+    source[rows] = np.arange(len(rows))
+    return values.take(from_numpy(source, source >= 0))
+
+
+def stable_order(keys: np.ndarray) -> np.ndarray:
+    """A stable argsort of integers below 2^31. Sorting the keys with their rows packed in is several times quicker."""
+    packed = (keys.astype(np.int64) << 32) | np.arange(len(keys))
+    packed.sort()
+    return packed.astype(np.int32)
+
+
+def starts_of(sizes: np.ndarray) -> np.ndarray:
+    """Where each of some consecutive runs starts, and then where the last one ends."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
 def distinct_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A matrix's distinct rows, in order of first appearance, and the place of each row among them."""
+    """A matrix's distinct rows, in order of first appearance, and the index of each row among them."""
     width = matrix.shape[1] * matrix.itemsize
     rows = pa.Array.from_buffers(pa.binary(width), len(matrix), [None, pa.py_buffer(np.ascontiguousarray(matrix))])
     encoded = rows.dictionary_encode()

@@ -1,7 +1,8 @@
 """One Arrow column as numbers, as list elements or as category keys."""
 
 import math
-import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
 
 import numpy as np
@@ -9,12 +10,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from knnsql.errors import Error
-from knnsql.model.definition import Feature
+from knnsql.names import tidied
+from knnsql.neighbors.features import Feature
 from knnsql.neighbors.arrays import PLAIN, flags, from_numpy, view
 
 # Dates are held as whole microseconds, so that subtracting two is exact. Scaling turns them into days.
 DAY = 86_400_000_000
 _MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
+
+
+class BadList(Error):
+    """A list of the wrong length, in this row of its array."""
+
+    def __init__(self, message: str, row: int) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string())
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -86,7 +100,7 @@ def numbers(array: pa.Array, feature: Feature, zone: str | None = None) -> np.nd
         values = flags(array)
     elif pa.types.is_temporal(kind):
         values = _microseconds(_on_the_same_clock(array, zone)) / (1 if feature.kind == "date" else DAY)
-    elif feature.kind == "date" and kind in (pa.string(), pa.large_string()):
+    elif feature.kind == "date" and is_text(kind):
         try:
             return numbers(array.cast(pa.timestamp("us")), feature, zone)
         except pa.ArrowInvalid as error:
@@ -108,11 +122,12 @@ def elements(array: pa.Array, feature: Feature) -> pa.Array:
         raise Error(
             f"{feature.name!r} is a list of {feature.width:,} values, but it was given {_example(array)}. Pass a list."
         )
-    lengths = view(array.value_lengths().drop_null())
-    if (lengths != feature.width).any():
-        raise Error(
-            f"{feature.name!r} has a list of length {lengths[lengths != feature.width][0]:,}, but the model's lists "
-            f"have length {feature.width:,}. Give every list that length, or make the odd ones NULL."
+    lengths = view(array.value_lengths())
+    if len(odd := np.flatnonzero((lengths != feature.width) & flags(array.is_valid()))):
+        raise BadList(
+            f"{feature.name!r} has a list of length {lengths[odd[0]]:,}, but the model's lists "
+            f"have length {feature.width:,}. Give every list that length, or make the odd ones NULL.",
+            int(odd[0]),
         )
     if not array.null_count:
         return array.flatten()
@@ -126,12 +141,12 @@ def category_key(value: object) -> str | None:
         return (str(int(value)) if value == int(value) else repr(float(value))) if math.isfinite(value) else None
     if value is None:
         return None
-    text = str(value).strip()
-    return text.lower() if text in ("True", "TRUE", "False", "FALSE") else unicodedata.normalize("NFC", text)
+    text = tidied(str(value))
+    return text.lower() if text in ("True", "TRUE", "False", "FALSE") else text
 
 
-def category_keys(array: pa.Array, feature: Feature) -> tuple[list[str | None], np.ndarray]:
-    """The keys that occur, and each row's place among them."""
+def distinct_values(array: pa.Array, feature: Feature) -> tuple[list[object], np.ndarray]:
+    """The values that occur in a category, and each row's index among them."""
     if pa.types.is_nested(array.type) and array.null_count < len(array):
         raise Error(f"{feature.name!r} is a category, but it was given {_example(array)}. Pass a single value.")
     if array.null_count == len(array):
@@ -145,4 +160,32 @@ def category_keys(array: pa.Array, feature: Feature) -> tuple[list[str | None], 
     if pa.types.is_date(values.type) or pa.types.is_timestamp(values.type) or pa.types.is_float32(values.type):
         texts = values.cast(pa.string())
         values = texts.cast(pa.float64()) if pa.types.is_float32(values.type) else texts
-    return [category_key(value) for value in values.to_pylist()], view(encoded.indices)
+    return values.to_pylist(), view(encoded.indices)
+
+
+def as_decimal(text: str) -> Decimal | None:
+    with suppress(ArithmeticError, ValueError):
+        return number if (number := Decimal(text)).is_finite() and abs(number.adjusted()) < 400 else None
+    return None
+
+
+def without_marks(array: pa.Array, marks: Sequence[str]) -> pa.Array:
+    """The array with NULL for each value that marks a gap. A number matches by value, and text as a category does."""
+    if not marks or array.null_count == len(array) or pa.types.is_nested(array.type):
+        return array
+    values = np.array([float(number) for mark in marks if (number := as_decimal(mark)) is not None])
+    if is_number(array.type):
+        given = numbers(array, Feature("", "number"))
+        marked = np.isin(given, values.astype(np.float32) if given.dtype == np.float32 else values)
+    else:
+        keys, (distinct, index) = {*map(category_key, [*marks, *values])}, distinct_values(array, Feature("", "category"))
+        marked = np.array([category_key(value) in keys for value in distinct])[index]
+    return array.take(from_numpy(np.arange(len(array)), ~marked)) if marked.any() else array
+
+
+def parsed_numbers(array: pa.Array) -> pa.Array:
+    """Text as numbers if all of it is that, as in a column that is text only because of its marks for gaps."""
+    if is_text(array.type):
+        with suppress(pa.ArrowInvalid):
+            return pc.utf8_trim_whitespace(array).cast(pa.float64())
+    return array

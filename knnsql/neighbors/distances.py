@@ -4,19 +4,21 @@ import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error
-from knnsql.model.definition import Feature
-from knnsql.model.options import check_width
+from knnsql.neighbors.features import Feature
+from knnsql.options import Options, check_width
 from knnsql.neighbors.arrays import flags, from_numpy, view
 from knnsql.neighbors.columns import is_list
 from knnsql.neighbors.encoding import Encoding
-from knnsql.neighbors.scaling import power_of
+from knnsql.neighbors.metrics import Distance, Haversine, power_of
 from knnsql.parallel import Workers
 from knnsql.search.brute_force import call_metric
-from knnsql.search.space import Metric, inverse_lengths, pair_distances, space_of
+from knnsql.search.space import MetricFunction, inverse_norms, pair_distances, space_of
 
 
-def between(a: pa.Array, b: pa.Array, name: str, p: float, metric: Metric | None) -> pa.Array:
+def between(a: pa.Array, b: pa.Array, name: str, p: float, metric: MetricFunction | None) -> pa.Array:
     """NULL where a list is NULL, has a missing number or, under cosine, is a zero vector."""
+    if name in ("mahalanobis", "learned"):
+        raise Error(f"The metric {name!r} depends on examples, and knn_distance has none. Use knn_neighbors.")
     distances = np.full(len(a), np.nan)
     if len(a) in (a.null_count, b.null_count):
         return pa.nulls(len(a), pa.float64())
@@ -38,13 +40,13 @@ def between(a: pa.Array, b: pa.Array, name: str, p: float, metric: Metric | None
     return from_numpy(distances, ~np.isnan(distances))
 
 
-def _of_one_length(a: pa.Array, b: pa.Array, length: int, name: str, p: float, metric: Metric | None) -> np.ndarray:
+def _of_one_length(a: pa.Array, b: pa.Array, length: int, name: str, p: float, metric: MetricFunction | None) -> np.ndarray:
     encoding = Encoding([Feature("knn_distance's list", "category" if name == "hamming" else "number", length)])
-    x, y = encoding.learn([a], Workers()).astype(np.float64), encoding.matrix([b])
+    x, y = encoding.fit_transform([a], Workers()).astype(np.float64), encoding.transform([b], warns=False)
     usable = np.ones(len(x), bool)
     for matrix in (x, y):
-        if (incomplete := encoding.missing(matrix)) is not None:
-            usable &= ~incomplete
+        if (gaps := encoding.gaps(matrix)) is not None:
+            usable &= ~gaps[:, 0]
     if name == "cosine":
         usable &= x.any(axis=1) & y.any(axis=1)
     distances = np.full(len(x), np.nan)
@@ -53,9 +55,15 @@ def _of_one_length(a: pa.Array, b: pa.Array, length: int, name: str, p: float, m
         # A metric measures every pair of rows, so ask for small squares and keep their diagonals.
         squares = (call_metric(metric, x[at : at + 16], y[at : at + 16]) for at in range(0, len(x), 16))
         distances[usable] = np.concatenate([[], *map(np.diagonal, squares)])
+    elif name == "haversine":
+        if length != 2:
+            raise Error(f"The metric 'haversine' takes [latitude, longitude], but these lists have length {length:,}.")
+        axes = (Feature("latitude", "number"), Feature("longitude", "number"))
+        sphere = Haversine(Distance(axes, Options(), encoding), x, Workers())
+        distances[usable] = sphere.reported(np.linalg.norm(sphere.points(x) - sphere.points(y), axis=1))
     elif len(x):
         if name == "cosine":
-            x, space = x * inverse_lengths(x)[:, None], space_of(y, shrink=inverse_lengths(y))
+            x, space = x * inverse_norms(x)[:, None], space_of(y, inverse=inverse_norms(y))
         else:
             space = space_of(y, power_of(name, p), categories=np.full(length, name == "hamming"))
         distances[usable] = pair_distances(space, x, np.arange(len(y)))

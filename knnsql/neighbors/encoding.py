@@ -1,17 +1,20 @@
-"""Feature columns as one matrix of raw values: NaN for a missing number, a whole-number code for a category."""
+"""Arrow columns as one matrix of raw values: NaN for a missing number, and an integer code for a category."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from decimal import Decimal
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
-from knnsql.errors import Error
-from knnsql.model.definition import Feature
-from knnsql.model.options import MAX_MAGNITUDE
+from knnsql.errors import Error, listed
+from knnsql.names import find
+from knnsql.neighbors import columns as convert
 from knnsql.neighbors.arrays import Column
-from knnsql.neighbors.columns import category_key, category_keys, elements, is_list, is_number, numbers
+from knnsql.neighbors.columns import BadList, category_key
+from knnsql.neighbors.features import Feature, per_column
+from knnsql.notices import warn
+from knnsql.options import MAX_MAGNITUDE
 from knnsql.parallel import Workers
 
 UNSEEN = -1
@@ -25,98 +28,139 @@ def row_chunks(matrix: np.ndarray) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(matrix), rows)]
 
 
-def _respelt(key: str, codes: dict[str | None, int], are_numbers: bool) -> int:
-    """The code of a category that the examples hold in another type, as readers of files make one of the other."""
-    if key in ("true", "false"):
-        truths = {_TRUTHS.get(known.lower()): code for known, code in codes.items() if known}
-        is_pair = None not in truths and len(truths) == sum(map(bool, codes))
-        return truths.get(key, UNSEEN) if is_pair else UNSEEN
-    if are_numbers:
-        with suppress(ArithmeticError, ValueError):
-            return codes.get(category_key(Decimal(key)) or key, UNSEEN)
-    return codes.get(_TRUTHS.get(key.lower(), key), UNSEEN)
+def _as_integer(key: str) -> str:
+    """2.0 as 2. A data frame writes a column of integers that way once it has a gap."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", key)
+
+
+class Vocabulary:
+    """The values that a category or a label has among the examples, each with its code."""
+
+    def __init__(self, values: Iterable[object] = (), are_numbers: bool = False) -> None:
+        self.codes: dict[str | None, int] = {}
+        self.are_numbers = are_numbers
+        for code, value in enumerate(values):
+            self.codes.setdefault(category_key(value), code)
+
+    def add(self, value: object) -> int:
+        return self.codes.setdefault(category_key(value), len(self.codes))
+
+    def code(self, value: object) -> int:
+        """A value's code, or UNSEEN. It may come in another type than the examples have, as files often give it."""
+        if (code := self.codes.get(str(value) if type(value) is int else value)) is not None:  # type: ignore[arg-type]
+            return code
+        key = category_key(value)
+        if key is None or key in self.codes:
+            return self.codes.get(key, UNSEEN)
+        if self.are_numbers and (number := convert.as_decimal(key)) is not None:
+            key = category_key(number) or key
+        key = _as_integer(key)
+        truth = _TRUTHS.get(key.lower(), key)
+        return self.codes.get(key, self.codes.get(truth, self._other_spellings.get(key, UNSEEN)))
+
+    @cached_property
+    def _other_spellings(self) -> dict[str | None, int]:
+        """Integers that the examples write with a fraction, and true and false if they are a pair such as Y and N."""
+        keys = {key: code for key, code in self.codes.items() if key}
+        truths = {_TRUTHS.get(key.lower()): code for key, code in keys.items()}
+        is_pair = None not in truths and len(truths) == len(keys)
+        return (truths if is_pair else {}) | {_as_integer(key): code for key, code in keys.items() if "." in key}
+
+    def advice(self, value: object) -> str:
+        """What to check when a value is unseen."""
+        if similar := value is not None and find(str(value), filter(None, self.codes)):
+            return f"The examples have {similar!r}: write it in the same letter case."
+        known = listed(("NULL" if key is None else key for key in self.codes), 5)
+        return f"Check its spelling, and how a missing value is written: the examples have {known}."
 
 
 class Encoding:
-    """Where each feature lies in the matrix, and the codes of the categories that the examples have."""
+    """Where each column lies in the matrix, and the codes of the categories that the examples have."""
 
-    def __init__(self, features: Sequence[Feature]) -> None:
-        self.features = tuple(features)
-        widths = [feature.width for feature in features]
-        self.places = [slice(stop - width, stop) for width, stop in zip(widths, np.cumsum(widths), strict=True)]
-        self.feature_of = np.repeat(np.arange(len(widths)), widths)
-        self.codes: list[dict[str | None, int]] = [{} for _ in features]
+    def __init__(self, features: Sequence[Feature], marks: Sequence[str] = ()) -> None:
+        self.features, self.marks = tuple(features), marks
+        stops = np.cumsum([feature.width for feature in features]).tolist()
+        self.slices = [slice(stop - feature.width, stop) for feature, stop in zip(features, stops, strict=True)]
+        self.feature_of = per_column(features, range(len(features)))
+        self.vocabularies = [Vocabulary() for _ in features]
         self.zones: list[str | None] = [None] * len(features)  # of timestamps with a time zone
-        self.are_numbers = [False] * len(features)
 
-    def spread(self, values: Sequence[object]) -> np.ndarray:
-        """One value a feature, repeated for each of its places in the matrix."""
-        return np.array(values)[self.feature_of]
+    def categories(self) -> list[list[str | None] | None]:
+        """For each column of the matrix, the text of each code, or None if it holds numbers."""
+        keys = [list(vocabulary.codes) for vocabulary in self.vocabularies]
+        return [keys[j] if self.features[j].kind == "category" else None for j in self.feature_of]
 
-    def matrix(self, columns: Sequence[Column]) -> np.ndarray:
-        """Queries, in the order of the features. A category that no example has is UNSEEN."""
+    def transform(self, columns: Sequence[Column], warns: bool = True) -> np.ndarray:
+        """The matrix of some queries. A category that no example has is UNSEEN."""
         matrix = np.empty((len(columns[0]), len(self.feature_of)))
         for j, column in enumerate(columns):
-            self._fill(matrix, j, column, learn=False)
+            unseen = self._fill(matrix, j, column, learn=False)
+            if unseen and warns:
+                name, rows = self.features[j].name, (matrix[:, self.slices[j]] == UNSEEN).any(axis=1).sum()
+                warn(
+                    f"{name!r} has a category that no example has, such as {'NULL' if unseen[0] is None else repr(unseen[0])}, "
+                    f"in {rows:,} of the {len(matrix):,} rows read. {self.vocabularies[j].advice(unseen[0])}",
+                    topic=("unseen", name),
+                )
         return matrix
 
-    def learn(self, columns: Sequence[Column], workers: Workers) -> np.ndarray:
-        """Examples. Lists of FLOAT stay float32, which holds them exactly in half the memory."""
+    def fit_transform(self, columns: Sequence[Column], workers: Workers) -> np.ndarray:
+        """The matrix of some examples. Lists of FLOAT stay float32, which holds them exactly in half the memory."""
         categories = [j for j, feature in enumerate(self.features) if feature.kind == "category"]
-        narrow = not categories and all(is_list(c.type) and pa.types.is_float32(c.type.value_type) for c in columns)
+        floats = (convert.is_list(c.type) and pa.types.is_float32(c.type.value_type) for c in columns)
+        narrow = not categories and all(floats)
         chunks = [chunk for chunk in getattr(columns[0], "chunks", columns) if len(chunk)]
         if narrow and len(columns) == 1 and len(chunks) == 1:
-            return self._values(0, chunks[0], learn=True)
+            return self._values(0, chunks[0], learn=True)[0]
         matrix = np.empty((len(columns[0]), len(self.feature_of)), np.float32 if narrow else np.float64)
 
         def fill_numbers(rows: slice) -> None:
             for j in set(range(len(columns))).difference(categories):
-                self._fill(matrix[rows], j, columns[j][rows], learn=True)
+                self._fill(matrix[rows], j, columns[j][rows], True, rows.start)
 
         workers.map(fill_numbers, row_chunks(matrix))
         workers.map(lambda j: self._fill(matrix, j, columns[j], learn=True), categories)
         return matrix
 
-    def _fill(self, matrix: np.ndarray, j: int, column: Column, learn: bool) -> None:
-        start = 0
+    def _fill(self, matrix: np.ndarray, j: int, column: Column, learn: bool, first_row: int = 0) -> list[object]:
+        """Write one column into the matrix. Returns the unseen values."""
+        start, unseen = 0, []
         for chunk in getattr(column, "chunks", [column]):
-            matrix[start : start + len(chunk), self.places[j]] = self._values(j, chunk, learn)
+            try:
+                matrix[start : start + len(chunk), self.slices[j]], more = self._values(j, chunk, learn)
+            except BadList as error:
+                raise BadList(str(error), first_row + start + error.row) from None
             start += len(chunk)
+            unseen += more
+        return unseen
 
-    def _values(self, j: int, array: pa.Array, learn: bool) -> np.ndarray:
-        feature, codes = self.features[j], self.codes[j]
-        if feature.length:
-            array = elements(array, feature)
+    def _values(self, j: int, array: pa.Array, learn: bool) -> tuple[np.ndarray, list[object]]:
+        feature, vocabulary = self.features[j], self.vocabularies[j]
+        array = convert.without_marks(convert.elements(array, feature) if feature.length else array, self.marks)
         if learn:
-            self.zones[j], self.are_numbers[j] = getattr(array.type, "tz", None), is_number(array.type)
+            self.zones[j], vocabulary.are_numbers = getattr(array.type, "tz", None), convert.is_number(array.type)
         if feature.kind != "category":
-            return numbers(array, feature, self.zones[j]).reshape(-1, feature.width)
-        keys, places = category_keys(array, feature)
-        found = [codes.setdefault(key, len(codes)) if learn else self._code(j, key) for key in keys]
-        return np.array(found, np.float64)[places].reshape(-1, feature.width)
+            array = convert.parsed_numbers(array) if self.marks and feature.kind == "number" else array
+            return convert.numbers(array, feature, self.zones[j]).reshape(-1, feature.width), []
+        values, index = convert.distinct_values(array, feature)
+        codes = np.array(list(map(vocabulary.add if learn else vocabulary.code, values)), np.float64)
+        unseen = [values[at] for at in np.flatnonzero(codes == UNSEEN)[:1]]
+        return codes[index].reshape(-1, feature.width), unseen
 
-    def _code(self, j: int, key: str | None) -> int:
-        codes = self.codes[j]
-        return codes.get(key, UNSEEN) if key is None or key in codes else _respelt(key, codes, self.are_numbers[j])
+    def gaps(self, matrix: np.ndarray, workers: Workers | None = None) -> np.ndarray | None:
+        """Whether each row has a missing number in each feature, or None if none has. A huge number is an error."""
 
-    def missing(self, matrix: np.ndarray, workers: Workers | None = None) -> np.ndarray | None:
-        """Which rows have a missing number, or None if none has. A number past the stated limit is an error."""
-
-        def ordinary(rows: np.ndarray) -> bool:
+        def is_ordinary(rows: np.ndarray) -> bool:
             """One pass, which a NaN, an infinity or a number near the limit fails."""
             return float(np.einsum("ij,ij->", rows, rows)) < MAX_MAGNITUDE**2 / 2
 
-        if workers:
-            clean = all(workers.map(lambda rows: ordinary(matrix[rows]), row_chunks(matrix)))
-        else:
-            clean = not len(matrix) or ordinary(matrix)
-        if clean:
+        if all(workers.map(is_ordinary, [matrix[rows] for rows in row_chunks(matrix)])) if workers else is_ordinary(matrix):
             return None
         finite = np.isfinite(matrix)
         if matrix.dtype == np.float64 and len(large := np.argwhere(finite & (np.abs(matrix) > MAX_MAGNITUDE))):
-            row, place = large[0]
+            row, column = large[0]
             raise Error(
-                f"{self.features[self.feature_of[place]].name!r} has the value {matrix[row, place]:g}, but numbers may "
-                f"be at most {MAX_MAGNITUDE:g} in size. Rescale the column, or make such values NULL."
+                f"{self.features[self.feature_of[column]].name!r} has the value {matrix[row, column]:g}, but numbers "
+                f"may be at most {MAX_MAGNITUDE:g} in size. Rescale the column, or make such values NULL."
             )
-        return None if finite.all() else ~finite.all(axis=1)
+        return None if finite.all() else np.logical_or.reduceat(~finite, [at.start for at in self.slices], axis=1)

@@ -1,15 +1,18 @@
-"""From raw values to the space that is searched: imputation, scaling and significance."""
+"""Imputation, scaling and significance: what is measured from the examples, and applied to queries alike."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from knnsql.errors import Error
-from knnsql.model.options import METRICS, Options
 from knnsql.neighbors.columns import DAY
-from knnsql.neighbors.encoding import Encoding, row_chunks
+from knnsql.neighbors.encoding import row_chunks
+from knnsql.neighbors.features import Feature, per_column
 from knnsql.parallel import Workers
-from knnsql.search.space import Space, inverse_lengths, space_of
+
+# The interquartile range of a normal distribution, in standard deviations.
+NORMAL_IQR = 1.349
 
 
 class Statistics(NamedTuple):
@@ -42,82 +45,74 @@ def statistics(matrix: np.ndarray, workers: Workers) -> Statistics:
     return Statistics(low, high, origin + mean, np.sqrt(squares / len(matrix)) * span)
 
 
-def power_of(metric: str, p: float) -> float:
-    """The Minkowski power behind a metric. Hamming is Manhattan on categories; the rest take √s, as Euclid does."""
-    return {"manhattan": 1.0, "hamming": 1.0, "chebyshev": np.inf, "minkowski": p}.get(metric, 2.0)
+def robust_scale(column: np.ndarray) -> tuple[float, float]:
+    """The median, and the interquartile range in the units of a standard deviation."""
+    low, median, high = np.quantile(np.sort(column.astype(np.float64)), [0.25, 0.5, 0.75], overwrite_input=True)
+    return median, (high - low) / NORMAL_IQR
 
 
 class Scaler:
-    """What is learnt from the examples' features. `place` applies it to examples and queries alike."""
+    """Each array has an item for each column that `fill` gives: the features' columns, and then the flags."""
 
-    def __init__(self, encoding: Encoding, options: Options, matrix: np.ndarray, workers: Workers) -> None:
-        features = encoding.features
-        self.cosine, self.power = options.metric == "cosine", power_of(options.metric, options.p)
-        self.categories = encoding.spread([feature.kind == "category" for feature in features])
-        self.medians = self._medians(encoding, matrix) if options.missing == "impute" else None
+    def __init__(
+        self,
+        features: Sequence[Feature],
+        significance: Mapping[str, float],
+        power: float,
+        matrix: np.ndarray,
+        workers: Workers,
+    ) -> None:
+        feature_of, missing = per_column(features, range(len(features))), [feature.missing for feature in features]
+        self.medians = np.full(len(feature_of), np.nan)
+        for j in np.flatnonzero(per_column(features, missing) != "null"):
+            self.medians[j] = _median(features[feature_of[j]], matrix[:, j])
+        self.imputes = bool(np.isfinite(self.medians).any())
+        self.flagged = np.flatnonzero(per_column(features, missing) == "flag")
+        self.feature_of = np.concatenate([feature_of, feature_of[self.flagged]])
+        flags = np.ones(len(self.flagged))
+        self.categories = np.r_[per_column(features, [f.kind == "category" for f in features]), flags].astype(bool)
 
-        scaling = encoding.spread([feature.scale for feature in features])
-        self.origin = np.zeros(len(scaling))
-        scale = encoding.spread([DAY if feature.kind == "date" else 1.0 for feature in features]).astype(float)
+        scaling = per_column(features, [feature.scale for feature in features])
+        origin = np.zeros(len(scaling))
+        scale = per_column(features, [DAY if feature.kind == "date" else 1.0 for feature in features]).astype(float)
+        self.statistics = None
         if (scaling != "none").any():
-            low, high, mean, deviation = statistics(self.imputed(matrix), workers)
-            self.origin = np.select([scaling == "zscore", scaling == "minmax"], [mean, low], 0.0)
-            scale = np.select([scaling == "zscore", scaling == "minmax"], [deviation, high - low], scale)
+            filled = self.imputed(matrix)
+            low, high, mean, deviation = self.statistics = statistics(filled, workers)
+            origin = np.select([scaling == "none", scaling == "minmax"], [origin, low], mean)
+            scale = np.select([scaling == "none", scaling == "minmax"], [scale, high - low], deviation)
+            robust = np.flatnonzero(scaling == "robust").tolist()
+            for j, (median, size) in zip(robust, workers.map(robust_scale, [filled[:, j] for j in robust]), strict=True):
+                if size:
+                    origin[j], scale[j] = median, size
             scale[(scaling != "none") & (low == high)] = np.inf
 
-        significance = options.significance if isinstance(options.significance, dict) else {}
-        stretch = encoding.spread([float(significance.get(feature.name, 1)) for feature in features])
+        factors = np.array([float(significance.get(feature.name, 1)) for feature in features])[self.feature_of]
+        self.origin = np.r_[origin, 0 * flags]
         with np.errstate(over="ignore", divide="ignore"):
-            self.weights = np.minimum(stretch ** (1 / self.power if self.power < np.inf else 1) / scale, 1e300)
-        self.registered = options.metric not in METRICS
-        # Features that count for nothing are dropped, so that points which differ only there are one.
-        idle = not self.registered and not self.weights.all()
-        self.active = np.flatnonzero(self.weights) if idle else None
-        if self.active is not None and not len(self.active):
-            self.active = np.zeros(1, np.intp)
-        # Cosine and registered metrics need coordinates. The others subtract first, and weight the gap.
-        self.transforms = (self.cosine or self.registered) and bool(self.origin.any() or (self.weights != 1).any())
-
-    @staticmethod
-    def _medians(encoding: Encoding, matrix: np.ndarray) -> np.ndarray:
-        medians = np.empty(matrix.shape[1])
-        for j, column in enumerate(matrix.T):
-            present = column[np.isfinite(column)].astype(np.float64, copy=False)
-            if not len(present):
-                name = encoding.features[encoding.feature_of[j]].name
-                raise Error(f"{name!r} has no value in any example, so it has no median to impute. Exclude it.")
-            medians[j] = np.median(present)
-        return medians
+            self.weights = np.minimum(factors ** (1 / power if power < np.inf else 1) / np.r_[scale, flags], 1e300)
 
     def imputed(self, matrix: np.ndarray) -> np.ndarray:
-        if self.medians is None or (finite := np.isfinite(matrix)).all():
+        if not self.imputes or (finite := np.isfinite(matrix)).all():
             return matrix
         return np.where(finite, matrix, self.medians)
 
-    def place(self, matrix: np.ndarray) -> np.ndarray:
-        points = self._placed(self.imputed(matrix))
-        if self.cosine and self.medians is not None and not (directed := points.any(axis=1, keepdims=True)).all():
-            return np.where(directed, points, self._placed(self.medians[None]))  # a zero vector is missing
-        return points
+    def fill(self, matrix: np.ndarray) -> np.ndarray:
+        """The matrix with the medians in its gaps, and a column of 0 or 1 for each feature whose gaps are flagged."""
+        filled = self.imputed(matrix)
+        return np.hstack([filled, ~np.isfinite(matrix[:, self.flagged])]) if len(self.flagged) else filled
 
-    def _placed(self, matrix: np.ndarray) -> np.ndarray:
-        if self.transforms:
-            with np.errstate(over="ignore"):
-                matrix = np.clip((matrix - self.origin) * self.weights, -1e150, 1e150)
-        elif self.registered:
-            matrix = matrix.astype(np.float64, copy=False)
-        if self.active is None:
+    def transform(self, matrix: np.ndarray) -> np.ndarray:
+        """Scaled coordinates, for metrics that cannot subtract first and scale the difference."""
+        matrix = self.fill(matrix)
+        if not self.origin.any() and (self.weights == 1).all():
             return matrix
-        return matrix.take(self.active, axis=1) * (self.weights[self.active] != 0)
+        with np.errstate(over="ignore"):
+            return np.clip((matrix - self.origin) * self.weights, -1e150, 1e150)
 
-    def shrink(self, points: np.ndarray, workers: Workers) -> np.ndarray | None:
-        """Under cosine, 1 / the length of each placed point, or 0 for a zero vector."""
-        if not self.cosine:
-            return None
-        return np.concatenate([[], *workers.map(lambda rows: inverse_lengths(points[rows]), row_chunks(points))])
 
-    def space(self, points: np.ndarray, counts: np.ndarray | None, shrink: np.ndarray | None) -> Space:
-        if self.cosine or self.registered:
-            return space_of(points, counts=counts, shrink=shrink)
-        active = slice(None) if self.active is None else self.active
-        return space_of(points, self.power, self.weights[active], self.categories[active], counts)
+def _median(feature: Feature, column: np.ndarray) -> float:
+    present = column[np.isfinite(column)].astype(np.float64, copy=False)
+    if not len(present):
+        raise Error(f"{feature.name!r} has no value in any example, so it has no median to impute. Exclude it.")
+    return float(np.median(present))

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knnsql.search.compiler import inlined
-from knnsql.search.neighbors import TIE
+from knnsql.search.neighbors import TIE, Queries
 from knnsql.search.simd import (
     LANES,
     bit_count,
+    choose,
     compress_store,
     fma,
     load,
@@ -29,14 +30,16 @@ from knnsql.search.simd import (
     vmax,
     vmin,
 )
-from knnsql.search.space import FAR, Space
-from knnsql.search.tree_build import coordinate
+from knnsql.search.space import FAR, Space, coordinate_length
+from knnsql.search.tree_build import Boxes, coordinate
 
 # How the filter adds gaps up: their squares, themselves, the largest, or a power that is a whole number of 64ths.
 SQUARES, SUM, LARGEST, POWERS = range(4)
 
 
-class Filter(NamedTuple):
+class Margins(NamedTuple):
+    """How raw values become a filter's coordinates, and the margins that cover its rounding."""
+
     centre: np.ndarray
     factors: np.ndarray
     caps: np.ndarray
@@ -48,10 +51,10 @@ class Filter(NamedTuple):
     horizon: float  # distances beyond this are not trusted
 
 
-def _blurs(space: Space) -> bool:
+def _needs_float64(space: Space) -> bool:
     """Whether a sample has points so close together, and so far from the centre, that float32 would merge them."""
     n, d = space.points.shape
-    if len(space.shrink):
+    if len(space.inverse_norms):
         return False
     rows = space.points[np.linspace(0, n - 1, min(n, 48)).astype(np.intp)]
     with np.errstate(over="ignore"):
@@ -61,7 +64,7 @@ def _blurs(space: Space) -> bool:
     return int(np.count_nonzero(spacing < 4 * 2.0**-23 * np.abs(z[:, space.caps == FAR]).sum(axis=1))) > 1
 
 
-def filter_for(space: Space, precise: bool) -> tuple[int, Filter]:
+def margins_for(space: Space, precise: bool) -> tuple[int, Margins]:
     """How to add gaps up, and with what margins. `precise` asks for float64."""
     n, d = space.points.shape
     # Any other p is filtered by a nearby one: two norms differ by at most the factor d ** |1/p - 1/p'|.
@@ -69,13 +72,13 @@ def filter_for(space: Space, precise: bool) -> tuple[int, Filter]:
     norm = {2.0: SQUARES, 1.0: SUM, np.inf: LARGEST}.get(power, POWERS)
     categories = space.caps < FAR
     many_codes = bool(n * d >= 1 << 22 and categories.any() and space.points[:, categories].max() >= 1 << 22)
-    precise = precise or many_codes or 4 < power < np.inf or _blurs(space)
+    precise = precise or many_codes or 4 < power < np.inf or _needs_float64(space)
     real = np.finfo(np.float64 if precise else np.float32)
     eps, degree = float(real.eps), 2.0 if norm == LARGEST else max(power, 2.0)
     horizon = min(float(real.max) ** (1 / degree), FAR) / 1e3
     factors = space.weights.copy()
     factors[categories] = 2.0 ** np.ceil(np.log2(np.clip(space.caps[categories], 1e-300, 4 * horizon)))
-    return norm, Filter(
+    return norm, Margins(
         centre=space.centre,
         factors=factors,
         caps=np.where(categories, np.minimum(space.caps, 4 * horizon), np.inf).astype(real.dtype),
@@ -107,55 +110,80 @@ def _raised(gap: Any, power: float) -> Any:
 
 
 @inlined
-def _add_gap(total: Any, gap: Any, j: int, how: Filter, norm: int, capped: bool) -> Any:
+def _add_gap(total: Any, gap: Any, j: int, margins: Margins, norm: int, capped: bool) -> Any:
     if capped:
-        gap = vmin(gap, how.caps[j])
+        gap = vmin(gap, margins.caps[j])
     if norm == SQUARES:
         return fma(gap, gap, total)
     if norm == SUM:
         return total + gap
     if norm == LARGEST:
         return vmax(gap, total)
-    return total + _raised(gap, how.power)
+    return total + _raised(gap, margins.power)
 
 
 @inlined
-def to_boxes(nodes: np.ndarray, node: int, x: np.ndarray, how: Filter, norm: int, capped: bool) -> Any:
+def to_boxes(nodes: np.ndarray, node: int, x: np.ndarray, margins: Margins, norm: int, capped: bool) -> Any:
     total, at = splat(0, x), node * len(x) * 2 * LANES
     for j in range(len(x)):
         gap = vmax(vmax(load(nodes, at) - x[j], x[j] - load(nodes, at + LANES)), 0)
-        total = _add_gap(total, gap, j, how, norm, capped)
+        total = _add_gap(total, gap, j, margins, norm, capped)
         at += 2 * LANES
     return total
 
 
 @inlined
-def to_points(leaves: np.ndarray, leaf: int, x: np.ndarray, how: Filter, norm: int, capped: bool) -> Any:
+def to_points(leaves: np.ndarray, leaf: int, x: np.ndarray, margins: Margins, norm: int, capped: bool) -> Any:
     total, at = splat(0, x), leaf * len(x) * LANES
     for j in range(len(x)):
         gap = load(leaves, at + j * LANES) - x[j]
-        total = _add_gap(total, gap if norm == SQUARES and not capped else abs(gap), j, how, norm, capped)
+        total = _add_gap(total, gap if norm == SQUARES and not capped else abs(gap), j, margins, norm, capped)
     return total
 
 
 @inlined
-def limit_for(kth: float, error: float, how: Filter, norm: int) -> float:
-    """The largest sum that a neighbour can have, given that k examples have at most `kth`."""
-    radius = np.sqrt(kth) if norm == SQUARES else kth ** (1 / how.power) if norm == POWERS else kth
-    radius = (radius + error) * how.stretch
-    if radius > how.horizon:
-        return np.inf
-    return radius * radius if norm == SQUARES else radius**how.power if norm == POWERS else radius
+def boxes_in_window(sums: Any, boxes: Boxes, node: int, queries: Queries, i: int) -> Any:
+    """NaN for each of a node's boxes whose points all lie outside query i's window."""
+    first, last = load(boxes.spans, 2 * node * LANES), load(boxes.spans, (2 * node + 1) * LANES)
+    return choose((last >= queries.windows[i, 0]) & (first < queries.windows[i, 1]), sums, np.nan)
 
 
 @inlined
-def place(query: np.ndarray, how: Filter, x: np.ndarray) -> float:
+def points_in_window(sums: Any, boxes: Boxes, leaf: int, queries: Queries, i: int) -> Any:
+    """NaN for each of a leaf's points that lies outside query i's window."""
+    point = load(boxes.point, leaf * LANES)
+    return choose((point >= queries.windows[i, 0]) & (point < queries.windows[i, 1]), sums, np.nan)
+
+
+def filter_radius(space: Space, queries: Queries) -> float:
+    """The queries' radius in a filter's coordinates, widened for ties."""
+    return float(coordinate_length(space, queries.radius * (1 + 2 * TIE)))
+
+
+@inlined
+def limit_for(kth: float, error: float, margins: Margins, norm: int) -> float:
+    """The largest sum that a neighbour can have, given that k examples have at most `kth`."""
+    radius = np.sqrt(kth) if norm == SQUARES else kth ** (1 / margins.power) if norm == POWERS else kth
+    return limit_at(radius, error, margins, norm)
+
+
+@inlined
+def limit_at(radius: float, error: float, margins: Margins, norm: int) -> float:
+    """The largest sum that a point within this radius can have."""
+    radius = (radius + error) * margins.stretch
+    if radius > margins.horizon:
+        return np.inf
+    return radius * radius if norm == SQUARES else radius**margins.power if norm == POWERS else radius
+
+
+@inlined
+def to_coordinates(query: np.ndarray, margins: Margins, x: np.ndarray) -> float:
     """Put the query's coordinates in x, and return the error that rounding them and its neighbours' may cause."""
     length = 0.0
     for j in range(len(x)):
-        x[j] = coordinate(query[j], how.centre[j], how.factors[j], how.edge)
-        length += abs(x[j]) * (how.caps[j] == np.inf)
-    return length * how.rounding + how.floor if length < how.horizon else np.inf
+        x[j] = coordinate(query[j], margins.centre[j], margins.factors[j], margins.edge)
+        length += abs(x[j]) * (margins.caps[j] == np.inf)
+    return length * margins.rounding + margins.floor if length < margins.horizon else np.inf
 
 
 @inlined

@@ -21,7 +21,7 @@ from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 from numba.extending import lower_builtin, overload, register_jitable, type_callable
 
-from knnsql.search import kernels
+from knnsql.search import helpers
 
 # Serial and without fastmath: numba's own threads abort after a fork, and fastmath would change the last bits.
 FLAGS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -33,7 +33,9 @@ _lock = threading.Lock()
 def _source_digest() -> str:
     """Kernels inline helpers from other files, so a change to any of them outdates the cache."""
     package = Path(__file__).parents[1]
-    sources = sorted(path for layer in ("search", "neighbors", "model") for path in (package / layer).glob("*.py"))
+    sources = sorted(
+        path for layer in ("search", "neighbors", "model", "evaluation") for path in (package / layer).rglob("*.py")
+    )
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
@@ -86,12 +88,12 @@ class _Cache(FunctionCache):
             super().save_overload(sig, data)
 
 
-@type_callable(kernels.prefetch)
+@type_callable(helpers.prefetch)
 def _prefetch_type(_: Any) -> Any:
     return lambda array, at: types.void
 
 
-@lower_builtin(kernels.prefetch, types.Array, types.Integer)
+@lower_builtin(helpers.prefetch, types.Array, types.Integer)
 def _prefetch(context: Any, b: Any, signature: Any, values: Any) -> Any:
     place = b.gep(context.make_array(signature.args[0])(context, b, values[0]).data, [values[1]])
     arguments = [b.bitcast(place, cgutils.voidptr_t), *map(cgutils.int32_t, (0, 3, 1))]  # to read, keep, data
@@ -100,11 +102,11 @@ def _prefetch(context: Any, b: Any, signature: Any, values: Any) -> Any:
     return context.get_dummy_value()
 
 
-overload(kernels.smaller)(lambda x, y: lambda x, y: x if x < y else y)
-overload(kernels.larger)(lambda x, y: lambda x, y: x if x > y else y)
+overload(helpers.smaller)(lambda x, y: lambda x, y: x if x < y else y)
+overload(helpers.larger)(lambda x, y: lambda x, y: x if x > y else y)
 
 
-def inlined(function: kernels.Function) -> kernels.Function:
+def inlined(function: helpers.Function) -> helpers.Function:
     """A piece of a kernel, which only compiled code calls."""
     return register_jitable(forceinline=True, **FLAGS)(function)
 
@@ -112,8 +114,8 @@ def inlined(function: kernels.Function) -> kernels.Function:
 def compiled(function: Callable[..., Any]) -> Any:
     """A kernel that releases the GIL. It is compiled, or loaded from the cache, when first called."""
     with _lock:
-        while kernels.helpers:
-            inlined(kernels.helpers.pop())
+        while helpers.pending:
+            inlined(helpers.pending.pop())
     dispatcher: Any = numba.njit(nogil=True, **FLAGS)(function)
     try:
         dispatcher._cache = _Cache(function)

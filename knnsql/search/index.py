@@ -1,8 +1,8 @@
-"""Exact search. Filters propose and `rerank` measures, so the choice of filter changes the time and nothing else.
+"""Exact search. A filter proposes candidates and `rerank` measures them, so the filter affects only the time.
 
 An index starts with the NumPy scan, and builds a real filter once the scan has cost as much as that would.
 Where another filter might suit the data better, it is built when its cost has become small beside the time
-spent, and the two are raced on the queries at hand.
+spent, and the two are timed on the queries at hand. KNNSQL_FILTER names one filter to use in place of all this.
 """
 
 import os
@@ -14,41 +14,45 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from knnsql.errors import unknown
 from knnsql.parallel import Workers
 from knnsql.search.brute_force import BruteForce
 from knnsql.search.kernels import jit_threshold
-from knnsql.search.neighbors import Neighbors, rerank
-from knnsql.search.space import Metric, Space, is_euclidean
+from knnsql.search.neighbors import Neighbors, Queries, load_rerank, rerank
+from knnsql.search.space import MetricFunction, Space, is_euclidean
 
 # A step is short enough for Ctrl-C, and its pairs fit the cache.
 STEP_SECONDS, STEP_PAIRS = 0.05, 1 << 16
 # The tree always wins up to the first of these widths, and is tried first up to the second.
 TREE_ONLY, TREE_FIRST = 6, 16
+FILTERS = ("brute_force", "tree", "precise_tree", "sweep", "tiles")
 
 
 class Filter(Protocol):
-    least_step: int
+    min_step: int
 
-    def propose(self, queries: np.ndarray, k: int) -> Neighbors:
+    def propose(self, queries: Queries) -> Neighbors:
         """Candidates for one or more queries, from the first."""
 
 
-class Candidate(NamedTuple):
+class Challenger(NamedTuple):
+    """A filter that has not been built, and might be quicker than the one in use."""
+
     due: float  # seconds of searching after which it is worth a try
     build: Callable[[Workers], Filter]
-    least: float = 0.0  # seconds that a query is sure to take it
+    min_seconds: float = 0.0  # a lower bound on its time per query
 
 
 class Throughput:
-    """A filter, and the processor time that it has been taking."""
+    """A filter, and the processor time that it has been taking for each query."""
 
-    def __init__(self, finder: Filter, seconds_each: float, known: bool) -> None:
-        self.finder, self.seconds_each, self.known = finder, seconds_each, known
+    def __init__(self, filter: Filter, seconds_each: float, measured: bool) -> None:
+        self.filter, self.seconds_each, self.measured = filter, seconds_each, measured
         self.count = 0
 
-    def note(self, seconds: float, queries: int) -> None:
-        self.seconds_each = (self.seconds_each + seconds / queries) / 2 if self.known else seconds / queries
-        self.known, self.count = True, self.count + queries
+    def record(self, seconds: float, queries: int) -> None:
+        self.seconds_each = (self.seconds_each + seconds / queries) / 2 if self.measured else seconds / queries
+        self.measured, self.count = True, self.count + queries
 
 
 _indexes: weakref.WeakSet["Index"] = weakref.WeakSet()
@@ -64,108 +68,119 @@ if hasattr(os, "register_at_fork"):
 
 
 class Index:
-    def __init__(self, space: Space, metric: Metric | None = None) -> None:
+    def __init__(self, space: Space, metric: MetricFunction | None = None) -> None:
         self.space, self.metric = space, metric
         self.lock = threading.Lock()
-        self.pace: Throughput | None = None
-        self.plain = True
+        self.current: Throughput | None = None
+        self.is_built = False  # whether a real filter has taken over from the NumPy scan
         self.spent = 0.0
-        self.rivals: list[Candidate] = []
-        self.precise_rival: Candidate | None = None
+        self.challengers: list[Challenger] = []
+        self._precise_tree: Challenger | None = None
         _indexes.add(self)
 
     def prepare(self, count: int, workers: Workers) -> float:
         """Get ready for `count` more queries, and return the seconds that each is likely to take."""
-        if self.plain:
+        if not self.is_built:
             with self.lock:
-                setup, each = BruteForce.seconds(self.space)
-                cost = self.spent + count * each + (0 if self.pace else setup)
-                if self.plain and self.metric is None and cost >= jit_threshold():
-                    self.pace, self.spent, self.plain = self._first_filter(workers), 0.0, False
-                elif self.pace is None:
-                    self.pace = Throughput(BruteForce(self.space, self.metric), each, True)
-        assert self.pace
-        return self.pace.seconds_each
+                (setup, each), forced = BruteForce.seconds(self.space), os.environ.get("KNNSQL_FILTER")
+                cost = self.spent + count * each + (0 if self.current else setup)
+                build = forced != "brute_force" if forced else cost >= jit_threshold()
+                if not self.is_built and self.metric is None and build:
+                    self.current, self.spent, self.is_built = self._first_filter(forced, workers), 0.0, True
+                elif self.current is None:
+                    self.current = Throughput(BruteForce(self.space, self.metric), each, True)
+        assert self.current
+        return self.current.seconds_each
 
-    def search(self, queries: np.ndarray, k: int, workers: Workers) -> Iterator[tuple[slice, Neighbors]]:
-        """Blocks of neighbours, each with the queries that it is for. Queries are float64 and finite."""
+    def search(self, queries: Queries, workers: Workers) -> Iterator[tuple[slice, Neighbors]]:
+        """Blocks of neighbours, each with the queries that it is for."""
         done = 0
-        self.prepare(len(queries), workers)
-        while done < len(queries):
+        self.prepare(len(queries.points), workers)
+        while done < len(queries.points):
             workers.check()
-            if self._due():
-                self._race(queries[done:], k, workers)
-            pace = self.pace
-            assert pace
-            step = int(STEP_SECONDS / max(pace.seconds_each, 1e-9)) if pace.known else 0
+            if self.due():
+                self._race(queries.take(slice(done, None)), workers)
+            current = self.current
+            assert current
+            step = int(STEP_SECONDS / max(current.seconds_each, 1e-9)) if current.measured else 0
             # A few queries say little about the rest, so steps grow gradually.
-            step = min(max(min(step, 8 * pace.count), pace.finder.least_step), STEP_PAIRS // k + 1)
-            found = self._step(pace, queries[done : done + step], k)
+            step = min(max(min(step, 8 * current.count), current.filter.min_step), STEP_PAIRS // queries.expected + 1)
+            found = self._step(current, queries.take(slice(done, done + step)))
             yield slice(done, done + len(found.offsets) - 1), found
             done += len(found.offsets) - 1
 
-    def _step(self, pace: Throughput, queries: np.ndarray, k: int) -> Neighbors:
+    def _step(self, timed: Throughput, queries: Queries) -> Neighbors:
         began = time.thread_time()
-        proposal = pace.finder.propose(queries, k)
-        found = rerank(self.space, queries, proposal, k)
-        seconds, count = time.thread_time() - began, len(found.offsets) - 1
-        pace.note(seconds, count)
-        self.spent += seconds
-        # Far more proposed than kept: float32 cannot tell these points apart.
-        if len(proposal.point) > 2 * len(found.point) + 32 * count and (rival := self.precise_rival):
-            self.precise_rival = None
-            self.rivals = [rival, *self.rivals]
+        proposal = timed.filter.propose(queries)
+        found = rerank(self.space, queries, proposal)
+        self.record(timed, time.thread_time() - began, len(found.offsets) - 1, len(proposal.point), len(found.point))
         return found
 
-    def _first_filter(self, workers: Workers) -> Throughput:
+    def record(self, timed: Throughput, seconds: float, queries: int, proposed: int, kept: int) -> None:
+        """Take note of a search, so that a better filter can be tried."""
+        timed.record(seconds, queries)
+        self.spent += seconds
+        # Far more proposed than kept: float32 cannot tell these points apart.
+        if proposed > 2 * kept + 32 * queries and (precise := self._precise_tree):
+            self._precise_tree = None
+            self.challengers = [precise, *self.challengers]
+
+    def _first_filter(self, forced: str | None, workers: Workers) -> Throughput:
         from knnsql.search.sweep import Sweep
         from knnsql.search.tiles import TiledScan
         from knnsql.search.tree import Tree
 
-        space, d = self.space, self.space.points.shape[1]
-        choices = [Candidate(10 * Tree.build_seconds(space), lambda workers: Tree(space, workers))]
+        space, d, build_seconds = self.space, self.space.points.shape[1], Tree.build_seconds(self.space)
+        if forced:
+            if forced not in FILTERS:
+                raise unknown("filter", forced, FILTERS, "KNNSQL_FILTER")
+            if forced == "tiles" and is_euclidean(space):
+                return self._start(TiledScan(space, workers))
+            tree = Tree(space, workers, precise=forced == "precise_tree")
+            return self._start(Sweep(tree) if forced == "sweep" else tree)
+        choices = [Challenger(10 * build_seconds, lambda workers: Tree(space, workers))]
         if is_euclidean(space) and d > TREE_ONLY:
-            due, least = 10 * TiledScan.build_seconds(space), TiledScan.least_seconds(space)
-            scan = Candidate(due, lambda workers: TiledScan(space, workers), least)
-            choices.insert(0 if d > TREE_FIRST else 1, scan)
-        pace = self._start(choices[0], workers)
-        self.rivals = choices[1:]
-        if isinstance(tree := pace.finder, Tree) and not self.rivals and d > TREE_ONLY:
-            due = max(STEP_SECONDS, Tree.build_seconds(space))
-            self.rivals = [Candidate(due, lambda _: Sweep(tree), Sweep.least_seconds(space))]
-        self.precise_rival = Candidate(Tree.build_seconds(space), lambda workers: Tree(space, workers, precise=True))
-        return pace
+            due, bound = 10 * TiledScan.build_seconds(space), TiledScan.min_seconds(space)
+            scan = Challenger(due, lambda workers: TiledScan(space, workers), bound)
+            choices.insert(0 if d > TREE_FIRST and not len(space.groups) else 1, scan)
+        first, self.challengers = choices[0].build(workers), choices[1:]
+        if isinstance(first, Tree) and not self.challengers and d > TREE_ONLY:
+            sweep = Sweep(first)
+            self.challengers = [Challenger(max(STEP_SECONDS, build_seconds), lambda _: sweep, Sweep.min_seconds(space))]
+        self._precise_tree = Challenger(build_seconds, lambda workers: Tree(space, workers, precise=True))
+        return self._start(first)
 
-    def _start(self, rival: Candidate, workers: Workers) -> Throughput:
-        finder = rival.build(workers)
+    def _start(self, filter: Filter) -> Throughput:
         # Load the kernels now, so that compiling is not taken for slowness.
-        nothing = np.empty((0, self.space.points.shape[1]))
-        rerank(self.space, nothing, finder.propose(nothing, 1), 1)
-        return Throughput(finder, 2e-6, False)
+        nothing = Queries(np.empty((0, self.space.points.shape[1])), 1)
+        filter.propose(nothing)
+        load_rerank(self.space, nothing)
+        return Throughput(filter, 2e-6, False)
 
-    def _due(self) -> Candidate | None:
-        for rival in self.rivals[:1]:
-            if self.pace and self.spent > rival.due and self.pace.seconds_each > rival.least:
-                return rival
+    def due(self) -> Challenger | None:
+        """The filter that is to be tried next, if its time has come."""
+        for challenger in self.challengers[:1]:
+            if self.current and self.spent > challenger.due and self.current.seconds_each > challenger.min_seconds:
+                return challenger
         return None
 
-    def _race(self, queries: np.ndarray, k: int, workers: Workers) -> None:
-        """Try the next rival, unless another thread is doing so. The others search on meanwhile."""
+    def _race(self, queries: Queries, workers: Workers) -> None:
+        """Time the next challenger, unless another thread is doing so. The others search on meanwhile."""
         if not self.lock.acquire(blocking=False):
             return
         try:
-            if (rival := self._due()) and self.pace:
+            if (challenger := self.due()) and self.current:
                 try:
-                    pace = self._start(rival, workers)
+                    timed = self._start(challenger.build(workers))
                 except MemoryError:
-                    pace = self.pace
-                self.rivals = [other for other in self.rivals if other is not rival]
-                for count in (pace.finder.least_step, 64):
-                    pace.known = False
-                    self._step(pace, queries[:count], k)
-                    if pace.seconds_each > 4 * self.pace.seconds_each:
+                    timed = self.current
+                self.challengers = [other for other in self.challengers if other is not challenger]
+                for count in (timed.filter.min_step, 64):
+                    timed.measured = False
+                    self._step(timed, queries.take(slice(count)))
+                    if timed.seconds_each > 4 * self.current.seconds_each:
                         return
-                if pace.seconds_each < self.pace.seconds_each:
-                    self.pace = pace
+                if timed.seconds_each < self.current.seconds_each:
+                    self.current = timed
         finally:
             self.lock.release()

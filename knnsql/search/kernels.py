@@ -7,17 +7,11 @@ No kernel allocates: without numba's reference counts, slicing an array is free.
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-# Seconds of slow work to put up with before turning to numba: when it has yet to be imported, and when it has been.
+# Seconds of interpreted work after which numba takes over: when it has yet to be imported, and when it has been.
 JIT_THRESHOLD = {"cold": 0.4, "loaded": 0.003}
 INTERPRETED_STEP_SECONDS = 2.5e-6
-
-helpers: list[Callable[..., Any]] = []
 
 
 def jit_threshold() -> float:
@@ -28,25 +22,6 @@ def preload_jit(steps: int) -> None:
     """Load numba now, if many small calls to come would lead to that anyway."""
     if steps * INTERPRETED_STEP_SECONDS >= jit_threshold():
         import_module("knnsql.search.compiler")
-
-
-def helper(function: Function) -> Function:
-    """Mark a plain function that kernels call."""
-    helpers.append(function)
-    return function
-
-
-def prefetch(array: Any, at: int) -> None:
-    """In compiled code, ask for the cache line of flat element `at`, which need not exist."""
-
-
-def smaller(x: Any, y: Any) -> Any:
-    """Of numbers or arrays with no NaN. Compiled, it is one instruction, where np.minimum is three."""
-    return np.minimum(x, y)
-
-
-def larger(x: Any, y: Any) -> Any:
-    return np.maximum(x, y)
 
 
 class Kernel:

@@ -4,13 +4,36 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from knnsql.search.kernels import Kernel, helper, prefetch
-from knnsql.search.space import Space, count_of, distance, shrink_of
+from knnsql.search.helpers import helper, prefetch
+from knnsql.search.kernels import Kernel
+from knnsql.search.space import Space, count_of, distance, inverse_norm
 
 # Distances, and vote totals, this close in relative terms are tied.
 TIE = 1e-9
 # Candidates lie all over memory, so each is asked for this many places before it is measured.
 AHEAD = 48
+
+
+# The k of a query that wants everything within its radius.
+ALL = 1 << 30
+NO_WINDOWS = np.empty((0, 2), np.int32)
+
+
+class Queries(NamedTuple):
+    """Each point asks for its k nearest examples among those within the radius and within its window."""
+
+    points: np.ndarray  # float64 and finite
+    k: int
+    radius: float = np.inf
+    windows: np.ndarray = NO_WINDOWS  # int32: query i may have only the points windows[i, 0] <= p < windows[i, 1]
+
+    def take(self, rows: slice | np.ndarray) -> "Queries":
+        return Queries(self.points[rows], self.k, self.radius, self.windows[rows] if len(self.windows) else NO_WINDOWS)
+
+    @property
+    def expected(self) -> int:
+        """Roughly how many neighbours a query will get, for sizing buffers."""
+        return self.k if self.k < ALL else 32
 
 
 class Neighbors(NamedTuple):
@@ -58,7 +81,8 @@ def sort_by_key(keys: np.ndarray, items: np.ndarray, start: int, stop: int) -> N
 
 
 @helper
-def _settle(offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, counts: np.ndarray, k: int) -> int:
+def _cut(offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, counts: np.ndarray, queries: Queries) -> int:
+    """Sort each query's candidates, form the tie groups, and drop those past the k-th place or the radius."""
     kept = stop = 0
     for i in range(len(offsets) - 1):
         start, stop = stop, offsets[i + 1]
@@ -66,7 +90,7 @@ def _settle(offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, count
         first, examples = -1.0, 0
         for at in range(np.uintp(start), np.uintp(stop)):
             if distances[at] > first * (1 + TIE):
-                if examples >= k:
+                if examples >= queries.k or distances[at] > queries.radius * (1 + TIE):
                     break
                 first = distances[at]
             examples += count_of(counts, point[at])
@@ -76,30 +100,35 @@ def _settle(offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, count
     return kept
 
 
-@Kernel
-def _measure_and_settle(
-    space: Space, queries: np.ndarray, offsets: np.ndarray, point: np.ndarray, distances: np.ndarray, k: int
+@helper
+def measure_and_cut(
+    space: Space, queries: Queries, offsets: np.ndarray, point: np.ndarray, distances: np.ndarray
 ) -> int:
-    points, last = space.points, len(point) - 1
+    points, last = space.points, offsets[len(offsets) - 1] - 1
     for i in range(len(offsets) - 1):
-        query = queries[i]
+        query = queries.points[i]
         for at in range(np.uintp(offsets[i]), np.uintp(offsets[i + 1])):
             ahead: Any = np.intp(at) + AHEAD
             fetch_point(points, point[np.uintp(min(ahead, last))])
             row = np.uintp(point[at])
-            distances[at] = distance(space, query, points[row], shrink_of(space, row))
-    return _settle(offsets, point, distances, space.counts, k)
+            distances[at] = distance(space, query, points[row], inverse_norm(space, row))
+    return _cut(offsets, point, distances, space.counts, queries)
 
 
-_settle_measured = Kernel(_settle)
+_cut_kernel, _measure_kernel = Kernel(_cut), Kernel(measure_and_cut)
 
 
-def rerank(space: Space, queries: np.ndarray, proposal: Neighbors, k: int) -> Neighbors:
+def rerank(space: Space, queries: Queries, proposal: Neighbors) -> Neighbors:
     """The neighbours among a proposal, which must hold every point within a relative TIE of the k-th distance."""
     offsets, point, distances = proposal
-    if len(distances):
-        kept = _settle_measured(len(point), offsets, point, distances, space.counts, k)
+    if len(distances) == len(point):
+        kept = _cut_kernel(len(point), offsets, point, distances, space.counts, queries)
     else:
         distances = np.empty(len(point))
-        kept = _measure_and_settle.fast(space, queries, offsets, point, distances, k)
+        kept = _measure_kernel.fast(space, queries, offsets, point, distances)
     return Neighbors(offsets, point[:kept], distances[:kept])
+
+
+def load_rerank(space: Space, queries: Queries) -> None:
+    """Compile or load the kernel now, so that this is not taken for a filter's slowness."""
+    _measure_kernel.fast(space, queries, np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0))

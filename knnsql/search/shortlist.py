@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from knnsql.search.compiler import inlined
+from knnsql.search.neighbors import Queries
 from knnsql.search.simd import LANES, choose, first_lanes, load, lowest, sample, splat, store, tagged
 
 # The longest list that `write_sorted` sorts: its keys have eight bits for a place.
@@ -19,24 +20,22 @@ LAST = 0x7FFFFFFF  # no key comes after this
 Lists = TypeVar("Lists")
 
 
-class Room:
+class ListCapacity:
     """The length of the lists of a filter that serves many queries at once. Ties can call for any length."""
 
     def __init__(self) -> None:
         self.length = 256
 
-    def fill(
-        self, queries: np.ndarray, k: int, attempt: Callable[[np.ndarray, int], tuple[int, Lists]]
-    ) -> tuple[int, Lists]:
+    def fill(self, queries: Queries, attempt: Callable[[Queries, int], tuple[int, Lists]]) -> tuple[int, Lists]:
         """Try ever longer lists. An attempt says how many queries, from the first, had room for all candidates."""
-        length = self.length + 3 * k
+        length = self.length + 3 * queries.expected
         while True:
-            queries = queries[: max(1, (1 << 21) // length)]
+            queries = queries.take(slice(max(1, (1 << 21) // length)))
             done, lists = attempt(queries, length)
-            if done < len(queries):
+            if done < len(queries.points):
                 length *= 4
                 self.length = min(length, 1 << 14)
-            if done or not len(queries):
+            if done or not len(queries.points):
                 return done, lists
 
 

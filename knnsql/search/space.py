@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from knnsql.search.kernels import helper, larger, smaller
+from knnsql.search.helpers import helper, larger, smaller
 
 EUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, COSINE = range(5)
 
@@ -16,7 +16,7 @@ COSINE_ZERO = 1e-24
 # A gap smaller than this may underflow when it is squared.
 TINY = 1e-150
 
-Metric = Callable[[np.ndarray, np.ndarray], Any]
+MetricFunction = Callable[[np.ndarray, np.ndarray], Any]
 
 
 class Space(NamedTuple):
@@ -28,14 +28,15 @@ class Space(NamedTuple):
     counts: np.ndarray  # examples at each point; empty when each has one
     weights: np.ndarray
     caps: np.ndarray  # a category's weight, or FAR for a number
-    shrink: np.ndarray  # cosine: 1 / length of each point; otherwise empty
+    inverse_norms: np.ndarray  # cosine: 1 / length of each point; otherwise empty
+    groups: np.ndarray  # int32, ascending: points that queries' windows keep together; empty if there are no windows
     centre: np.ndarray  # a typical point; filters subtract it before they round
     unit: float  # the power of two in `weights` that brings typical gaps near 1
     zero: float  # filters keep all that lies within this distance, which may count as 0
 
 
 @helper
-def distance(space: Space, x: Any, a: Any, shrink: Any) -> Any:
+def distance(space: Space, x: Any, a: Any, inverse: Any) -> Any:
     """From query x (for cosine, of length 1) to point a.
 
     x[j] and a[j] are numbers in compiled code and NumPy columns otherwise; the operations are the same.
@@ -44,7 +45,7 @@ def distance(space: Space, x: Any, a: Any, shrink: Any) -> Any:
     total: Any = 0.0
     if space.kind == COSINE:
         for j in range(len(weights)):
-            gap = x[j] - a[j] * shrink
+            gap = x[j] - a[j] * inverse
             total = total + gap * gap
         return 0.5 * total * (0.5 * total >= COSINE_ZERO)
     if space.kind == EUCLIDEAN:
@@ -73,8 +74,8 @@ def _gap(x: Any, a: Any, weight: float, cap: float) -> Any:
 
 
 @helper
-def shrink_of(space: Space, point: Any) -> Any:
-    return space.shrink[point] if len(space.shrink) else 1.0
+def inverse_norm(space: Space, point: Any) -> Any:
+    return space.inverse_norms[point] if len(space.inverse_norms) else 1.0
 
 
 @helper
@@ -82,7 +83,13 @@ def count_of(counts: np.ndarray, point: int) -> int:
     return counts[point] if len(counts) else 1
 
 
-def inverse_lengths(vectors: np.ndarray) -> np.ndarray:
+@helper
+def coordinate_length(space: Space, length: float) -> float:
+    """A distance as a length between weighted coordinates, which is what filters measure."""
+    return np.sqrt(2 * length) if space.kind == COSINE else length * space.unit
+
+
+def inverse_norms(vectors: np.ndarray) -> np.ndarray:
     """1 / the length of each row, or 0 for a zero vector."""
     vectors = vectors.astype(np.float64, order="C", copy=False)
     lengths = np.sqrt(np.vecdot(vectors, vectors))
@@ -101,16 +108,17 @@ def space_of(
     weights: np.ndarray | None = None,
     categories: np.ndarray | None = None,
     counts: np.ndarray | None = None,
-    shrink: np.ndarray | None = None,
+    inverse: np.ndarray | None = None,
+    groups: np.ndarray | None = None,
 ) -> Space:
-    """A Minkowski space (p = inf is Chebyshev) or, given each point's inverse length as `shrink`, a cosine one."""
+    """A Minkowski space (p = inf is Chebyshev) or, given each point's inverse length as `inverse`, a cosine one."""
     n, d = points.shape
     points = np.ascontiguousarray(points).view()
     points.flags.writeable = False  # as Arrow's buffers are; numba would compile a writable array apart
     weights = np.ones(d) if weights is None else weights
     categories = np.zeros(d, bool) if categories is None else categories
     rows = np.linspace(0, n - 1, min(n, 101)).astype(np.intp)
-    sample = np.sort(points[rows] * (np.ones(1) if shrink is None else shrink[rows, None]), axis=0)
+    sample = np.sort(points[rows] * (np.ones(1) if inverse is None else inverse[rows, None]), axis=0)
     centre = np.where(categories, 0.0, sample[len(rows) // 2])
     with np.errstate(over="ignore"):
         spread = np.where(categories, 1.0, sample[-1 - len(rows) // 4] - sample[len(rows) // 4])
@@ -119,19 +127,20 @@ def space_of(
         typical = float(np.clip((spread * weights).max() or 1.0, 1e-290, 1e290))
         # Never so large that a gap of 2e100 would reach FAR, nor so small that ordinary gaps would underflow.
         headroom = max(0, int(164 - np.log2(max(weights.max(), 1e-250))))
-        unit = 1.0 if shrink is not None else 2.0 ** min(max(-round(np.log2(typical)), -60), headroom)
+        unit = 1.0 if inverse is not None else 2.0 ** min(max(-round(np.log2(typical)), -60), headroom)
         weights = np.minimum(weights * unit, 1e300)
     return Space(
-        kind=kind_of(p) if shrink is None else COSINE,
+        kind=kind_of(p) if inverse is None else COSINE,
         p=float(p),
         points=points,
         counts=np.empty(0, np.int32) if counts is None else counts.astype(np.int32, copy=False),
         weights=weights,
         caps=np.where(categories, np.minimum(weights, FAR / 2), FAR),
-        shrink=np.empty(0) if shrink is None else shrink,
+        inverse_norms=np.empty(0) if inverse is None else inverse,
+        groups=np.empty(0, np.int32) if groups is None else groups.astype(np.int32, copy=False),
         centre=centre,
         unit=unit,
-        zero=TINY if shrink is None else 2 * COSINE_ZERO**0.5,
+        zero=TINY if inverse is None else 2 * COSINE_ZERO**0.5,
     )
 
 
@@ -143,4 +152,4 @@ def is_euclidean(space: Space) -> bool:
 def pair_distances(space: Space, queries: np.ndarray, points: np.ndarray) -> np.ndarray:
     """From each query to the point in the same place of `points`, in NumPy."""
     with np.errstate(over="ignore"):
-        return distance(space, queries.T, space.points.take(points, axis=0).T, shrink_of(space, points))
+        return distance(space, queries.T, space.points.take(points, axis=0).T, inverse_norm(space, points))

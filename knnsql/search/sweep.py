@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from knnsql.search.bounds import Filter, keep_within, limit_for, place, to_points
+from knnsql.search.bounds import Margins, filter_radius, keep_within, limit_at, limit_for, to_coordinates
 from knnsql.search.compiler import compiled
-from knnsql.search.neighbors import Neighbors
-from knnsql.search.shortlist import Room, kth_bound, next_review
+from knnsql.search.neighbors import Neighbors, Queries
+from knnsql.search.shortlist import ListCapacity, kth_bound, next_review
 from knnsql.search.simd import LANES, bit_count, compress_store, counting
 from knnsql.search.space import Space
-from knnsql.search.tree import Tree
+from knnsql.search.tree import Tree, Variant, leaf_sums
 from knnsql.search.tree_build import Boxes
 
 HELD, REVIEW = range(2)
 
 
-class Lists(NamedTuple):
+class SweepLists(NamedTuple):
     x: np.ndarray  # (query, feature): its coordinates, then their error, then its limit
     near: np.ndarray
     point: np.ndarray  # by its place in the leaves
@@ -29,18 +29,19 @@ class Lists(NamedTuple):
 
 
 @functools.cache
-def _sweeper(norm: int, capped: bool) -> Any:
-    def sweep(boxes: Boxes, how: Filter, queries: np.ndarray, k: int, stride: int, lists: Lists) -> int:
+def _kernel(variant: Variant) -> Any:
+    def sweep(boxes: Boxes, margins: Margins, queries: Queries, radius: float, stride: int, lists: SweepLists) -> int:
         """Fill the lists. Returns how many queries, from the first, had room for all their candidates."""
-        (done, d), leaves = queries.shape, len(boxes.point) // LANES
+        (done, d), leaves = queries.points.shape, len(boxes.point) // LANES
         for i in range(done):
-            lists.x[i, d], lists.x[i, d + 1] = place(queries[i], how, lists.x[i, :d]), np.inf
-            lists.progress[i, HELD], lists.progress[i, REVIEW] = 0, k
+            lists.x[i, d] = to_coordinates(queries.points[i], margins, lists.x[i, :d])
+            lists.x[i, d + 1] = limit_at(radius, lists.x[i, d], margins, variant[0])
+            lists.progress[i, HELD], lists.progress[i, REVIEW] = 0, queries.k
         for step in range(leaves):
             leaf, last = step * stride % leaves, step == leaves - 1
             for i in range(done):
                 x = lists.x[i]
-                sums = to_points(boxes.leaves, leaf, x[:d], how, norm, capped)
+                sums = leaf_sums(boxes, margins, leaf, x[:d], queries, i, variant)
                 within = sums <= x[d + 1]
                 if not within and not last:
                     continue
@@ -52,8 +53,8 @@ def _sweeper(norm: int, capped: bool) -> Any:
                 compress_store(point, held, counting(leaf * LANES), within)
                 held += bit_count(within)
                 if last or held >= lists.progress[i, REVIEW]:
-                    kth = kth_bound(near, point, 0, held, boxes.counts, k)
-                    x[d + 1] = min(x[d + 1], limit_for(kth, x[d], how, norm))
+                    kth = kth_bound(near, point, 0, held, boxes.counts, queries.k)
+                    x[d + 1] = min(x[d + 1], limit_for(kth, x[d], margins, variant[0]))
                     held = keep_within(near, point, held, x[d + 1])
                     lists.progress[i, REVIEW] = next_review(held)
                 lists.progress[i, HELD] = held
@@ -63,10 +64,10 @@ def _sweeper(norm: int, capped: bool) -> Any:
 
 
 class Sweep:
-    least_step = 32
+    min_step = 32
 
     def __init__(self, tree: Tree) -> None:
-        self.tree, self.sweep, self.room = tree, _sweeper(tree.norm, tree.capped), Room()
+        self.tree, self.capacity = tree, ListCapacity()
         # Leaves are visited far apart: in their own order each would be nearer than the last, and all would be listed.
         leaves = len(tree.boxes.point) // LANES
         self.stride = next(
@@ -74,17 +75,18 @@ class Sweep:
         )
 
     @staticmethod
-    def least_seconds(space: Space) -> float:
+    def min_seconds(space: Space) -> float:
         return space.points.size * 1e-11
 
-    def _attempt(self, k: int, queries: np.ndarray, room: int) -> tuple[int, Lists]:
-        (m, d), real = queries.shape, self.tree.how.caps.dtype
+    def _attempt(self, queries: Queries, room: int) -> tuple[int, SweepLists]:
+        tree, (m, d) = self.tree, queries.points.shape
+        real, radius = tree.margins.caps.dtype, filter_radius(tree.space, queries)
         x, progress = np.empty((m, d + 2), real), np.empty((m, 2), np.int64)
-        lists = Lists(x, np.empty((m, room), real), np.empty((m, room), np.int32), progress)
-        return self.sweep(self.tree.boxes, self.tree.how, queries, k, self.stride, lists), lists
+        lists = SweepLists(x, np.empty((m, room), real), np.empty((m, room), np.int32), progress)
+        return _kernel(tree.variant)(tree.boxes, tree.margins, queries, radius, self.stride, lists), lists
 
-    def propose(self, queries: np.ndarray, k: int) -> Neighbors:
-        done, lists = self.room.fill(queries[:64], k, functools.partial(self._attempt, k))
+    def propose(self, queries: Queries) -> Neighbors:
+        done, lists = self.capacity.fill(queries.take(slice(64)), self._attempt)
         held = lists.progress[:done, HELD]
-        places = np.concatenate([np.empty(0, np.int32), *(lists.point[i, :n] for i, n in enumerate(held))])
-        return Neighbors(np.concatenate([[0], np.cumsum(held)]), self.tree.boxes.point[places], np.empty(0))
+        slots = np.concatenate([np.empty(0, np.int32), *(lists.point[i, :n] for i, n in enumerate(held))])
+        return Neighbors(np.concatenate([[0], np.cumsum(held)]), self.tree.boxes.point[slots], np.empty(0))

@@ -13,16 +13,16 @@ A query far outside the points has a large e_q. With its true N_q in S, that err
 2 e_q M of |q - a|², where M is the longest stored point, and so its root within 2 e_q M / (|q| - M) of |q - a|.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from knnsql.parallel import Workers
+from knnsql.search.bounds import filter_radius
 from knnsql.search.compiler import compiled, inlined
-from knnsql.search.neighbors import Neighbors, fetch_point
+from knnsql.search.neighbors import Neighbors, Queries, fetch_point
 from knnsql.search.products import GROUP, QUERY_RANGE, products
-from knnsql.search.shortlist import Room, kth_bound, next_review
+from knnsql.search.shortlist import ListCapacity, kth_bound, next_review
 from knnsql.search.simd import (
     ALL_LANES,
     LANES,
@@ -44,7 +44,7 @@ from knnsql.search.simd import (
     summed,
     vmax,
 )
-from knnsql.search.space import COSINE, Space, distance, shrink_of
+from knnsql.search.space import Space, coordinate_length, distance, inverse_norm
 
 SLACK = 2.0**-19
 # Rows are trusted between these sizes; float32 squares neither overflow nor vanish there.
@@ -63,7 +63,7 @@ class Tiles(NamedTuple):
     longest: float = 0.0
 
 
-class Lists(NamedTuple):
+class TileLists(NamedTuple):
     """For each query, its candidates with their bounds, and how far the search has come."""
 
     lower: np.ndarray
@@ -75,13 +75,13 @@ class Lists(NamedTuple):
 
 @inlined
 def _quantise(
-    space: Space, row: np.ndarray, shrink: float, top: int, offset: int, z: np.ndarray, codes: np.ndarray
+    space: Space, row: np.ndarray, inverse_length: float, top: int, offset: int, z: np.ndarray, codes: np.ndarray
 ) -> tuple[Any, float, float, int]:
     """Round a row to codes from -top to top, stored plus `offset`. Returns its step, N, e and the codes' sum."""
     d, peaks = len(row), splat(0, z)
     for at in range(0, d, LANES):
         real = first_lanes(d - at)
-        raw = convert(load_lanes(row, at, real), np.float64) * shrink
+        raw = convert(load_lanes(row, at, real), np.float64) * inverse_length
         centred = convert((raw - load_lanes(space.centre, at, real)) * load_lanes(space.weights, at, real), z)
         store(z, at, centred)
         peaks = vmax(peaks, abs(centred))
@@ -111,7 +111,7 @@ def _encode(
     for tile in range(first, stop):
         for lane in range(LANES):
             i = max(tiles.point[tile, lane], 0)
-            step, square, error, _ = _quantise(space, space.points[i], shrink_of(space, i), 127, 128, z, row)
+            step, square, error, _ = _quantise(space, space.points[i], inverse_norm(space, i), 127, 128, z, row)
             for quad in range(tiles.codes.shape[1]):
                 tiles.codes[tile, quad, lane] = quads[quad]
             facts = tiles.facts[tile]
@@ -136,7 +136,7 @@ def _set_radius(space: Space, facts: np.ndarray, kth: float) -> None:
 
 
 @inlined
-def _review(space: Space, lists: Lists, i: int, k: int) -> None:
+def _review(space: Space, lists: TileLists, i: int, k: int) -> None:
     """Shrink query i's radius to the k-th upper bound, and drop the candidates that are now outside it."""
     lower, upper, point, held = lists.lower[i], lists.upper[i], lists.point[i], lists.progress[i, HELD]
     _set_radius(space, lists.facts[i], kth_bound(upper, point, 0, held, space.counts, k))
@@ -152,22 +152,22 @@ def _review(space: Space, lists: Lists, i: int, k: int) -> None:
 
 
 @inlined
-def _sharpen(space: Space, query: np.ndarray, lists: Lists, i: int, up_to: float) -> None:
+def _sharpen(space: Space, query: np.ndarray, lists: TileLists, i: int, up_to: float) -> None:
     """Replace the bounds of candidates whose upper bound is at most `up_to` by their true distance."""
     lower, upper = lists.lower[i], lists.upper[i]
     for at in range(lists.progress[i, HELD]):
         if upper[at] <= up_to and upper[at] > lower[at] * (1 + 4 * SLACK) + 4 * SMALLEST:
             point = lists.point[i, at]
-            true = distance(space, query, space.points[point], shrink_of(space, point))
-            true = np.sqrt(2 * true) if space.kind == COSINE else true * space.unit
+            true = distance(space, query, space.points[point], inverse_norm(space, point))
+            true = coordinate_length(space, true)
             lower[at], upper[at] = min(true * (1 - SLACK), LARGEST), true * (1 + SLACK) + SMALLEST + space.zero
 
 
 @inlined
-def _admit(tiles: Tiles, tile: int, dots: Any, mask: int, lists: Lists, i: int) -> None:
+def _admit(tiles: Tiles, tile: int, dots: Any, mask: int, lists: TileLists, windows: np.ndarray, i: int) -> None:
     facts, mine, held = tiles.facts[tile], lists.facts[i], lists.progress[i, HELD]
     points = load(tiles.point[tile], 0)
-    mask &= points >= 0
+    mask &= (points >= windows[i, 0]) & (points < windows[i, 1]) if len(windows) else points >= 0
     both = load(facts[SQUARE], 0) + mine[SQUARE]
     square = fma(convert(dots, np.float32) * load(facts[STEP], 0), mine[STEP], both)
     error = load(facts[ERROR], 0) + mine[ERROR]
@@ -183,7 +183,8 @@ def _begin(
     longest: float,
     queries: np.ndarray,
     k: int,
-    lists: Lists,
+    radius: float,
+    lists: TileLists,
     codes: np.ndarray,
     z: np.ndarray,
     row: Any,
@@ -201,18 +202,16 @@ def _begin(
             error = 2.01 * error * longest / (np.sqrt(square) - longest) + np.sqrt(square) * 1e-6
         facts = lists.facts[i]
         facts[STEP], facts[SQUARE], facts[ERROR], facts[RADIUS] = -2 * step, square, error, np.inf
-        _set_radius(space, facts, np.inf)
+        _set_radius(space, facts, radius)
         lists.progress[i, HELD], lists.progress[i, REVIEW] = 0, k
         if i >= len(queries):  # it only fills the last group
             facts[REACH], facts[BASE] = -1, -np.inf
 
 
 @compiled
-def _scan(
-    space: Space, tiles: Tiles, queries: np.ndarray, k: int, lists: Lists, codes: np.ndarray, spill: np.ndarray
-) -> int:
+def _scan(space: Space, tiles: Tiles, asked: Queries, lists: TileLists, codes: np.ndarray, spill: np.ndarray) -> int:
     """Fill the lists. Returns how many queries, from the first, had room for all their candidates."""
-    count, quads = tiles.codes.shape[:2]
+    (count, quads), queries, k = tiles.codes.shape[:2], asked.points, asked.k
     room, done = lists.point.shape[1] - 2 * LANES, len(queries)
     span = max(1, CACHED_BYTES // ((quads + 4) * 4 * LANES))
     for start in range(0, count, span):
@@ -236,7 +235,8 @@ def _scan(
                     i = first + first_lane(members)
                     members &= members - 1
                     mine = load(spill, (i - first) * LANES)
-                    _admit(tiles, tile, mine, _survivors(mine, steps, errors, bases, lists.facts, i), lists, i)
+                    mask = _survivors(mine, steps, errors, bases, lists.facts, i)
+                    _admit(tiles, tile, mine, mask, lists, asked.windows, i)
                     full = lists.progress[i, HELD] > room
                     if full:
                         _sharpen(space, queries[i], lists, i, np.inf)
@@ -249,7 +249,7 @@ def _scan(
 
 
 @compiled
-def _finish(space: Space, queries: np.ndarray, k: int, lists: Lists, offsets: np.ndarray, out: np.ndarray) -> None:
+def _finish(space: Space, queries: np.ndarray, k: int, lists: TileLists, offsets: np.ndarray, out: np.ndarray) -> None:
     """Measure the likeliest k, which halves the slack in the radius, and write out what is still within it."""
     offsets[0], count = 0, len(offsets) - 1
     for i in range(count):
@@ -266,13 +266,13 @@ def _finish(space: Space, queries: np.ndarray, k: int, lists: Lists, offsets: np
 
 
 def _row_scratch(d: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Room for a row's coordinates, its codes, and those codes seen as quads."""
+    """ListCapacity for a row's coordinates, its codes, and those codes seen as quads."""
     row = np.empty(d + -d % LANES, np.uint8)
     return np.empty(len(row), np.float32), row, row.view(np.int32)
 
 
 class TiledScan:
-    least_step = 8 * GROUP
+    min_step = 8 * GROUP
 
     def __init__(self, space: Space, workers: Workers) -> None:
         n, d = space.points.shape
@@ -281,7 +281,7 @@ class TiledScan:
         point = (np.random.default_rng(0).permutation(count)[:, None] * LANES + np.arange(LANES)).astype(np.int32)
         point[point >= n] = -1
         codes = aligned(count * quads * LANES, np.int32).reshape(count, quads, LANES)
-        self.space, self.room = space, Room()
+        self.space, self.capacity = space, ListCapacity()
         self.tiles = Tiles(codes, aligned(count * 4 * LANES, np.float32).reshape(count, 4, LANES), point)
         spans = workers.spans(count, d * 2e-8, most=(1 << 21) // d + 1)
         workers.map(lambda some: _encode(space, self.tiles, some.start, some.stop, *_row_scratch(d)), spans)
@@ -293,14 +293,15 @@ class TiledScan:
         return n * (d + 60) * 0.5e-9
 
     @staticmethod
-    def least_seconds(space: Space) -> float:
+    def min_seconds(space: Space) -> float:
         n, d = space.points.shape
         return n * (d + 16) * 1.5e-12
 
-    def _attempt(self, k: int, queries: np.ndarray, room: int) -> tuple[int, Lists]:
+    def _attempt(self, asked: Queries, room: int) -> tuple[int, TileLists]:
+        queries, radius = asked.points, filter_radius(self.space, asked)
         groups = -(-len(queries) // GROUP)
         shape = (groups * GROUP, room + 2 * LANES)
-        lists = Lists(
+        lists = TileLists(
             np.empty(shape, np.float32),
             np.empty(shape, np.float32),
             np.empty(shape, np.int32),
@@ -308,12 +309,12 @@ class TiledScan:
             np.empty((shape[0], 2), np.int64),
         )
         codes = np.empty((groups, self.tiles.codes.shape[1] + 1, GROUP), np.int32)
-        _begin(self.space, self.tiles.longest, queries, k, lists, codes, *_row_scratch(queries.shape[1]))
-        return _scan(self.space, self.tiles, queries, k, lists, codes, np.empty(GROUP * LANES, np.int32)), lists
+        _begin(self.space, self.tiles.longest, queries, asked.k, radius, lists, codes, *_row_scratch(queries.shape[1]))
+        return _scan(self.space, self.tiles, asked, lists, codes, np.empty(GROUP * LANES, np.int32)), lists
 
-    def propose(self, queries: np.ndarray, k: int) -> Neighbors:
+    def propose(self, queries: Queries) -> Neighbors:
         # Few enough queries that their codes and lists stay in cache beside the tiles.
-        done, lists = self.room.fill(queries[: 64 * GROUP], k, functools.partial(self._attempt, k))
+        done, lists = self.capacity.fill(queries.take(slice(64 * GROUP)), self._attempt)
         offsets, out = np.empty(done + 1, np.int64), np.empty(lists.progress[:done, HELD].sum(), np.int32)
-        _finish(self.space, queries, k, lists, offsets, out)
+        _finish(self.space, queries.points, queries.k, lists, offsets, out)
         return Neighbors(offsets, out[: offsets[done]], np.empty(0))

@@ -10,10 +10,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from knnsql.parallel import Workers
-from knnsql.search.bounds import Filter, filter_for, keep_within, limit_for, place, to_boxes, to_points
+from knnsql.search.bounds import (
+    Margins,
+    boxes_in_window,
+    filter_radius,
+    keep_within,
+    limit_at,
+    limit_for,
+    margins_for,
+    points_in_window,
+    to_boxes,
+    to_coordinates,
+    to_points,
+)
 from knnsql.search.compiler import compiled, inlined
-from knnsql.search.kernels import prefetch
-from knnsql.search.neighbors import Neighbors
+from knnsql.search.helpers import prefetch
+from knnsql.search.neighbors import ALL, Neighbors, Queries
 from knnsql.search.shortlist import LAST, SORTED_UP_TO, kth_bound, next_review, write_sorted
 from knnsql.search.simd import (
     ALL_LANES,
@@ -34,6 +46,10 @@ from knnsql.search.tree_build import Boxes, build
 
 # Queries that descend together. They ask for their leaves early, unless the tree is small enough to stay in the cache.
 TOGETHER, CACHED_VALUES = 16, 1 << 17
+
+
+# What a kernel is compiled for: the norm, whether there are categories, and whether queries have windows.
+Variant = tuple[int, bool, bool]
 
 
 class Walks(NamedTuple):
@@ -61,22 +77,36 @@ def _fetch(array: np.ndarray, at: int, vectors: int) -> None:
 
 
 @inlined
-def _descend(boxes: Boxes, how: Filter, queries: np.ndarray, walks: Walks, norm: int, capped: bool) -> None:
+def _box_sums(boxes: Boxes, margins: Margins, node: int, x: np.ndarray, queries: Queries, i: int, variant: Any) -> Any:
+    sums = to_boxes(boxes.nodes, node, x, margins, variant[0], variant[1])
+    return boxes_in_window(sums, boxes, node, queries, i) if variant[2] else sums
+
+
+@inlined
+def leaf_sums(boxes: Boxes, margins: Margins, leaf: int, x: np.ndarray, queries: Queries, i: int, variant: Any) -> Any:
+    sums = to_points(boxes.leaves, leaf, x, margins, variant[0], variant[1])
+    return points_in_window(sums, boxes, leaf, queries, i) if variant[2] else sums
+
+
+@inlined
+def _descend(
+    boxes: Boxes, margins: Margins, queries: Queries, first: int, count: int, walks: Walks, variant: Any
+) -> None:
     """Take a few queries down to their nearest leaves together, so that their cache misses overlap."""
-    d, depth = queries.shape[1], len(boxes.levels)
-    for i in range(len(queries)):
-        walks.x[i, d] = place(queries[i], how, walks.x[i, :d])
+    d, depth = len(margins.caps), len(boxes.levels)
+    for i in range(count):
+        walks.x[i, d] = to_coordinates(queries.points[first + i], margins, walks.x[i, :d])
         walks.path[i, 0] = 0
     for level in range(depth):
-        for i in range(len(queries)):
+        for i in range(count):
             node = walks.path[i, level]
-            near_boxes = to_boxes(boxes.nodes, boxes.levels[level] + node, walks.x[i, :d], how, norm, capped)
-            store(walks.bounds[i], level * LANES, near_boxes)
-            waiting = near_boxes <= np.inf
-            lane = _nearest(near_boxes, waiting)
+            sums = _box_sums(boxes, margins, boxes.levels[level] + node, walks.x[i, :d], queries, first + i, variant)
+            store(walks.bounds[i], level * LANES, sums)
+            waiting = sums <= np.inf
+            lane = _nearest(sums, waiting) if waiting or not variant[2] else 0
             child = walks.path[i, level + 1] = node * LANES + lane
             if level + 1 < depth:
-                waiting ^= 1 << lane
+                waiting &= ~(1 << lane)
                 _fetch(boxes.nodes, (boxes.levels[level + 1] + child) * d * 2 * LANES, 2 * d)
             else:
                 _fetch(boxes.leaves, child * d * LANES, d)
@@ -84,15 +114,19 @@ def _descend(boxes: Boxes, how: Filter, queries: np.ndarray, walks: Walks, norm:
 
 
 @inlined
-def _first_limits(boxes: Boxes, how: Filter, count: int, k: int, walks: Walks, norm: int, capped: bool) -> None:
+def _first_limits(
+    boxes: Boxes, margins: Margins, queries: Queries, radius: float, first: int, count: int, walks: Walks, variant: Any
+) -> None:
     """A limit for each query from its nearest leaf alone. No query waits for another, and there is no branch."""
-    d, depth = len(how.caps), len(boxes.levels)
+    d, depth = len(margins.caps), len(boxes.levels)
     for i in range(count):
         leaf = walks.path[i, depth]
-        store(walks.near, 0, to_points(boxes.leaves, leaf, walks.x[i, :d], how, norm, capped))
+        store(walks.near, 0, leaf_sums(boxes, margins, leaf, walks.x[i, :d], queries, first + i, variant))
         store(walks.point, 0, counting(leaf * LANES))
-        kth = kth_bound(walks.near, walks.point, 0, LANES, boxes.counts, k)
-        walks.x[i, d + 1] = limit_for(kth, walks.x[i, d], how, norm)
+        kth = kth_bound(walks.near, walks.point, 0, LANES, boxes.counts, queries.k)
+        walks.x[i, d + 1] = limit_for(kth, walks.x[i, d], margins, variant[0])
+        if radius < np.inf:
+            walks.x[i, d + 1] = min(walks.x[i, d + 1], limit_at(radius, walks.x[i, d], margins, variant[0]))
     if len(boxes.leaves) > CACHED_VALUES and d <= 8:
         for i in range(count):
             waiting = load(walks.bounds[i], (depth - 1) * LANES) <= walks.x[i, d + 1]
@@ -102,113 +136,128 @@ def _first_limits(boxes: Boxes, how: Filter, count: int, k: int, walks: Walks, n
                 waiting &= waiting - 1
 
 
-@functools.cache
-def _searcher(norm: int, capped: bool) -> Any:
-    """The kernel for one way of adding gaps up, so that a job compiles only its own."""
-
-    def search_tree(
-        boxes: Boxes, how: Filter, queries: np.ndarray, k: int, walks: Walks, offsets: np.ndarray, out: np.ndarray
-    ) -> int:
-        """Propose candidates for as many queries as there is room for, and return how many that is."""
-        d, depth, near, point = queries.shape[1], len(boxes.levels), walks.near, walks.point
-        offsets[0], done = 0, len(queries)
-        for i in range(len(queries)):
-            mine = i % TOGETHER
-            if not mine:
-                _descend(boxes, how, queries[i : i + TOGETHER], walks, norm, capped)
-                _first_limits(boxes, how, min(TOGETHER, len(queries) - i), k, walks, norm, capped)
-            x, error, limit, bounds = walks.x[mine, :d], walks.x[mine, d], walks.x[mine, d + 1], walks.bounds[mine]
-            path, unseen = walks.path[mine], walks.unseen[mine]
-            # The first limit lets k examples pass, so a list that grows no longer than that needs no review.
-            reviewed = 1 if len(boxes.counts) else k
-            held, review, level, probed = 0, reviewed + 1, depth - 1, -1
-            node, waiting, near_boxes = path[level], unseen[level], load(bounds, level * LANES)
-            while True:
-                waiting &= near_boxes <= limit
-                if waiting:
-                    if level + 1 < depth:
-                        lane = _nearest(near_boxes, waiting)
-                        store(bounds, level * LANES, near_boxes)
-                        path[level], unseen[level] = node, waiting ^ (1 << lane)
-                        level, node, waiting = level + 1, node * LANES + lane, ALL_LANES
-                        near_boxes = to_boxes(boxes.nodes, boxes.levels[level] + node, x, how, norm, capped)
-                        continue
-                    # A node's leaves go in one run with no branch, so that their loads overlap. But where the limit
-                    # rules out few of them, the nearest goes first, and alone.
-                    loose = limit == np.inf or (probed != node and bit_count(waiting) > LANES - 6)
-                    chosen, probed = 1 << _nearest(near_boxes, waiting) if loose else waiting, node
-                    waiting ^= chosen
-                    if held + (bit_count(chosen) + 1) * LANES > len(near):
-                        done = i
-                        break
-                    while chosen:
-                        leaf = node * LANES + first_lane(chosen)
-                        sums = to_points(boxes.leaves, leaf, x, how, norm, capped)
-                        within = sums <= limit
-                        compress_store(near, held, sums, within)
-                        compress_store(point, held, counting(leaf * LANES), within)
-                        held += bit_count(within)
-                        chosen &= chosen - 1
-                    if held < review:
-                        continue
-                elif level:
-                    level -= 1
-                    node, waiting, near_boxes = path[level], unseen[level], load(bounds, level * LANES)
+@inlined
+def search_tree(
+    boxes: Boxes,
+    margins: Margins,
+    queries: Queries,
+    radius: float,
+    walks: Walks,
+    offsets: np.ndarray,
+    out: np.ndarray,
+    variant: Any,
+) -> int:
+    """Propose candidates for as many queries as there is room for, and return how many that is."""
+    d, depth, near, point, k = len(margins.caps), len(boxes.levels), walks.near, walks.point, queries.k
+    offsets[0], done = 0, len(queries.points)
+    for i in range(len(queries.points)):
+        mine = i % TOGETHER
+        if not mine:
+            count = min(TOGETHER, len(queries.points) - i)
+            _descend(boxes, margins, queries, i, count, walks, variant)
+            _first_limits(boxes, margins, queries, radius, i, count, walks, variant)
+        x, error, limit, bounds = walks.x[mine, :d], walks.x[mine, d], walks.x[mine, d + 1], walks.bounds[mine]
+        path, unseen = walks.path[mine], walks.unseen[mine]
+        # The first limit lets k examples pass, so a list that grows no longer than that needs no review.
+        reviewed = 1 if len(boxes.counts) and k < ALL else k
+        held, review, level, probed = 0, reviewed + 1, depth - 1, -1
+        node, waiting, near_boxes = path[level], unseen[level], load(bounds, level * LANES)
+        while True:
+            waiting &= near_boxes <= limit
+            if waiting:
+                if level + 1 < depth:
+                    lane = _nearest(near_boxes, waiting)
+                    store(bounds, level * LANES, near_boxes)
+                    path[level], unseen[level] = node, waiting ^ (1 << lane)
+                    level, node, waiting = level + 1, node * LANES + lane, ALL_LANES
+                    near_boxes = _box_sums(boxes, margins, boxes.levels[level] + node, x, queries, i, variant)
                     continue
-                elif held <= reviewed:
+                # A node's leaves go in one run with no branch, so that their loads overlap. But where the limit
+                # rules out few of them, the nearest goes first, and alone.
+                loose = limit == np.inf or (probed != node and bit_count(waiting) > LANES - 6)
+                chosen, probed = 1 << _nearest(near_boxes, waiting) if loose else waiting, node
+                waiting ^= chosen
+                if held + (bit_count(chosen) + 1) * LANES > len(near):
+                    done = i
                     break
-                kth = kth_bound(near, point, 0, held, boxes.counts, k)
-                limit = min(limit, how.caps.dtype.type(limit_for(kth, error, how, norm)))
-                held = reviewed = keep_within(near, point, held, limit)
-                review = next_review(held)
-            if done == i or offsets[i] + held > len(out):
-                done = i
+                while chosen:
+                    leaf = node * LANES + first_lane(chosen)
+                    sums = leaf_sums(boxes, margins, leaf, x, queries, i, variant)
+                    within = sums <= limit
+                    compress_store(near, held, sums, within)
+                    compress_store(point, held, counting(leaf * LANES), within)
+                    held += bit_count(within)
+                    chosen &= chosen - 1
+                if held < review:
+                    continue
+            elif level:
+                level -= 1
+                node, waiting, near_boxes = path[level], unseen[level], load(bounds, level * LANES)
+                continue
+            elif held <= reviewed:
                 break
-            write_sorted(near, point, held, walks.keys, out, offsets[i])
-            offsets[i + 1] = offsets[i] + held
-        rows = boxes.point  # looked up last, so that these cache misses overlap too
-        for at in range(offsets[done]):
-            out[at] = rows[np.uint32(out[at])]
-        return done
+            kth = kth_bound(near, point, 0, held, boxes.counts, k)
+            limit = min(limit, margins.caps.dtype.type(limit_for(kth, error, margins, variant[0])))
+            held = reviewed = keep_within(near, point, held, limit)
+            review = next_review(held)
+        if done == i or offsets[i] + held > len(out):
+            done = i
+            break
+        write_sorted(near, point, held, walks.keys, out, offsets[i])
+        offsets[i + 1] = offsets[i] + held
+    rows = boxes.point  # looked up last, so that these cache misses overlap too
+    for at in range(offsets[done]):
+        out[at] = rows[np.uint32(out[at])]
+    return done
 
-    return compiled(search_tree)
+
+@functools.cache
+def _kernel(variant: Variant) -> Any:
+    def propose(
+        boxes: Boxes, margins: Margins, queries: Queries, radius: float, walks: Walks, offsets: Any, out: Any
+    ) -> int:
+        return search_tree(boxes, margins, queries, radius, walks, offsets, out, variant)
+
+    return compiled(propose)
 
 
 class Tree:
-    least_step = 4
+    min_step = 4
 
     def __init__(self, space: Space, workers: Workers, precise: bool = False) -> None:
-        self.norm, self.how = filter_for(space, precise)
-        self.capped = bool((space.caps < FAR).any())
-        self.boxes = build(space, self.how.factors, self.how.caps, self.how.edge, workers)
-        self.search = _searcher(self.norm, self.capped)
-        self.scratch = threading.local()
+        norm, self.margins = margins_for(space, precise)
+        self.space, self.variant = space, (norm, bool((space.caps < FAR).any()), bool(len(space.groups)))
+        self.boxes = build(space, self.margins.factors, self.margins.caps, self.margins.edge, workers)
+        self._scratch = threading.local()
 
     @staticmethod
     def build_seconds(space: Space) -> float:
         n, d = space.points.shape
         return n * (d + 4) * 3e-9
 
-    def _walks(self, room: int) -> Walks:
-        real, depth = self.how.caps.dtype, len(self.boxes.levels)
-        self.scratch.walks = Walks(
-            np.empty((TOGETHER, len(self.how.caps) + 2), real),
-            aligned(TOGETHER * depth * LANES, real).reshape(TOGETHER, depth, LANES),
-            np.empty((TOGETHER, depth + 1), np.int64),
-            np.empty((TOGETHER, depth), np.int64),
-            aligned(room, real),
-            aligned(room, np.int32),
-            aligned(2 * SORTED_UP_TO, np.int32),
-        )
-        return self.scratch.walks
+    def walks(self, room: int = 2048) -> Walks:
+        """This thread's scratch space, with room for at least this many candidates of one query."""
+        walks = getattr(self._scratch, "walks", None)
+        if walks is None or len(walks.near) < room:
+            real, depth = self.margins.caps.dtype, len(self.boxes.levels)
+            walks = self._scratch.walks = Walks(
+                np.empty((TOGETHER, len(self.margins.caps) + 2), real),
+                aligned(TOGETHER * depth * LANES, real).reshape(TOGETHER, depth, LANES),
+                np.empty((TOGETHER, depth + 1), np.int64),
+                np.empty((TOGETHER, depth), np.int64),
+                aligned(room, real),
+                aligned(room, np.int32),
+                aligned(2 * SORTED_UP_TO, np.int32),
+            )
+        return walks
 
-    def propose(self, queries: np.ndarray, k: int) -> Neighbors:
-        offsets = np.empty(len(queries) + 1, np.int64)
-        walks = getattr(self.scratch, "walks", None) or self._walks(2048)
+    def propose(self, queries: Queries) -> Neighbors:
+        count, each, walks = len(queries.points), queries.expected, self.walks()
+        offsets, radius = np.empty(count + 1, np.int64), filter_radius(self.space, queries)
         while True:
-            out = np.empty(len(queries) * (k + k // 8 + 4) + 4 * len(walks.near), np.int32)
-            done = self.search(self.boxes, self.how, queries, k, walks, offsets, out)
-            if done < len(queries) and offsets[done] + len(walks.near) <= len(out):  # one list grew too long
-                walks = self._walks(4 * len(walks.near))
-            if done or not len(queries):
+            out = np.empty(count * (each + each // 8 + 4) + 4 * len(walks.near), np.int32)
+            done = _kernel(self.variant)(self.boxes, self.margins, queries, radius, walks, offsets, out)
+            if done < count and offsets[done] + len(walks.near) <= len(out):  # one list grew too long
+                walks = self.walks(4 * len(walks.near))
+            if done or not count:
                 return Neighbors(offsets[: done + 1], out[: offsets[done]], np.empty(0))

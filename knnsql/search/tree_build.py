@@ -2,6 +2,7 @@
 
 Points are halved again and again at the median of their widest feature, with cuts placed so that every leaf
 and node but the last is full. Child c of node i is then node 32 i + c of the next level. Unused lanes hold NaN.
+A range of points from several groups is halved by group first, so that a query's window prunes near the root.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from knnsql.parallel import Workers
 from knnsql.search.compiler import compiled, inlined
-from knnsql.search.kernels import helper
+from knnsql.search.helpers import helper
 from knnsql.search.shortlist import kth_bound
 from knnsql.search.simd import (
     ALL_LANES,
@@ -28,7 +29,7 @@ from knnsql.search.simd import (
     summed,
     vmin,
 )
-from knnsql.search.space import Space, shrink_of
+from knnsql.search.space import Space, inverse_norm
 
 
 class Boxes(NamedTuple):
@@ -37,6 +38,7 @@ class Boxes(NamedTuple):
     counts: np.ndarray  # (leaf, lane): the examples at each; empty when each has one
     nodes: np.ndarray  # (node, feature, low or high, lane), flat, the root first
     levels: np.ndarray  # the first node of each level
+    spans: np.ndarray  # (node, lowest or highest point, lane), flat; empty if the space has no groups
 
 
 @inlined
@@ -51,7 +53,7 @@ def _narrow(space: Space, factors: np.ndarray, edge: float, columns: np.ndarray,
         for j in range(len(factors)):
             centre, factor = space.centre[j], factors[j]
             for i in range(block, min(block + 256, high)):
-                columns[j, i] = coordinate(space.points[i, j] * shrink_of(space, i), centre, factor, edge)
+                columns[j, i] = coordinate(space.points[i, j] * inverse_norm(space, i), centre, factor, edge)
 
 
 @helper
@@ -173,7 +175,9 @@ def _halve(
         while high - low > smallest:
             middle, tied, pivot = _middle(low, high), -1, columns[0, low]
             for _ in range(2):
-                widest = _widest(columns, caps, low, high, tied)
+                groups = columns[len(columns) - 1]  # Partitions are stable, so each range is in order of group.
+                mixed = tied < 0 and len(columns) > len(caps) and groups[low] != groups[min(high, count) - 1]
+                widest = len(caps) if mixed else _widest(columns, caps, low, high, tied)
                 if widest < 0:
                     break
                 column = columns[widest]
@@ -186,7 +190,7 @@ def _halve(
                 if shared < max(16, (high - low) // 256):
                     break
                 tied = widest
-            for j in range(len(caps)):
+            for j in range(len(columns)):
                 _partition(columns[j], low, high, masks, scratch)
             _partition(point, low, high, masks, scratch_words)
             todo[waiting, 0], todo[waiting, 1] = middle, high
@@ -213,12 +217,25 @@ def _parents(nodes: np.ndarray) -> np.ndarray:
     return boxes.reshape(-1, LANES, d, 2).transpose(0, 2, 3, 1)
 
 
+def _spans(point: np.ndarray, n: int) -> np.ndarray:
+    """The lowest and the highest point under each box, level by level as the nodes are."""
+    first = last = point[:n]
+    levels: list[np.ndarray] = []
+    while not levels or len(levels[0]) > 1:
+        starts = np.arange(0, len(first), LANES)
+        first, last = np.minimum.reduceat(first, starts), np.maximum.reduceat(last, starts)
+        padded = np.pad([first, last], [(0, 0), (0, -len(first) % LANES)])
+        levels.insert(0, padded.reshape(2, -1, LANES).transpose(1, 0, 2))
+    return np.concatenate(levels).ravel()
+
+
 def build(space: Space, factors: np.ndarray, caps: np.ndarray, edge: float, workers: Workers) -> Boxes:
     """The tree over (points - centre) * factors, in the type of `caps`."""
     n, d = space.points.shape
     count = -(-n // LANES)
     size = count * LANES
-    columns = aligned(d * size, caps.dtype).reshape(d, size)
+    columns = aligned((d + bool(len(space.groups))) * size, caps.dtype).reshape(-1, size)
+    columns[d:, :n] = space.groups if len(space.groups) else 0
     columns[:, n:] = np.nan
     point, keys = aligned(size, np.int32), aligned(size, caps.dtype)
 
@@ -246,11 +263,12 @@ def build(space: Space, factors: np.ndarray, caps: np.ndarray, edge: float, work
     leaves = aligned(d * size, caps.dtype)
     levels = [np.full((-(-count // LANES), d, 2, LANES), np.nan, caps.dtype)]
     workers.map(
-        lambda some: _enclose(columns, leaves, levels[0], some.start, some.stop), workers.spans(count, d * 2e-8)
+        lambda some: _enclose(columns[:d], leaves, levels[0], some.start, some.stop), workers.spans(count, d * 2e-8)
     )
     while len(levels[0]) > 1:
         levels.insert(0, _parents(levels[0]))
     nodes = aligned(sum(level.size for level in levels), caps.dtype)
     np.concatenate([level.ravel() for level in levels], out=nodes)
     counts = space.counts[point] if len(space.counts) else space.counts
-    return Boxes(leaves, point, counts, nodes, np.cumsum([0] + [len(level) for level in levels[:-1]]))
+    spans = _spans(point, n) if len(space.groups) else point[:0]
+    return Boxes(leaves, point, counts, nodes, np.cumsum([0] + [len(level) for level in levels[:-1]]), spans)

@@ -9,7 +9,7 @@ from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, listed
 from knnsql.model.definition import Definition, Feature, Table
-from knnsql.model.options import Options
+from knnsql.options import Options
 from knnsql.names import find, resolve
 from knnsql.store.quoting import identifier, literal
 

@@ -11,7 +11,7 @@ from duckdb.sqltypes import DuckDBPyType
 from knnsql.errors import Error
 from knnsql.model.definition import Definition, Feature, Table
 from knnsql.model.model import Model
-from knnsql.model.options import METRICS, Options, check_width
+from knnsql.options import METRICS, Options, check_width
 from knnsql.names import find, folded, resolve
 from knnsql.store.memory import check_size
 from knnsql.store.quoting import identifier

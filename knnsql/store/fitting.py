@@ -9,7 +9,7 @@ from duckdb import DuckDBPyConnection
 from knnsql.errors import Error
 from knnsql.model.definition import Table
 from knnsql.model.model import Model
-from knnsql.model.options import OBJECTIVES, Options
+from knnsql.options import OBJECTIVES, Options
 from knnsql.names import find, folded
 from knnsql.neighbors.columns import is_number
 from knnsql.parallel import Interrupted, Workers

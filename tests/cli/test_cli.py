@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import knnsql
 from knnsql.cli import COMMANDS, app, flags, reference
-from knnsql.model.options import Options
+from knnsql.options import Options
 from knnsql.store.files import ReadOptions
 
 CLASSIFY = "SELECT id, knn_classify(age, income, 3) AS overdue FROM applicants"

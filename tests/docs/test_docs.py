@@ -12,7 +12,7 @@ import pytest
 from conftest import ROOT
 from small import column
 
-from knnsql.model.options import Options
+from knnsql.options import Options
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "".join(page.read_text("utf-8") for page in PAGES[1:])

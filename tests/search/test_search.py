@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from knnsql.parallel import Interrupted, Workers
 from knnsql.search import kernels
 from knnsql.search.brute_force import BruteForce
-from knnsql.search.index import Index
-from knnsql.search.neighbors import rerank
-from knnsql.search.space import inverse_lengths, space_of
+from knnsql.search.index import Challenger, Index
+from knnsql.search.neighbors import ALL, NO_WINDOWS, Queries, rerank
+from knnsql.search.space import inverse_norms, space_of
 from knnsql.search.sweep import Sweep
 from knnsql.search.tiles import TiledScan
 from knnsql.search.tree import Tree
@@ -64,14 +64,18 @@ def problem(seed, shape, n, d):
     return rng, x, queries
 
 
-def check(finder, space, queries, k, true_distances):
+def check(finder, space, queries, k, true_distances, radius=np.inf, windows=NO_WINDOWS):
     done = 0
     while done < len(queries):
-        found = rerank(space, queries[done:], finder.propose(queries[done:], k), k)
+        rest = Queries(queries, k, radius, windows).take(slice(done, None))
+        found = rerank(space, rest, finder.propose(rest))
         for start, stop in zip(found.offsets, found.offsets[1:], strict=False):
             counts = space.counts if len(space.counts) else np.ones(len(space.points), int)
             point_of = np.repeat(np.arange(len(counts)), counts)
+            if len(windows):
+                point_of = point_of[(windows[done, 0] <= point_of) & (point_of < windows[done, 1])]
             groups = reference.tie_groups(true_distances(done)[point_of], k)
+            groups = [group for group in groups if group[0] <= radius * (1 + reference.TIE)]
             expected = {int(point_of[row]): distance for distance, rows in groups for row in rows}
             actual = dict(zip(found.point[start:stop].tolist(), found.distance[start:stop], strict=True))
             assert actual == pytest.approx(expected, rel=1e-11, abs=0)
@@ -100,6 +104,40 @@ def test_euclidean(name, seed, shape, n, d, k, threads, repeats):
     check(finder, space, queries, min(k, n), lambda i: reference.distances(x, queries[i], significance=weights**2))
 
 
+@pytest.mark.parametrize("name", ["plain", "tree", "tiles", "sweep"])
+@settings(max_examples=80)
+@given(d=st.sampled_from([1, 3, 20]), groups=st.sampled_from([1, 3, 400]), quantile=st.floats(0, 1.3), **problems)
+def test_windows_and_a_radius(name, seed, shape, n, d, k, threads, repeats, groups, quantile):
+    rng, x, queries = problem(seed, shape, n, d)
+    counts = rng.integers(1, 4, n) if repeats else None
+    space = space_of(x, counts=counts, groups=np.sort(rng.integers(groups, size=n)))
+    windows = np.sort(rng.integers(n + 1, size=(len(queries), 2)), axis=1).astype(np.int32)
+    far = [reference.distances(x, query) for query in queries]
+    radius = np.quantile(far[0], quantile, method="lower") if quantile <= 1 else np.inf
+    k = ALL if k == 300 else k
+    check(FILTERS[name](space, Workers(threads)), space, queries, k, far.__getitem__, radius, windows)
+
+
+def test_the_race_hands_over_to_a_quicker_filter(monkeypatch):
+    monkeypatch.setattr(kernels, "JIT_THRESHOLD", {"cold": 0, "loaded": 0})
+    _, x, queries = problem(0, "normal", 3000, 3)
+    index = Index(space_of(x))
+    before = [found.point for _, found in index.search(Queries(queries, 3), Workers())]
+    challenger = BruteForce(index.space)
+    index.challengers, index.current.seconds_each = [Challenger(0, lambda _: challenger)], 100.0
+    after = [found.point for _, found in index.search(Queries(queries, 3), Workers())]
+    assert index.current.filter is challenger and not index.challengers
+    np.testing.assert_array_equal(np.concatenate(before), np.concatenate(after))
+
+
+@pytest.mark.parametrize(("name", "kind"), [("brute_force", BruteForce), ("tree", Tree), ("tiles", TiledScan)])
+def test_a_filter_can_be_named(monkeypatch, name, kind):
+    monkeypatch.setenv("KNNSQL_FILTER", name)
+    index = Index(space_of(np.eye(3)))
+    [(_, found)] = index.search(Queries(np.eye(3), 1), Workers())
+    assert type(index.current.filter) is kind and found.point.tolist() == [0, 1, 2]
+
+
 @pytest.mark.parametrize("name", ["plain", "tree", "sweep"])
 @pytest.mark.parametrize(("p", "mixed"), [(1, 0), (1, 1), (2, 1), (np.inf, 0), (1.3, 0), (3, 1), (7.5, 0), (500, 0)])
 @settings(max_examples=30)
@@ -126,12 +164,12 @@ def test_cosine_on_float32(name, seed, shape, n, d, k, threads, repeats):
     rng, x, queries = problem(seed, shape, n, d)
     x = x.astype(np.float32)
     queries = np.vstack([queries[:9], x[:2] * 4.0])
-    space = space_of(x, shrink=inverse_lengths(x), counts=rng.integers(1, 4, n) if repeats else None)
-    finder, units = FILTERS[name](space, Workers(threads)), queries * inverse_lengths(queries)[:, None]
+    space = space_of(x, inverse=inverse_norms(x), counts=rng.integers(1, 4, n) if repeats else None)
+    finder, units = FILTERS[name](space, Workers(threads)), queries * inverse_norms(queries)[:, None]
     if shape != "sorted":
         check(finder, space, units, min(k, n), lambda i: reference.distances(x, queries[i], "cosine"))
     else:  # nearly parallel vectors: the reference's own rounding shows, so compare the points alone
-        found = rerank(space, units, finder.propose(units, 1), 1)
+        found = rerank(space, Queries(units, 1), finder.propose(Queries(units, 1)))
         assert found.point[0] == reference.distances(x, queries[0], "cosine").argmin()
 
 
@@ -141,15 +179,15 @@ def test_every_path_of_an_index_gives_the_same_bits(shape, d, monkeypatch):
     _, x, _ = problem(0, shape, 4000, d)
     space, queries = space_of(x[:3000]), x[3000:]
 
-    def searched(patience):
-        monkeypatch.setattr(kernels, "JIT_THRESHOLD", dict.fromkeys(["cold", "loaded"], patience))
+    def searched(threshold):
+        monkeypatch.setattr(kernels, "JIT_THRESHOLD", dict.fromkeys(["cold", "loaded"], threshold))
         index = Index(space)
-        blocks = [found for _ in range(3) for _, found in index.search(queries, 4, Workers(2))]
+        blocks = [found for _ in range(3) for _, found in index.search(Queries(queries, 4), Workers(2))]
         return index, *(np.concatenate([found[part] for found in blocks]) for part in (1, 2))
 
     slow, slow_points, slow_distances = searched(np.inf)
     fast, points, distances = searched(0)
-    assert isinstance(slow.pace.finder, BruteForce) and not isinstance(fast.pace.finder, BruteForce)
+    assert isinstance(slow.current.filter, BruteForce) and not isinstance(fast.current.filter, BruteForce)
     np.testing.assert_array_equal(points, slow_points)
     np.testing.assert_array_equal(distances, slow_distances)
 
@@ -172,7 +210,7 @@ def test_a_stopped_search_ends():
     workers = Workers(2)
     workers.stop.set()
     with pytest.raises(Interrupted):
-        list(Index(space_of(np.eye(3))).search(np.eye(3), 1, workers))
+        list(Index(space_of(np.eye(3))).search(Queries(np.eye(3), 1), workers))
 
 
 @pytest.mark.slow

@@ -13,8 +13,8 @@ MAX_K = 10_000
 MAX_FEATURES = 4_096
 MAX_MAGNITUDE = 1e100
 
-METRICS = ("euclidean", "manhattan", "chebyshev", "minkowski", "cosine", "hamming")
-WEIGHTS = ("uniform", "distance", "inverse_square")
+METRICS = ("euclidean", "manhattan", "chebyshev", "minkowski", "cosine", "hamming", "haversine", "mahalanobis", "learned")
+WEIGHTS = ("uniform", "distance", "inverse_square", "exponential", "triangular", "gaussian")
 TIES = ("share", "all", "first")
 OBJECTIVES = {"classify": ("error", "balanced_error", "brier", "auc"), "regress": ("mse", "mae")}
 
@@ -31,7 +31,7 @@ def number(name: str, value: Any) -> float:
     raise Error(f"{name} is {value!r}, but it must be a finite number.")
 
 
-def whole_k(name: str, value: Any) -> int:
+def checked_k(name: str, value: Any) -> int:
     """A number of neighbours within the stated limit."""
     k = number(name, value)
     if k != int(k) or not 1 <= k <= MAX_K:
@@ -72,7 +72,37 @@ def _names(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _k(name: str, value: Any) -> int | str:
-    return "auto" if str(value).lower() == "auto" else whole_k(name, value)
+    return str(value).lower() if str(value).lower() in ("auto", "all") else checked_k(name, value)
+
+
+def _values(name: str, value: Any) -> tuple[str, ...]:
+    """Single values, as text."""
+    values = value if isinstance(value, list | tuple | set) else [value]
+    if odd := [item for item in values if isinstance(item, Mapping | list | tuple)]:
+        raise Error(f"{name} has {odd[0]!r:.60}, but it takes single values, such as -9999 or '?'.")
+    return tuple(str(item) for item in values if item is not None)
+
+
+def _value(name: str, value: Any) -> str:
+    return _values(name, [value])[0]
+
+
+def _radius(name: str, value: Any) -> float:
+    if number(name, value) < 0:
+        raise Error(f"{name} is {value}, but a distance is 0 or more.")
+    return float(value)
+
+
+def probability(name: str, value: Any) -> float:
+    if not 0 <= number(name, value) <= 1:
+        raise Error(f"{name} is {value}, but it must be a probability from 0 to 1, such as 0.2.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise Error(f"{name} is {value!r}, but it must be true or false.")
+    return value
 
 
 def _power(name: str, value: Any) -> float:
@@ -114,16 +144,16 @@ def _choice(meaning: str, *choices: str) -> Any:
 class Options:
     """What a user may say about a model. Build one with `checked`."""
 
-    label: str = _option("", _name, "one", "The column to predict.")
+    label: str = _option("", _name, "one", "The column to predict. Without one, the model only finds neighbours.")
     features: tuple[str, ...] | None = _option(
         None, _names, "names", "The columns to compare. By default all but the label, identifiers and empty columns."
     )
     exclude: tuple[str, ...] = _option((), _names, "names", "Columns that are not features.")
     id: str | None = _option(None, _name, "one", "The column that names an example in neighbour lists.")
-    k: Any = _option(5, _k, "one", "The number of neighbours where a call gives none, or auto.")
+    k: Any = _option(5, _k, "one", "The number of neighbours where a call gives none, auto, or all that are within.")
     metric: str = _option("euclidean", _name, "one", f"The distance: {', '.join(METRICS)} or a registered name.")
     p: float = _option(2.0, _power, "one", "The power of the minkowski metric, 1 or more.")
-    scale: str = _choice("How numbers are put on one scale", "auto", "zscore", "minmax", "none")
+    scale: str = _choice("How numbers are put on one scale", "auto", "zscore", "robust", "minmax", "none")
     significance: Any = _option(
         None, _factors("auto", "{'age': 2}", True), "factors", "How much each feature counts (1 unless said), or auto."
     )
@@ -134,7 +164,8 @@ class Options:
     )
     average: str = _choice("How regression combines values", "mean", "median")
     ties: str = _choice("Who votes when examples tie for the last place", *TIES)
-    missing: str = _choice("What a missing number does", "null", "impute")
+    missing: str = _choice("What a missing number does", "auto", "null", "impute")
+    missing_values: tuple[str, ...] = _option((), _values, "names", "Further values that mark a gap, such as -9999.")
     task: str = _choice("What the model does", "auto", "classify", "regress")
     objective: str | None = _option(
         None,
@@ -142,6 +173,12 @@ class Options:
         "one",
         "What tuning improves: error, balanced_error, brier or auc for classes; mse or mae for regression.",
     )
+    same: tuple[str, ...] = _option((), _names, "names", "Columns in which a neighbour must equal the query.")
+    before: str | None = _option(None, _name, "one", "A date or number that must be lower in a neighbour.")
+    within: float | None = _option(None, _radius, "one", "The greatest distance of a neighbour.")
+    row_weights: str | None = _option(None, _name, "one", "The column with a factor on each example's vote.")
+    positive: str | None = _option(None, _value, "one", "The class that threshold is for.")
+    threshold: float | None = _option(None, probability, "one", "Answer positive from this probability up.")
 
     @classmethod
     def checked(cls, given: Mapping[str, Any]) -> "Options":
@@ -150,12 +187,29 @@ class Options:
         for name in given.keys() - checks:
             raise unknown("option", name, checks)
         values = {name: checks[name](name, value) for name, value in given.items() if value is not None}
-        if "label" not in values:
-            raise Error(
-                "A model needs a label: name the column to predict, as in label := 'overdue' or --label overdue."
-            )
+        if values.get("k") == "all" and "within" not in values:
+            raise Error("k is 'all', which means all within a distance. Add that distance, as in within := 50.")
+        if ("positive" in values) != ("threshold" in values):
+            raise Error("positive and threshold go together. Give both, as in positive := 'bad', threshold := 0.2.")
         if values.get("metric", "").lower() in METRICS:
             values["metric"] = values["metric"].lower()
         if values.get("p", 2) != 2 and values.setdefault("metric", "minkowski") != "minkowski":
             raise Error(f"p is {values['p']:g}, but metric {values['metric']!r} has no p. Use the metric 'minkowski'.")
         return cls(**values)
+
+
+NAMES = tuple(option.name for option in fields(Options))
+# The options that say how rows are compared, and which of them may be neighbours. The others concern the vote.
+SEARCH_NAMES = (
+    *("features", "exclude", "id", "k", "metric", "p", "scale", "significance", "categorical", "missing"),
+    *("missing_values", "same", "before", "within"),
+)
+
+
+def checked_objective(task: str, given: object) -> str:
+    objective: str = one_of(*OBJECTIVES["classify"], *OBJECTIVES["regress"])("objective", given)
+    if objective not in OBJECTIVES[task]:
+        raise Error(
+            f"The objective {objective!r} does not suit the task {task!r}. Choose from {', '.join(OBJECTIVES[task])}."
+        )
+    return objective

@@ -1,0 +1,26 @@
+"""A column that distance or eligibility is worked out from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    kind: Literal["number", "date", "category"]
+    length: int | None = None  # of a list column
+    scale: str = "none"
+    # What a missing number does: it voids its row, takes the median, or takes the median and sets a flag.
+    missing: Literal["null", "impute", "flag"] = "null"
+
+    @property
+    def width(self) -> int:
+        return self.length or 1
+
+
+def per_column(features: Sequence[Feature], values: Sequence[object] | np.ndarray) -> np.ndarray:
+    """One value for each feature, repeated for each of its columns in a matrix."""
+    return np.repeat(values, [feature.width for feature in features])  # type: ignore[call-overload]

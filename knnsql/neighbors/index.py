@@ -1,0 +1,156 @@
+"""The neighbour index: examples in, and for any query, blocks of its neighbours out. It knows nothing of labels."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from knnsql.neighbors.arrays import starts_of
+from knnsql.neighbors.eligibility import Eligibility
+from knnsql.neighbors.entries import NO_COUNTS, Entries, Groups, Listing
+from knnsql.neighbors.metrics import Distance, Metric
+from knnsql.neighbors.points import UniquePoints
+from knnsql.parallel import Workers
+from knnsql.search.index import Index
+from knnsql.search.neighbors import ALL, NO_WINDOWS, Neighbors, Queries
+from knnsql.search.space import FAR, pair_distances
+
+Result = TypeVar("Result")
+
+# Queries in one piece of a large batch: small enough that threads finish together.
+PIECE = 8192
+
+
+class Query(NamedTuple):
+    """Rows that ask for their k nearest eligible examples, and for all that tie for the last place."""
+
+    matrix: np.ndarray  # as the examples' encoding makes it
+    k: int  # or ALL
+    radius: float = np.inf
+    excluded: np.ndarray | None = None  # for each row, the group whose examples are no neighbours of it, or -1
+    groups: Groups = Groups()
+    next_group: bool = False  # whether to add the tie group after the last
+    all_ties: bool = True  # if false, a point lists only as many examples as k can use
+
+
+class Block(NamedTuple):
+    """The neighbours of some of a query's rows. Past the k-th place there may be more than were asked for."""
+
+    rows: np.ndarray
+    listing: Listing
+    # Excluded examples that were taken out of a pool, and that pool's position in the listing.
+    removed_at: np.ndarray = NO_COUNTS
+    removed: np.ndarray = NO_COUNTS
+
+
+def incomplete_rows(distance: Distance, gaps: np.ndarray | None) -> np.ndarray | None:
+    """The rows with a gap that is not filled in, or None. `gaps` comes from the encoding."""
+    required = [j for j, feature in enumerate(distance.features) if feature.missing == "null"]
+    return rows if gaps is not None and (rows := gaps[:, required].any(axis=1)).any() else None
+
+
+class NeighborIndex:
+    def __init__(self, metric: Metric, matrix: np.ndarray, workers: Workers) -> None:
+        """`matrix` has the examples, at least one, each with a point. After the features come the conditions."""
+        self.metric, distance = metric, metric.distance
+        self._width = sum(feature.width for feature in distance.features)
+        self.eligibility = None
+        if matrix.shape[1] > self._width:
+            self.eligibility = Eligibility(matrix[:, self._width :], has_time=bool(distance.options.before))
+        self.points = UniquePoints(metric.points(matrix[:, : self._width]), self.eligibility)
+        groups = self.eligibility.group if self.eligibility else None
+        space = metric.space(self.points.points, workers, counts=self.points.counts, groups=groups)
+        self.searcher = Index(space, distance.function)
+
+    @cached_property
+    def examples(self) -> Entries:
+        """An entry for each example, with tied ones in the table's order."""
+        return Entries.by_example(self.points)
+
+    @cached_property
+    def farthest(self) -> float | None:
+        """If all features are categories and all examples are eligible, the distance of rows that share none."""
+        space = self.searcher.space
+        if self.eligibility or (space.caps == FAR).any() or not space.caps.any():
+            return None
+        return float(pair_distances(space, np.full((1, len(space.caps)), -1.0), np.zeros(1, np.intp))[0])
+
+    def prepared(self, query: Query) -> tuple[np.ndarray, Queries]:
+        """The rows that have a distance to anything, and those rows as search takes them."""
+        metric, matrix, rows = self.metric, query.matrix, np.arange(len(query.matrix))
+        if (incomplete := incomplete_rows(metric.distance, metric.distance.encoding.gaps(matrix))) is not None:
+            rows, matrix = rows[~incomplete], matrix[~incomplete]
+        points = metric.points(matrix[:, : self._width])
+        if (undefined := metric.undefined(points)) is not None:
+            rows, matrix, points = rows[~undefined], matrix[~undefined], points[~undefined]
+        windows = self.eligibility.windows(matrix[:, self._width :]) if self.eligibility else NO_WINDOWS
+        points = np.require(metric.queries(points), np.float64, ["C", "W"])
+        return rows, Queries(points, query.k, metric.searched(query.radius), windows)
+
+    def map(self, use: Callable[[Block], Result], query: Query, entries: Entries, workers: Workers) -> list[Result]:
+        """Search on all free threads, and return what `use` makes of each block. A row with no point is in none."""
+        rows, queries = self.prepared(query)
+        if not len(rows):
+            return []
+
+        def piece(some: slice) -> list[Result]:
+            return [use(block) for block in self._blocks(query, rows[some], queries.take(some), entries, workers)]
+
+        pieces = workers.spans(len(rows), self.searcher.prepare(len(rows), workers), PIECE)
+        return [result for results in workers.map(piece, pieces) for result in results]
+
+    def _blocks(
+        self, query: Query, rows: np.ndarray, queries: Queries, entries: Entries, workers: Workers
+    ) -> Iterator[Block]:
+        for band, spare in self._by_excluded_size(query, rows):
+            wanted = queries.take(band)._replace(k=min(query.k + spare, ALL))
+            most = None if query.all_ties or not entries.in_row_order else wanted.k
+            for some, found in self._search(wanted, (1 + spare) * query.next_group, workers):
+                found = found._replace(distance=self.metric.reported(found.distance))
+                for part, listing in entries.listings(found, most):
+                    workers.check()
+                    own = rows[band][some][part]
+                    if query.excluded is None:
+                        yield Block(own, listing)
+                    else:
+                        yield Block(own, *query.groups.exclude(entries, listing, query.excluded[own]))
+
+    @staticmethod
+    def _by_excluded_size(query: Query, rows: np.ndarray) -> list[tuple[slice | np.ndarray, int]]:
+        """A row that excludes m examples needs k + m found. Rows whose m is alike are searched together."""
+        if query.excluded is None:
+            return [(slice(None), 0)]
+        sizes = query.groups.sizes(query.excluded[rows])
+        if sizes.max() <= 8:
+            return [(slice(None), int(sizes.max()))]
+        return [(band, int(sizes[band].max())) for band in _bands(sizes)]
+
+    def _search(self, queries: Queries, beyond: int, workers: Workers) -> Iterator[tuple[slice | np.ndarray, Neighbors]]:
+        """With at least `beyond` more examples after the k-th one's tie group, where there are that many."""
+        if not beyond or queries.k == ALL:
+            yield from self.searcher.search(queries, workers)
+            return
+        k, counts = queries.k, self.points.counts
+        for some, found in self.searcher.search(queries._replace(k=k + beyond), workers):
+            sizes, rows = np.diff(found.offsets), np.arange(some.start, some.stop)
+            held = np.arange(len(found.point) + 1) if counts is None else starts_of(counts[found.point])
+            kth = np.minimum(np.searchsorted(held, held[found.offsets[:-1]] + k), found.offsets[1:]) - 1
+            up_to_kth = found.distance <= found.distance[np.repeat(kth, sizes)]
+            through = np.diff(starts_of(np.diff(held) * up_to_kth)[found.offsets])
+            total = np.diff(held[found.offsets])
+            # Ties at the k-th place have used up the spare places, so these rows are searched again.
+            again = (total >= k + beyond) & (total < through + beyond)
+            if not again.all():
+                kept = np.repeat(~again, sizes)
+                yield rows[~again], Neighbors(starts_of(sizes[~again]), found.point[kept], found.distance[kept])
+            rows, through = rows[again], through[again]
+            for band in _bands(through):
+                more = queries.take(rows[band])._replace(k=int(through[band].max()) + beyond)
+                yield from ((rows[band][part], found) for part, found in self.searcher.search(more, workers))
+
+
+def _bands(sizes: np.ndarray) -> list[np.ndarray]:
+    """Indices, in sets whose sizes differ by at most a factor of two."""
+    band = np.ceil(np.log2(np.maximum(sizes, 1)))
+    return [np.flatnonzero(band == one) for one in np.unique(band)]

@@ -1,0 +1,230 @@
+"""Each metric turns raw rows into points, in a space that `search` can search."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from knnsql.errors import Error, listed
+from knnsql.names import words
+from knnsql.neighbors.encoding import Encoding, row_chunks
+from knnsql.neighbors.features import Feature
+from knnsql.neighbors.scaling import Scaler, statistics
+from knnsql.options import Options
+from knnsql.parallel import Workers
+from knnsql.search.space import FAR, MetricFunction, Space, inverse_norms, space_of
+
+EARTH_RADIUS = 6371.0
+_AXES = ({"lat", "latitude"}, {"lon", "lng", "long", "longitude"})
+
+
+class Distance(NamedTuple):
+    """All that says how rows are compared. The encoding's first columns are the features."""
+
+    features: tuple[Feature, ...]
+    options: Options
+    encoding: Encoding
+    function: MetricFunction | None = None  # of a registered metric
+    learned: Any = None  # what a learned metric stored
+
+
+class Metric:
+    """A distance fitted to some examples. Unless a subclass says otherwise, it is Euclidean between its points."""
+
+    takes_categories = False
+    scales = True  # whether `scale` and `significance` apply
+    flags_gaps = False  # whether missing := 'auto' keeps the rows with gaps
+    power = 2.0
+
+    def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
+        self.distance, significance = distance, distance.options.significance
+        significance = significance if isinstance(significance, dict) else {}
+        self.scaler = Scaler(distance.features, significance, self.power, matrix, workers)
+
+    def points(self, matrix: np.ndarray) -> np.ndarray:
+        return self.scaler.transform(matrix).astype(np.float64, copy=False)
+
+    def undefined(self, points: np.ndarray) -> np.ndarray | None:
+        """Which points have no distance to anything, or None if all have."""
+        return None
+
+    def queries(self, points: np.ndarray) -> np.ndarray:
+        return points
+
+    def space(self, points: np.ndarray, workers: Workers, **more: Any) -> Space:
+        return space_of(points, **more)
+
+    def reported(self, distances: np.ndarray) -> np.ndarray:
+        """Distances in the space as the user sees them."""
+        return distances
+
+    def searched(self, radius: float) -> float:
+        """The inverse of `reported`."""
+        return radius
+
+    def differences(self, x: np.ndarray, a: np.ndarray) -> np.ndarray | None:
+        """For pairs of rows, the size of the difference in each of the scaler's columns, if the metric has such."""
+        return None
+
+    def parts(self, x: np.ndarray, a: np.ndarray) -> np.ndarray | None:
+        """Each feature's share of the sum inside each pair's distance, with a row for each feature."""
+        if (differences := self.differences(x, a)) is None:
+            return None
+        widest = differences.max(axis=0)
+        terms = (differences / np.where(widest > 0, widest, 1)) ** self.power
+        if len(terms) > len(self.distance.features):
+            terms = np.array([terms[self.scaler.feature_of == j].sum(axis=0) for j in range(len(self.distance.features))])
+        return terms / np.maximum(terms.sum(axis=0), 1)
+
+
+def power_of(metric: str, p: float) -> float:
+    """The Minkowski power behind a metric. Hamming is Manhattan on categories."""
+    return {"manhattan": 1.0, "hamming": 1.0, "chebyshev": np.inf, "minkowski": p}.get(metric, 2.0)
+
+
+class Minkowski(Metric):
+    """(Σ s·δᵖ)^(1/p). Points stay in raw units and their differences are scaled, so a large offset loses nothing."""
+
+    takes_categories = flags_gaps = True
+
+    def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
+        self.power = power_of(distance.options.metric, distance.options.p)
+        super().__init__(distance, matrix, workers)
+
+    def points(self, matrix: np.ndarray) -> np.ndarray:
+        return _active(self.scaler.fill(matrix), self.scaler.weights)
+
+    def space(self, points: np.ndarray, workers: Workers, **more: Any) -> Space:
+        active = _active_columns(self.scaler.weights)
+        return space_of(points, self.power, self.scaler.weights[active], self.scaler.categories[active], **more)
+
+    def differences(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        scaler = self.scaler
+        with np.errstate(over="ignore"):
+            # NumPy works along long rows far faster than along short ones.
+            differences = np.abs(np.subtract(scaler.fill(x), scaler.fill(a), dtype=np.float64).T, order="C")
+            differences[scaler.categories] = differences[scaler.categories] > 0
+            return np.minimum(differences * scaler.weights[:, None], FAR)
+
+
+def _active_columns(weights: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(weights) if weights.any() else np.zeros(1, np.intp)
+
+
+def _active(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Without the columns that count for nothing, so that points which differ only there are one."""
+    return points if weights.all() else points.take(_active_columns(weights), axis=1) * weights.any()
+
+
+class Cosine(Metric):
+    """1 − cos of the scaled vectors. A zero vector is missing."""
+
+    def points(self, matrix: np.ndarray) -> np.ndarray:
+        scaler = self.scaler
+        points = _active(scaler.transform(matrix), scaler.weights)
+        if scaler.imputes and (zero := self.undefined(points)) is not None:
+            return np.where(zero[:, None], _active(scaler.transform(scaler.medians[None]), scaler.weights), points)
+        return points
+
+    def undefined(self, points: np.ndarray) -> np.ndarray | None:
+        suspects = np.flatnonzero(np.abs(points[:, 0].astype(np.float64)) < 1e-290)
+        zero = np.zeros(len(points), bool)
+        zero[suspects] = inverse_norms(points[suspects]) == 0
+        return zero if zero.any() else None
+
+    def queries(self, points: np.ndarray) -> np.ndarray:
+        return points * inverse_norms(points)[:, None]
+
+    def space(self, points: np.ndarray, workers: Workers, **more: Any) -> Space:
+        inverse = np.concatenate(workers.map(lambda rows: inverse_norms(points[rows]), row_chunks(points)))
+        return space_of(points, inverse=inverse, **more)
+
+    def differences(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        x, a = (self.queries(self.scaler.transform(rows)) for rows in (x, a))
+        return np.abs((x - a).T, order="C")
+
+
+def find_axes(names: Sequence[str], or_x_and_y: bool = False) -> tuple[str, str] | None:
+    """The latitude and the longitude, if exactly one of the names says each."""
+    found = [[name for name in names if axis & set(words(name))] for axis in _AXES]
+    if or_x_and_y and not any(found):
+        found = [[name for name in names if words(name)[-1:] == [axis]] for axis in "yx"]
+    return (found[0][0], found[1][0]) if [*map(len, found)] == [1, 1] and found[0] != found[1] else None
+
+
+class Haversine(Metric):
+    """Kilometres on a sphere. Points are unit vectors, whose Euclidean distance is the chord of the arc."""
+
+    scales = False
+
+    def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
+        super().__init__(distance, matrix, workers)
+        names = [feature.name for feature in distance.features]
+        plain = all(feature.kind == "number" and not feature.length for feature in distance.features)
+        if not (plain and len(names) == 2 and (axes := find_axes(names, or_x_and_y=True))):
+            raise Error(
+                f"The metric 'haversine' takes a latitude and a longitude in degrees, but the features are "
+                f"{listed(names)}. Name just those two in features, with the words lat and lon in their names."
+            )
+        self.latitude = names.index(axes[0])
+        self._degrees(matrix)
+
+    def _degrees(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        matrix = self.scaler.fill(matrix)
+        latitude = matrix[:, self.latitude]
+        if len(matrix) and abs(worst := latitude[np.abs(latitude).argmax()]) > 90:
+            raise Error(
+                f"{self.distance.features[self.latitude].name!r} has the value {worst:g}, but a latitude is at most 90 "
+                "in size. Check that the two columns are not exchanged, or choose metric := 'euclidean'."
+            )
+        return latitude, matrix[:, 1 - self.latitude]
+
+    def points(self, matrix: np.ndarray) -> np.ndarray:
+        latitude, longitude = self._degrees(matrix)
+        # One place gets one point: at a pole every longitude is the same, and 180 is -180.
+        ring = np.where(np.abs(latitude) == 90, 0.0, np.cos(np.radians(latitude)))
+        angle = np.radians(longitude - 360 * np.floor((longitude + 180) / 360))
+        return np.column_stack([ring * np.cos(angle), ring * np.sin(angle), np.sin(np.radians(latitude))])
+
+    def reported(self, distances: np.ndarray) -> np.ndarray:
+        return 2 * EARTH_RADIUS * np.arcsin(np.minimum(distances / 2, 1))
+
+    def searched(self, radius: float) -> float:
+        return 2 * float(np.sin(radius / EARTH_RADIUS / 2)) if radius < np.pi * EARTH_RADIUS else np.inf
+
+
+class Mahalanobis(Metric):
+    """√(δᵀ C⁺ δ), where C⁺ is the pseudo-inverse of the examples' covariance. Points are whitened."""
+
+    scales = False
+
+    def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
+        super().__init__(distance, matrix, workers)
+        matrix = self.scaler.fill(matrix)
+        _, _, self.mean, deviation = statistics(matrix, workers)
+        # The rank is judged on the correlations, so that a feature's unit does not decide whether it counts.
+        deviation = np.where(deviation > 0, deviation, 1.0)
+        standard = (matrix - self.mean) / deviation
+        values, vectors = np.linalg.eigh(standard.T @ standard / len(matrix))
+        kept = values > values[-1] * len(values) * 1e-14
+        self.whitening = vectors[:, kept] / np.sqrt(values[kept]) / deviation[:, None]
+        # The pseudo-inverse ignores the part of a difference along which the examples do not vary.
+        flat = np.linalg.qr(vectors[:, ~kept] / deviation[:, None]).Q
+        self.whitening = self.whitening - flat @ (flat.T @ self.whitening) if kept.any() else np.zeros((len(kept), 1))
+
+    def points(self, matrix: np.ndarray) -> np.ndarray:
+        # Not a BLAS product, whose rounding depends on the batch: equal rows must get equal points.
+        return np.clip(np.einsum("ij,jk->ik", self.scaler.fill(matrix) - self.mean, self.whitening), -1e150, 1e150)
+
+
+METRIC_CLASSES: dict[str, type[Metric]] = {
+    **dict.fromkeys(["euclidean", "manhattan", "chebyshev", "minkowski", "hamming"], Minkowski),
+    "cosine": Cosine,
+    "haversine": Haversine,
+    "mahalanobis": Mahalanobis,
+}
+
+
+def metric_class(name: str) -> type[Metric]:
+    """A registered metric is given the scaled points as they are."""
+    return METRIC_CLASSES.get(name, Metric)

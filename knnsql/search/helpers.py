@@ -1,0 +1,30 @@
+"""What kernels call, written so that the interpreter can run it too. The compiler gives each its native form."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Helpers that the compiler has yet to register with numba.
+pending: list[Callable[..., Any]] = []
+
+
+def helper(function: Function) -> Function:
+    """Mark a plain function that kernels call."""
+    pending.append(function)
+    return function
+
+
+def prefetch(array: Any, at: int) -> None:
+    """In compiled code, ask for the cache line of flat element `at`, which need not exist."""
+
+
+def smaller(x: Any, y: Any) -> Any:
+    """Of numbers or arrays with no NaN. Compiled, it is one instruction, where np.minimum is three."""
+    return np.minimum(x, y)
+
+
+def larger(x: Any, y: Any) -> Any:
+    return np.maximum(x, y)
