@@ -36,7 +36,7 @@ def _our_errors() -> Iterator[None]:
 def connect(database: str | os.PathLike[str] | None = None, read_only: bool = False) -> DuckDBPyConnection:
     """A plain DuckDB connection with the knn functions in it. With no path, the database is in memory."""
     path = ":memory:" if database is None else os.fspath(database)
-    if files.is_path(os.path.basename(path)):
+    if files.has_data_extension(path):
         # Or DuckDB would open a CSV or Parquet file as a database in memory, and lose what is written to it.
         path = f"duckdb:{path}"
     with _our_errors():

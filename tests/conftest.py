@@ -34,3 +34,9 @@ def bank(con):
     con.execute(f"CREATE TABLE applicants AS FROM '{ROOT}/data/applicants.csv'")
     knnsql.fit(con, "risk", "borrowers", label="overdue", scale="none")
     return con
+
+
+@pytest.fixture
+def empty_folder(tmp_path, monkeypatch):
+    """The working folder, with nothing in it."""
+    monkeypatch.chdir(tmp_path)

@@ -1,16 +1,18 @@
-"""The job on Dask. Workers run the same engine, on whole files or on row groups of large ones."""
+"""The job on Dask. Workers run the same executor, on whole files or on row groups of large ones."""
 
 import logging
 import os
+import pickle
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import chain, islice, pairwise
 from multiprocessing import resource_tracker
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -18,55 +20,79 @@ import pyarrow.parquet as pq
 
 from knnsql import __version__
 from knnsql.batch.counts import Counts
-from knnsql.batch.engine import Engine, Piece, Scored
+from knnsql.batch.executor import Chunk, Executor, Plan, Scored
 from knnsql.batch.outputs import Output
-from knnsql.batch.prefetch import ahead
-from knnsql.batch.scorer import Scorer
+from knnsql.batch.prefetch import prefetch
 from knnsql.errors import Error, require
+from knnsql.notices import Notices
 from knnsql.parallel import Workers
-from knnsql.store.files.reading import Reading, file_errors
-from knnsql.store.files.union import Layout
-from knnsql.store.outputs import partial_beside, writing
+from knnsql.store.files.outputs import partial_beside, writing
+from knnsql.store.files.reading import TypedFile, file_errors
+from knnsql.store.files.union import Schema
 
 distributed = require("distributed", "cluster")
 
-PIECE_ROWS = 1_000_000
+CHUNK_ROWS = 1_000_000
 CONNECT_SECONDS, WORKER_SECONDS = 5, 60
 
 
-class _Snapshot(distributed.WorkerPlugin):  # type: ignore[name-defined]
-    """Dask gives this to each worker once, also to one that joins later. Its engine keeps the index between tasks."""
+class _JobPlugin(distributed.WorkerPlugin):  # type: ignore[name-defined]
+    """Dask sends this to each worker once, also to one that joins later. Its executor keeps the index between tasks.
 
-    def __init__(self, scorer: Scorer, zone: str) -> None:
-        self.scorer, self.zone, self.version = scorer, zone, __version__
+    `marker` is a file beside the outputs, which a worker must see to be sure that it writes to the same storage.
+    """
+
+    def __init__(self, plan: Plan, marker: str) -> None:
+        self.plan, self.marker = distributed.protocol.pickle.dumps(plan), marker
+        self.executor: Executor | None = None
+        self.problem = ""
 
     def setup(self, worker: Any) -> None:
-        if self.version != __version__:
-            raise Error(f"A worker has knnsql {__version__}, but this job has {self.version}. Install the same on all.")
-        self.engine = Engine(self.scorer, Workers(worker.state.nthreads), self.zone)
+        logging.getLogger("knnsql").addHandler(logging.NullHandler())  # The job logs the warnings that tasks return.
+        try:
+            self.executor = Executor(pickle.loads(self.plan), Workers(worker.state.nthreads), Notices())
+        except (ImportError, AttributeError) as error:
+            self.problem = f"cannot load the model: {error}. Install the same packages on every machine"
 
     def teardown(self, worker: Any) -> None:
-        self.engine.stop()
-        self.engine.close()
+        if self.executor:
+            self.executor.stop()
+            self.executor.close()
 
 
-def _engine(job: str, inputs: list[str]) -> Engine:
-    for path in inputs:
-        if not os.path.exists(path):
-            raise Error(f"A worker cannot see {path}. Inputs and outputs must have the same path on every machine.")
-    engine: Engine = distributed.get_worker().plugins[job].engine
-    return engine
+def _with_version_check(call: Callable[[], Any]) -> Callable[[], Any]:
+    """A closure is sent as code, so it also runs on a worker whose version of knnsql could not unpickle `call`."""
+    payload, version = pickle.dumps(call), __version__
+
+    def checked() -> Any:
+        import knnsql
+
+        if knnsql.__version__ != version:
+            cause = f"The worker {distributed.get_worker().address} has knnsql {knnsql.__version__}"
+            raise knnsql.Error(f"{cause}, but this job has {version}. Install the same version on every machine.")
+        return pickle.loads(payload)()
+
+    return checked
 
 
-def _make(job: str, output: Output) -> Counts:
-    return _engine(job, [file.path for file in output.inputs]).make(output)
+def _on_worker(job: str, function: Any, output: Output, *arguments: Any) -> tuple[Any, list[str]]:
+    """The result of a task, and the worker's warnings so far."""
+    worker = distributed.get_worker()
+    plugin = worker.plugins[job]
+    if plugin.problem:
+        raise Error(f"The worker {worker.address} {plugin.problem}.")
+    paths = {file.path: file.path for file in output.inputs} | {plugin.marker: f"the folder of {output.name}"}
+    for unseen in (name for path, name in paths.items() if not os.path.exists(path)):
+        raise Error(f"The worker {worker.address} cannot see {unseen}. Every machine must share it, at the same path.")
+    with plugin.executor.notices.collecting() as notices:
+        return function(plugin.executor, output, *arguments), notices.messages
 
 
-def _score_piece(job: str, output: Output, piece: Piece) -> tuple[str | None, list[Counts]]:
+def _score_chunk(executor: Executor, output: Output, chunk: Chunk) -> tuple[str | None, list[Counts]]:
     """Leave the scored batches in a hidden file beside the output. Each attempt at a task has a file of its own."""
     path = partial_beside(output.path)
     counts: list[Counts] = []
-    with writing(output.name), closing(_engine(job, [piece.file.path]).score(piece)) as scored, ExitStack() as stack:
+    with writing(output.name), closing(executor.score(chunk)) as scored, ExitStack() as stack:
         for table, more in scored:
             if not counts:
                 writer = stack.enter_context(
@@ -77,42 +103,44 @@ def _score_piece(job: str, output: Output, piece: Piece) -> tuple[str | None, li
     return path if counts else None, counts
 
 
-class ClusterEngine(Engine):
-    """With as many outputs as threads, each is a task. With fewer, workers score pieces, which are joined here."""
+class ClusterExecutor(Executor):
+    """With as many outputs as threads, each is a task. With fewer, workers score chunks, which are joined here."""
 
-    def __init__(self, scorer: Scorer, workers: Workers, zone: str, client: Any, outputs: int) -> None:
-        super().__init__(scorer, workers, zone)
+    def __init__(self, plan: Plan, workers: Workers, notices: Notices, client: Any, outputs: int) -> None:
+        super().__init__(plan, workers, notices)
         self.client, self.job = client, f"knnsql-{os.urandom(8).hex()}"
         threads = sum(client.nthreads().values())
-        self.width = 2 * threads
+        self.concurrency = 2 * threads
         self.is_lost = False
-        self.in_pieces = outputs < threads
+        self.in_chunks = outputs < threads
 
     def make(self, output: Output) -> Counts:
-        if self.in_pieces:
+        if self.in_chunks:
             return super().make(output)
-        counts: Counts = _Task(self, output, _make).result()
+        counts: Counts = _Task(self, output, Executor.make).result()
         return counts
 
-    def score_all(self, output: Output, readings: list[Reading], layout: Layout) -> Iterator[Scored]:
+    def score_all(self, output: Output, files: list[TypedFile], schema: Schema) -> Iterator[Scored]:
         """A worker sees one file at a time, so a file that needs the others to be read is scored here."""
-        pieces = [[] if reading.helped else _pieces(reading, layout) for reading in readings]
-        with closing(ahead(lambda piece: _Task(self, output, _score_piece, piece), chain(*pieces), self.width)) as done:
-            for reading, own in zip(readings, pieces, strict=True):
-                if reading.helped:
-                    yield self.score(Piece(reading.file, layout), reading)
+        chunks = [[] if typed.needs_others else _chunks(typed, schema) for typed in files]
+        with closing(
+            prefetch(lambda chunk: _Task(self, output, _score_chunk, chunk), chain(*chunks), self.concurrency)
+        ) as done:
+            for typed, own in zip(files, chunks, strict=True):
+                if typed.needs_others:
+                    yield self.score(Chunk(typed.file, schema), typed)
                 else:
                     yield _collected(islice(done, len(own)))
 
 
 class _Task:
-    """A Dask future whose wait can be stopped, and whose failures are told in knnsql's words."""
+    """A Dask future whose wait can be stopped, and whose failures become knnsql errors."""
 
-    def __init__(self, engine: ClusterEngine, output: Output, function: Any, *arguments: Any) -> None:
-        self.engine, self.output = engine, output
-        with self._minding_cluster():
-            call = partial(function, engine.job, output, *arguments)
-            self.future = engine.client.submit(call, key=f"knnsql-{os.urandom(8).hex()}")
+    def __init__(self, executor: ClusterExecutor, output: Output, function: Any, *arguments: Any) -> None:
+        self.executor, self.output = executor, output
+        with self._cluster_errors():
+            call = _with_version_check(partial(_on_worker, executor.job, function, output, *arguments))
+            self.future = executor.client.submit(call, key=f"knnsql-{os.urandom(8).hex()}")
 
     def cancel(self) -> None:
         self.future.release()
@@ -120,47 +148,48 @@ class _Task:
     def result(self) -> Any:
         looked = time.monotonic()
         while True:
-            with self._minding_cluster():
+            with self._cluster_errors():
                 with suppress(TimeoutError):
-                    return self.future.result(timeout=0.5)
+                    result, warnings = self.future.result(timeout=0.5)
+                    for message in warnings:
+                        self.executor.notices.add(message)
+                    return result
                 if time.monotonic() > looked + WORKER_SECONDS:
-                    self.engine.client.wait_for_workers(1, timeout=WORKER_SECONDS)
+                    self.executor.client.wait_for_workers(1, timeout=WORKER_SECONDS)
                     looked = time.monotonic()
 
     @contextmanager
-    def _minding_cluster(self) -> Iterator[None]:
+    def _cluster_errors(self) -> Iterator[None]:
         """Once the scheduler or the last worker has gone, every task that is left fails at once."""
-        self.engine.workers.check()
+        self.executor.workers.check()
         lost = Error(f"The cluster was lost before {self.output.name} was made. Start it again, and rerun the job.")
-        if self.engine.is_lost or self.engine.client.status != "running":
+        if self.executor.is_lost or self.executor.client.status != "running":
             raise lost
         try:
             yield
         except distributed.KilledWorker:
             raise Error(f"Every worker that tried to make {self.output.name} died. Give them more memory.") from None
         except (CancelledError, OSError, distributed.client.ClosedClientError) as error:
-            self.engine.is_lost = True
+            self.executor.is_lost = True
             raise lost from error
 
 
-def _pieces(reading: Reading, layout: Layout) -> list[Piece]:
-    if reading.file.format != "parquet":
-        return [Piece(reading.file, layout)]
-    with file_errors(reading.file):
-        metadata = pq.read_metadata(reading.file.path)
+def _chunks(typed: TypedFile, schema: Schema) -> list[Chunk]:
+    if typed.file.format != "parquet":
+        return [Chunk(typed.file, schema)]
+    with file_errors(typed.file):
+        metadata = pq.read_metadata(typed.file.path)
     ends, rows = [0], 0
     for i in range(metadata.num_row_groups):
         rows += metadata.row_group(i).num_rows
-        if rows - ends[-1] >= PIECE_ROWS or i + 1 == metadata.num_row_groups:
+        if rows - ends[-1] >= CHUNK_ROWS or i + 1 == metadata.num_row_groups:
             ends.append(rows)
-    return [Piece(reading.file, layout, range(start, stop)) for start, stop in pairwise(ends)]
+    return [Chunk(typed.file, schema, range(start, stop)) for start, stop in pairwise(ends)]
 
 
 def _collected(results: Iterator[tuple[str | None, list[Counts]]]) -> Scored:
     for path, counts in results:
         if path is not None:
-            if not os.path.exists(path):
-                raise Error(f"A worker wrote {path}, which is not here. The output must be on storage that all share.")
             with pa.OSFile(path) as file:
                 yield from zip(
                     (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(file)), counts, strict=True
@@ -169,11 +198,13 @@ def _collected(results: Iterator[tuple[str | None, list[Counts]]]) -> Scored:
 
 
 @contextmanager
-def engine_on(address: str, scorer: Scorer, workers: Workers, zone: str, outputs: int) -> Iterator[Engine]:
-    """An engine on the scheduler at `address`, or on a cluster of local processes that lasts for the block."""
+def cluster_executor(
+    address: str, plan: Plan, workers: Workers, notices: Notices, outputs: list[Output]
+) -> Iterator[Executor]:
+    """An executor on the scheduler at `address`, or on a cluster of local processes that lasts for the block."""
     with ExitStack() as stack:
         if address == "local":
-            with _sheltered_from_ctrl_c():
+            with _sigint_blocked():
                 address = stack.enter_context(_local_cluster(workers.threads)).scheduler_address
         try:
             client = stack.enter_context(distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False))
@@ -188,16 +219,18 @@ def engine_on(address: str, scorer: Scorer, workers: Workers, zone: str, outputs
                 client.wait_for_workers(1, timeout=WORKER_SECONDS)
             except TimeoutError:
                 raise Error(f"The scheduler at {address} has no workers. Start one with dask worker.") from None
-        engine = stack.enter_context(closing(ClusterEngine(scorer, workers, zone, client, outputs)))
-        stack.callback(_withdraw, client, engine.job)
-        try:
-            client.register_plugin(_Snapshot(scorer, zone), name=engine.job)
-        except ImportError as error:
-            raise Error(f"The workers cannot load the model: {error}. Install the same packages on them.") from error
-        yield engine
+        executor = stack.enter_context(closing(ClusterExecutor(plan, workers, notices, client, len(outputs))))
+        stack.callback(_unregister, client, executor.job)
+        marker = Path(partial_beside(outputs[0].path))
+        with writing(outputs[0].name):
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
+        stack.callback(marker.unlink, missing_ok=True)
+        client.register_plugin(_JobPlugin(plan, str(marker)), name=executor.job)
+        yield executor
 
 
-def _withdraw(client: Any, job: str) -> None:
+def _unregister(client: Any, job: str) -> None:
     """Free the workers' copies of the model. A cluster that has gone needs no tidying."""
     with suppress(Exception):
         if client.status == "running":
@@ -205,12 +238,12 @@ def _withdraw(client: Any, job: str) -> None:
 
 
 @contextmanager
-def _sheltered_from_ctrl_c() -> Iterator[None]:
+def _sigint_blocked() -> Iterator[None]:
     """A terminal signals every process of a job. Those that start in the block leave it to this one to stop them."""
     with ExitStack() as stack:
         if sys.platform != "win32":
-            # The tracker frees the semaphores of a job that ends in haste, and need not say so. Starting it unblocks
-            # the signal, so it goes first.
+            # The resource tracker would warn of the semaphores that an interrupted job leaves. Starting it unblocks
+            # SIGINT, so it goes first.
             sys.warnoptions.append("ignore:resource_tracker")
             stack.callback(sys.warnoptions.pop)
             resource_tracker.ensure_running()

@@ -13,14 +13,13 @@ class Counts:
     unscored: int = 0
     out_of_range: Counter[str] = field(default_factory=Counter)
     unseen_categories: Counter[str] = field(default_factory=Counter)
-    empty_rows: int = 0  # Left out by the reader, and so not among `rows`.
+    empty_rows: int = 0  # These two are left out by the reader, and so are not among `rows`.
+    ragged_rows: int = 0
 
     def add(self, other: "Counts") -> None:
-        self.rows += other.rows
-        self.unscored += other.unscored
-        self.empty_rows += other.empty_rows
-        self.out_of_range.update(other.out_of_range)
-        self.unseen_categories.update(other.unseen_categories)
+        for name, value in vars(self).items():
+            more = getattr(other, name)
+            setattr(self, name, value + (Counter(more) if isinstance(value, Counter) else more))
 
     def as_json(self) -> dict[str, Any]:
         return {name: dict(+value) if isinstance(value, Counter) else value for name, value in vars(self).items()}

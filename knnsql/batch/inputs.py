@@ -1,4 +1,4 @@
-"""What a job reads: files, or one table, which is saved to a file so that the job can let go of the database."""
+"""What a job reads: files, or one table, which is saved to a file so that the job can close the database."""
 
 import os
 from dataclasses import replace
@@ -8,28 +8,29 @@ import duckdb
 
 from knnsql.batch.outputs import Output
 from knnsql.errors import Error, words_of
+from knnsql.store.files.outputs import partial_beside, write_into, writing
 from knnsql.store.files.paths import File, expand, is_path, names_of
-from knnsql.store.outputs import partial_beside, write_into, writing
 from knnsql.store.quoting import identifier
 from knnsql.store.sources import check_frame, name_parts
 
 
 class Inputs:
-    """`names` are all the paths that are read, as given and as found."""
+    """`names` are all the paths that are read, as given and as found. `unread` are a folder's other files."""
 
     def __init__(self, con: duckdb.DuckDBPyConnection, given: Any) -> None:
         are_names = isinstance(given, str | os.PathLike | list | tuple)
         names = names_of(given) if are_names else []
         self.table = _table(con, names) if are_names else _frame(con, given)
+        self.unread: list[str] = []
         if self.table is None:
-            self.files = expand(con, names)
+            self.files = expand(con, names, self.unread)
             self.names = [*map(os.path.expanduser, names), *(file.name for file in self.files)]
         else:
             name = name_parts(names[0])[-1].replace(os.sep, "_") if names else "the data frame"
             self.files = [File(name, os.path.abspath(f"{name}.parquet"), os.getcwd(), "parquet")]
             self.names = []
 
-    def saved(self, outputs: list[Output]) -> list[Output]:
+    def materialize(self, outputs: list[Output]) -> list[Output]:
         """The outputs with inputs that are all files. A table's goes beside its output, where workers can see it."""
         if self.table is None:
             return outputs

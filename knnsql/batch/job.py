@@ -1,10 +1,9 @@
 """A scoring job from start to end: what to make, what to keep from an earlier run, and what to report."""
 
 import json
-import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
@@ -14,29 +13,30 @@ from duckdb import DuckDBPyConnection
 
 from knnsql import api
 from knnsql.batch.counts import Counts
-from knnsql.batch.engine import Engine
-from knnsql.batch.folder import mention_leftovers, to_retype
+from knnsql.batch.executor import Executor, Plan
+from knnsql.batch.folder import to_retype, warn_of_orphans
 from knnsql.batch.inputs import Inputs
-from knnsql.batch.locks import claimed
+from knnsql.batch.locks import lock_output
 from knnsql.batch.outputs import (
     Output,
     changed_inputs,
+    check_targets,
     is_folder,
     origin_of,
-    place,
+    plan_outputs,
     refuse_other_origin,
-    refuse_overlap,
     state_of,
 )
-from knnsql.batch.progress import Bar, Progress
+from knnsql.batch.progress import Progress, RowProgress
 from knnsql.batch.scorer import Scorer
 from knnsql.batch.settings import Settings
 from knnsql.batch.sinks import record_in
 from knnsql.errors import Error, listed
+from knnsql.notices import Notices, warn
 from knnsql.parallel import Interrupted, Workers
 from knnsql.store.files import ReadOptions
-from knnsql.store.files.overwrite_guard import spare_views
-from knnsql.store.outputs import atomic_write
+from knnsql.store.files.outputs import atomic_write
+from knnsql.store.files.overwrite_guard import protect_views
 
 _FAILURES_SHOWN = 10
 
@@ -55,19 +55,20 @@ def score(
     max_unscored: float = 0.5,
     summary: str | os.PathLike[str] | None = None,
     cluster: str | None = None,
-    reading: ReadOptions | None = None,
+    reading: ReadOptions | Mapping[str, object] | None = None,
 ) -> dict[str, Any]:
     """Write the rows of `inputs`, with a model's predictions, to a file or a folder, and return the job's summary.
 
     `inputs` is a file, glob or folder, a list of those, or one table's name or data frame.
     """
-    settings = Settings(k, proba, neighbors, prefix, max_unscored, reading or api.session_of(con).reading)
+    options = api.session_of(con).reading if reading is None else ReadOptions.of(reading)
+    settings = Settings(k, proba, neighbors, prefix, max_unscored, options)
     summary = None if summary is None else os.fspath(summary)
-    return Job(inputs, os.fspath(output), settings, model, new_only, summary, cluster).run(con)
+    return ScoringJob(inputs, os.fspath(output), settings, model, new_only, summary, cluster).run(con)
 
 
 @dataclass
-class Job:
+class ScoringJob:
     """`also_read` are files, besides the inputs and the database, that no output may replace."""
 
     inputs: Any
@@ -78,42 +79,48 @@ class Job:
     summary: str | None = None
     cluster: str | None = None
     also_read: Sequence[str] = ()
-    _engine: Engine | None = field(default=None, init=False)
+    _executor: Executor | None = field(default=None, init=False)
+    _notices: Notices = field(default_factory=Notices, init=False)
 
     def stop(self) -> None:
         """Make `run` end soon, from another thread."""
-        if self._engine:
-            self._engine.stop()
+        if self._executor:
+            self._executor.stop()
 
     def run(
         self, con: DuckDBPyConnection, release: Callable[[], None] = lambda: None, progress: Progress | None = None
     ) -> dict[str, Any]:
         """`release` is called as soon as the job has no more need of the database."""
+        with self._notices.collecting():
+            return self._run(con, release, progress)
+
+    def _run(self, con: DuckDBPyConnection, release: Callable[[], None], progress: Progress | None) -> dict[str, Any]:
         self.output = os.path.expanduser(self.output)
         began, output = time.monotonic(), self.output
         inputs = Inputs(con, self.inputs)
-        outputs = place(inputs.files, output)
+        outputs = plan_outputs(inputs.files, output)
         databases = [path for (path,) in con.sql("SELECT path FROM duckdb_databases() WHERE path <> ''").fetchall()]
         written = [each.name for each in outputs] + ([self.summary] if self.summary else [])
-        refuse_overlap(written, [*inputs.names, *databases, *self.also_read])
+        check_targets(written, [*inputs.names, *databases, *self.also_read])
         # In a folder, only a file that the job itself wrote is ever replaced.
-        for name in written[len(outputs) if is_folder(output) else 0 :]:
-            spare_views(con, name)
+        protect_views(con, written[len(outputs) if is_folder(output) else 0 :])
         if self.summary and not self.summary.lower().endswith(".json"):
             raise Error(f"--summary is {self.summary}, but a summary is JSON. Give it a name that ends in .json.")
         [(threads, zone)] = con.sql("SELECT current_setting('threads'), current_setting('TimeZone')").fetchall()
         scorer = Scorer(con, api.snapshot(con, self.model), self.settings, outputs[0].path.lower().endswith(".csv"))
 
-        with claimed(output, outputs):
-            outputs = inputs.saved(outputs)
+        with lock_output(output, outputs):
+            outputs = inputs.materialize(outputs)
             release()
-            with self._start(scorer, Workers(threads), zone, outputs) as self._engine:
-                results = self._make_all(self._engine, outputs, progress)
+            plan = Plan(scorer, zone, tuple(file for each in outputs for file in each.inputs), is_folder(output))
+            with self._start(plan, Workers(threads), outputs) as self._executor:
+                results = self._make_all(self._executor, outputs, progress)
                 if is_folder(output):
-                    results = self._in_one_type(self._engine, outputs, results)
-                    mention_leftovers(output, outputs)
-                report = {**self._engine.record(), **_totals(results), "outputs": results}
-            report["seconds"] = round(time.monotonic() - began, 3)
+                    results = self._unify_types(self._executor, outputs, results)
+                    warn_of_orphans(output, outputs)
+                report = {**self._executor.record(), **_totals(results), "outputs": results}
+            seconds = round(time.monotonic() - began, 3)
+            report |= {"unread_files": len(inputs.unread), "warnings": self._notices.messages, "seconds": seconds}
             if self.summary:
                 with atomic_write(self.summary) as partial, open(partial, "w", encoding="utf-8") as file:
                     file.write(json.dumps(report, indent=2) + "\n")
@@ -122,44 +129,41 @@ class Job:
             raise Error(_failed(failures, len(results)) if is_folder(output) else failures[0])
         return report
 
-    def _start(
-        self, scorer: Scorer, workers: Workers, zone: str, outputs: list[Output]
-    ) -> AbstractContextManager[Engine]:
+    def _start(self, plan: Plan, workers: Workers, outputs: list[Output]) -> AbstractContextManager[Executor]:
         if self.cluster is None:
-            return closing(Engine(scorer, workers, zone))
-        from knnsql.batch.cluster import engine_on
+            return closing(Executor(plan, workers, self._notices))
+        from knnsql.batch.cluster import cluster_executor
 
-        return engine_on(self.cluster, scorer, workers, zone, len(outputs))
+        return cluster_executor(self.cluster, plan, workers, self._notices, outputs)
 
-    def _in_one_type(
-        self, engine: Engine, outputs: list[Output], results: list[dict[str, Any]]
+    def _unify_types(
+        self, executor: Executor, outputs: list[Output], results: list[dict[str, Any]]
     ) -> list[dict[str, Any]]:
-        """Write again the outputs whose types are narrower than another's. A reader goes by the first file's."""
+        """Write again the outputs whose types are narrower than another's. Readers use the first file's types."""
         by_name = {result["output"]: result for result in results}
-        with engine.cursor() as con:
+        with executor.cursor() as con:
             again = to_retype(con, [output for output in outputs if by_name[output.name]["status"] != "failed"])
         if kept := [output.name for output in again if self.new_only and by_name[output.name]["status"] == "skipped"]:
-            logging.getLogger("knnsql").warning(
-                "%s: the column types differ from the newer outputs'. Run once without --new-only.", listed(kept, 3)
-            )
-        rewritten = self._make_all(engine, [output for output in again if output.name not in kept], None)
+            warn(f"{listed(kept, 3)}: the column types differ from the newer outputs'. Run once without --new-only.")
+        rewritten = self._make_all(executor, [output for output in again if output.name not in kept], None)
         return list((by_name | {result["output"]: result for result in rewritten}).values())
 
-    def _make_all(self, engine: Engine, outputs: list[Output], progress: Progress | None) -> list[dict[str, Any]]:
-        bar = Bar(outputs, progress)
-        engine.on_rows = bar.advance
+    def _make_all(self, executor: Executor, outputs: list[Output], progress: Progress | None) -> list[dict[str, Any]]:
+        bar = RowProgress(outputs, progress)
+        executor.on_rows = bar.advance
 
-        def settle(output: Output) -> dict[str, Any]:
+        def process(output: Output) -> dict[str, Any]:
             result: dict[str, Any] = {"output": output.name, "inputs": [file.name for file in output.inputs]}
             try:
-                if not output.types and self._can_stay(engine, output):
+                if not output.types and self._is_current(executor, output):
                     result["status"] = "skipped"
                     if self.new_only:
-                        _mention_changes(output)
+                        with self._notices.collecting():
+                            _warn_of_changes(output)
                 else:
-                    result |= {"status": "written", **engine.make(output).as_json()}
+                    result |= {"status": "written", **executor.make(output).as_json()}
             except Error as error:
-                if engine.workers.stop.is_set():
+                if executor.workers.stop.is_set():
                     raise Interrupted("The job was stopped.") from error
                 is_stale = is_folder(self.output) and record_in(output.path) and output.name not in str(error)
                 stale = f" {output.name} still holds an earlier run's rows." if is_stale else ""
@@ -168,15 +172,15 @@ class Job:
             return result
 
         # This thread only waits, so Ctrl-C reaches it at once.
-        with ThreadPoolExecutor(engine.width, thread_name_prefix="knnsql-output") as pool:
+        with ThreadPoolExecutor(executor.concurrency, thread_name_prefix="knnsql-output") as pool:
             try:
-                return [_awaited(future) for future in [pool.submit(settle, output) for output in outputs]]
+                return [_awaited(future) for future in [pool.submit(process, output) for output in outputs]]
             except BaseException:
-                engine.stop()
+                executor.stop()
                 pool.shutdown(wait=False, cancel_futures=True)
                 raise
 
-    def _can_stay(self, engine: Engine, output: Output) -> bool:
+    def _is_current(self, executor: Executor, output: Output) -> bool:
         """Whether an earlier run has made this output from the same input, options and examples."""
         if not os.path.exists(output.path):
             return False
@@ -189,22 +193,20 @@ class Job:
             return self.new_only
         state = state_of(file)
         refuse_other_origin(output, earlier["inputs"][0], origin_of(file) | state)
-        then, now = earlier | earlier["inputs"][0], engine.describe() | state
+        then, now = earlier | earlier["inputs"][0], executor.describe() | state
         # A registered metric can change through anything that it calls or reads.
-        is_same = engine.scorer.model.metric is None and all(then.get(key) == value for key, value in now.items())
+        is_same = executor.plan.scorer.model.metric is None and all(
+            then.get(key) == value for key, value in now.items()
+        )
         return self.new_only or is_same
 
 
-def _mention_changes(output: Output) -> None:
+def _warn_of_changes(output: Output) -> None:
     """Warn when an output that is kept may lack rows. Only Parquet records its inputs."""
     recorded = (record_in(output.path) or {}).get("inputs")
     if recorded and (changed := changed_inputs(output, recorded)):
-        logging.getLogger("knnsql").warning(
-            "%s changed after %s was written, and --new-only keeps the old rows. Remove that output, or run without "
-            "the flag.",
-            listed(changed),
-            output.name,
-        )
+        cause = f"{listed(changed)} changed after {output.name} was written, and --new-only keeps the old rows"
+        warn(f"{cause}. Remove that output, or run without the flag.")
 
 
 def _awaited(future: Future[dict[str, Any]]) -> dict[str, Any]:
@@ -226,7 +228,7 @@ def _totals(results: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _failed(failures: list[str], count: int) -> str:
     for failure in failures[_FAILURES_SHOWN:]:
-        logging.getLogger("knnsql").warning("%s", failure)
+        warn(failure)
     shown = " ".join(f"({i}) {failure}" for i, failure in enumerate(failures[:_FAILURES_SHOWN], 1))
     rest = f" The other {len(failures) - _FAILURES_SHOWN:,} are in the log." * (len(failures) > _FAILURES_SHOWN)
     good = "; the others have their outputs" * (len(failures) < count)

@@ -1,4 +1,4 @@
-"""Keeping other jobs away from an output, and clearing what killed jobs left beside it."""
+"""File locks on a job's output, and the removal of partial files that killed jobs left."""
 
 import os
 from collections.abc import Iterator
@@ -7,11 +7,11 @@ from pathlib import Path
 
 from knnsql.batch.outputs import Output, is_folder
 from knnsql.errors import Error
-from knnsql.store.outputs import PARTIAL, partial_stem
+from knnsql.store.files.outputs import PARTIAL, partial_stem
 
 
 @contextmanager
-def claimed(output: str, outputs: list[Output]) -> Iterator[None]:
+def lock_output(output: str, outputs: list[Output]) -> Iterator[None]:
     """Be the only job that writes to this output, and clear away what killed jobs and workers left beside it."""
     if os.name != "posix":
         yield
@@ -19,14 +19,14 @@ def claimed(output: str, outputs: list[Output]) -> Iterator[None]:
     real = os.path.realpath(output)
     with _holding_lock_file(output, real), _holding_folders(output, real):
         try:
-            _sweep(outputs)
+            _remove_partials(outputs)
             yield
         finally:
-            _sweep(outputs)
+            _remove_partials(outputs)
 
 
-def _taken(place: object) -> Error:
-    return Error(f"Another job is writing to {place}. Run this one after it, or write to another place.")
+def _busy(path: object) -> Error:
+    return Error(f"Another job is writing to {path}. Run this one after it, or write to another path.")
 
 
 @contextmanager
@@ -47,7 +47,7 @@ def _holding_lock_file(output: str, real: str) -> Iterator[None]:
         except (BlockingIOError, FileNotFoundError):
             is_held = False
         if not is_held:
-            raise _taken(output)
+            raise _busy(output)
         try:
             yield
         finally:
@@ -70,16 +70,16 @@ def _holding_folders(output: str, real: str) -> Iterator[None]:
                 held.callback(os.close, descriptor)
                 fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise _taken(folder) from None
+                raise _busy(folder) from None
             except OSError:
                 continue  # Not every folder can be read, and not every file system locks one.
         yield
 
 
-def _sweep(outputs: list[Output]) -> None:
-    places = [os.path.split(os.path.realpath(output.path)) for output in outputs]
-    stems = {(folder, partial_stem(name)) for folder, name in places}
-    for folder in {folder for folder, _ in places}:
+def _remove_partials(outputs: list[Output]) -> None:
+    paths = [os.path.split(os.path.realpath(output.path)) for output in outputs]
+    stems = {(folder, partial_stem(name)) for folder, name in paths}
+    for folder in {folder for folder, _ in paths}:
         with suppress(OSError):
             for name in os.listdir(folder):
                 if (partial := PARTIAL.fullmatch(name)) and (folder, partial[1]) in stems:

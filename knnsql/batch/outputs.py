@@ -2,13 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from knnsql.errors import Error
+from knnsql.store.files.outputs import extension_of, refuse_url
+from knnsql.store.files.overwrite_guard import protect_inputs
 from knnsql.store.files.paths import File, partitions, split_extension
 from knnsql.store.files.reading import file_errors
-from knnsql.store.outputs import extension_of
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,11 @@ def is_folder(output: str) -> bool:
     return output.endswith(("/", os.sep)) or os.path.isdir(output) or not os.path.splitext(output)[1]
 
 
-def place(files: list[File], output: str) -> list[Output]:
+def plan_outputs(files: list[File], output: str) -> list[Output]:
     """One output for all the files or, in a folder, one for each under its path below their common folder."""
     if output in ("", "-"):
         raise Error(f"The output is {output!r}, but it must be a file or a folder. To print rows, use knnsql query.")
+    refuse_url(output)
     if not is_folder(output):
         extension_of(output)
         return [Output(output, os.path.abspath(output), tuple(files))]
@@ -50,25 +51,22 @@ def place(files: list[File], output: str) -> list[Output]:
     return list(outputs.values())
 
 
-def refuse_overlap(written: Iterable[str], read: Iterable[str]) -> None:
-    """No output may be an input, under any name, or lie in an input folder, where the next run would read it."""
-    inputs = {os.path.realpath(name): name for name in read}
-    folders = [(path + os.sep, name) for path, name in inputs.items() if os.path.isdir(path)]
+def check_targets(written: list[str], read: list[str]) -> None:
+    """No output may be an input, be named twice, or lie in an input folder, where the next run would read it."""
+    protect_inputs(written, read)
+    folders = {os.path.realpath(name) + os.sep: name for name in read if os.path.isdir(name)}
     seen = set()
     for name in written:
-        path = os.path.realpath(name)
-        if path in inputs:
-            raise Error(f"The output {name} is also an input. Write to another place.")
-        if path in seen:
+        refuse_url(name)
+        if (path := os.path.realpath(name)) in seen:
             raise Error(f"{name} is named for two outputs. Give each its own name.")
         seen.add(path)
-        for folder, folder_name in folders:
-            if path.startswith(folder):
-                raise Error(f"The output {name} is inside the input folder {folder_name}. Write to a place outside it.")
+        for folder in filter(path.startswith, folders):
+            raise Error(f"The output {name} is inside the input folder {folders[folder]}. Write to a path outside it.")
 
 
 def origin_of(file: File) -> dict[str, object]:
-    """Where an input lies. A table has no path of its own."""
+    """An input's name and path. A table has no path of its own."""
     return {"name": file.name, "path": None if file.known_format else file.path}
 
 

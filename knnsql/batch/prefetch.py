@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 
 
-def ahead(submit: Callable[[Item], Any], items: Iterable[Item], most: int) -> Generator[Any, None, None]:
+def prefetch(submit: Callable[[Item], Any], items: Iterable[Item], most: int) -> Generator[Any, None, None]:
     """The results of the futures that `submit` gives, in order, with up to `most` of them under way."""
     pending: deque[Any] = deque()
     try:

@@ -13,7 +13,7 @@ from knnsql.store.files.paths import File
 Progress = Callable[..., None]
 
 
-class Bar:
+class RowProgress:
     """Progress in rows. Their number is estimated for text files, and put right as each output is finished."""
 
     def __init__(self, outputs: list[Output], progress: Progress | None) -> None:

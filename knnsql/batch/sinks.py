@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from duckdb import DuckDBPyConnection
 
-from knnsql.store.outputs import write_into
+from knnsql.store.files.outputs import write_into
 from knnsql.store.quoting import identifier
 
 KEY = "knnsql"

@@ -61,9 +61,9 @@ class Job:
         outputs = self.output, given.get("output"), given.get("summary")
         self._written = [path for path in outputs if path and os.path.isfile(os.path.expanduser(path))]
         for output in self._written:
-            from knnsql.store.files.overwrite_guard import spare
+            from knnsql.store.files.overwrite_guard import protect_inputs
 
-            spare(output, [self.train, self.judging["test"], given.get("source"), self.metrics, self.db])
+            protect_inputs([output], [self.train, self.judging["test"], given.get("source"), self.metrics, self.db])
 
     def connect(self, write: bool = False, create: bool = False, memory: bool = False) -> "DuckDBPyConnection":
         """Open the database, with --metrics registered and any --train model fitted as the default.
@@ -74,7 +74,7 @@ class Job:
         from knnsql import api
         from knnsql.cli import database
         from knnsql.functions.metric_files import register_metrics
-        from knnsql.store.files.overwrite_guard import spare_views
+        from knnsql.store.files.overwrite_guard import protect_views
 
         if self.train and self.db == os.environ.get("KNNSQL_DB") and not os.path.exists(self.db or ""):
             self.db = None
@@ -99,8 +99,7 @@ class Job:
             api.fit(con, self.model or TRAINED, source, reading=self.reading, **self.options)
         elif self.model:
             api.session_of(con).preferred = self.model
-        for output in self._written:
-            spare_views(con, output)
+        protect_views(con, self._written)
         return con
 
     def interrupt(self) -> None:

@@ -148,7 +148,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained page on how good a model is and what it relies on."""
-    from knnsql.store import outputs
+    from knnsql.store.files import outputs
 
     if not output.lower().endswith((".html", ".htm")):
         raise Error(f"The report is a web page, but {output} does not end in .html. Name a file such as report.html.")

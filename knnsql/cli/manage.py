@@ -1,18 +1,13 @@
 """The commands that put tables and models into a database, and list and remove models."""
 
 import os
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from knnsql.cli import flags, printing
 from knnsql.cli.common import Job, command, log
-from knnsql.errors import Error, listed
 from knnsql.store.quoting import literal
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 ModelName = Annotated[str, typer.Argument(metavar="NAME", help="A model's name.")]
 
@@ -32,46 +27,19 @@ def load(
     """
     import duckdb
 
-    from knnsql.store import files, tables, transactions
+    from knnsql.store import files, tables
 
     table = table or flags.name_from(paths[0])
     if append and job.db and os.path.exists(job.db):
         con = job.connect(write=True)
         select = tables.select_to_append(con, table, paths, job.reading)
     else:
-        # Looked at before the database is opened, so that a bad file neither makes one nor holds its lock.
+        # Checked before the database is opened, so that a bad file neither makes one nor holds its lock.
         with duckdb.connect() as scratch:
             select = files.select(scratch, paths, job.reading)
         con = job.connect(write=True, create=True)
-    with transactions.transaction(con):
-        unforeseen = append and tables.stored_name(con, table) is None
-        rows = tables.load(con, table, select, append)
-    if unforeseen:
-        log.warning("There was no table %s to append to, so it was made.", table)
+    rows = tables.load_atomically(con, table, select, append)
     log.info("Loaded %s into %s.", printing.counted(rows, "row"), table)
-
-
-def _stored_options(con: "DuckDBPyConnection", name: str) -> dict[str, Any]:
-    """Empty if there is no such model, or if its row is damaged."""
-    from knnsql.store.catalog import Catalog
-
-    try:
-        return asdict(Catalog(con, con.execute("SELECT current_database()").fetchall()[0][0]).definition(name).options)
-    except Error:
-        return {}
-
-
-def _change(option: str, old: Any, new: Any) -> str:
-    if isinstance(old, tuple) and isinstance(new, tuple) and set(old) != set(new):
-        sides = {"adding": [one for one in new if one not in old], "dropping": [one for one in old if one not in new]}
-        return f"{option}, " + " and ".join(f"{verb} {listed(names)}" for verb, names in sides.items() if names)
-    return f"{option} from {_worded(old)} to {_worded(new)}"
-
-
-def _worded(value: Any) -> str:
-    if isinstance(value, dict):
-        value = tuple(f"{key}={factor:g}" for key, factor in value.items())
-    return "none" if not value else f"[{listed(value)}]" if isinstance(value, tuple) else str(value)
 
 
 @command(
@@ -96,6 +64,7 @@ def fit(
     from knnsql import api
     from knnsql.model.options import Options
     from knnsql.store import files
+    from knnsql.store.option_changes import describe_changes, stored_options
 
     if "label" not in job.options:
         raise typer.BadParameter("name the column to predict, as in --label overdue.", param_hint="--label")
@@ -103,10 +72,9 @@ def fit(
     is_path = files.is_path(source)
     con = job.connect(write=True, create=is_path)
     name = name or (flags.name_from(source) if is_path else source)
-    before = _stored_options(con, name) if replace else {}
+    before = stored_options(con, name) if replace else {}
     found = api.fit(con, name, source, replace=replace, reading=job.reading, **job.options)
-    after = _stored_options(con, name) if before else {}
-    if changes := [_change(key, before[key], new) for key, new in after.items() if new != before[key]]:
+    if before and (changes := describe_changes(before, stored_options(con, name))):
         log.info("Replacing %s changed %s. Options that are not given take their defaults.", name, "; ".join(changes))
     if job.format == "table":
         printing.show_facts(found)

@@ -89,7 +89,7 @@ def write(relation: "DuckDBPyRelation", path: str) -> int:
     """Write a result to a file. The writer works through a temporary view, which no list of tables should show."""
     import duckdb
 
-    from knnsql.store import outputs
+    from knnsql.store.files import outputs
 
     if re.search(r"(?i)\b(show\s|information_schema\.|duckdb_(views|columns)\b)", relation.sql_query()):
         relation = relation.materialize()

@@ -39,25 +39,16 @@ def query(
 
 def run_sql(job: Job, sql: str, table: list[str] | None, read_only: bool = False) -> None:
     """Check a script, open the database as the script needs it, and run it."""
-    import duckdb
+    from knnsql.store import scripts
 
-    from knnsql.store import statements
-
-    script = duckdb.extract_statements(sql)
-    if not script:
-        raise Error("The SQL holds no statement.")
+    script = scripts.parse(sql)
     if job.output:
-        if not any(map(statements.gives_rows, script)):
-            raise Error(f"No statement gives rows to write to {job.output}. End with a SELECT, or leave out -o.")
-        _check_output(job.output, [_named(entry)[1] for entry in table or []], script)
-    writes = not read_only and not all(map(statements.only_reads, script))
-    if writes and statements.leaves_open(script):
-        raise Error("The SQL has a BEGIN with no COMMIT, so its changes would be lost. End it with COMMIT or ROLLBACK.")
+        scripts.check_output(script, job.output, [_named(entry)[1] for entry in table or []])
+    writes = not read_only and scripts.needs_write_access(script)
     con = job.connect(write=writes, create=writes, memory=True)
     name_tables(job, con, table)
     run_script(job, con, script)
-    attaches = any(statement.type == duckdb.StatementType.ATTACH for statement in script)
-    if not (job.db or attaches or statements.only_reads(script[-1])):
+    if not job.db and scripts.ends_in_local_change(script):
         log.info("This ran in memory, so nothing was saved. Add --db FILE to keep it.")
 
 
@@ -65,11 +56,13 @@ def run_script(job: Job, con: "DuckDBPyConnection", script: list["Statement"]) -
     """Run statements in order, and show the result of each that gives rows."""
     from knnsql.store import statements
 
-    last = max((place for place, statement in enumerate(script) if statements.gives_rows(statement)), default=None)
+    last = max(
+        (position for position, statement in enumerate(script) if statements.gives_rows(statement)), default=None
+    )
     shown = False
-    for place, statement in enumerate(script):
+    for position, statement in enumerate(script):
         relation = con.sql(statements.bare(statement.query))
-        if place == last and job.output:
+        if position == last and job.output:
             job.show(relation)
         elif statements.gives_rows(statement):
             if shown and job.format in ("table", "csv"):
@@ -80,29 +73,11 @@ def run_script(job: Job, con: "DuckDBPyConnection", script: list["Statement"]) -
 
 def name_tables(job: Job, con: "DuckDBPyConnection", tables: list[str] | None) -> None:
     """Make a temporary view of each --table."""
-    from knnsql.store import files
-    from knnsql.store.quoting import identifier
-
-    codes = dict.fromkeys(_codes(job, con), "text") if tables else {}
-    for name, path in map(_named, tables or []):
-        select = files.select(con, path, job.reading, codes, others=None)
-        con.execute(f"CREATE TEMP VIEW {identifier(name)} AS {select}")
-
-
-def _codes(job: Job, con: "DuckDBPyConnection") -> list[str]:
-    """The categorical columns that the run's model holds as text, where 250.10 must not be read as 250.1."""
-    import duckdb
-
     from knnsql import api
-    from knnsql.store.files import wanted_kind
+    from knnsql.functions.file_views import create_view
 
-    [(transaction, database)] = con.execute("SELECT knn__now(), current_database()").fetchall()
-    try:
-        pin = api.session_of(con).pin(transaction, database, job.model)
-        named = set(pin.definition.options.categorical) & set(pin.definition.feature_names)
-        return [name for name in named if wanted_kind(pin.loader.types[name]) == "text"]
-    except (Error, duckdb.CatalogException, duckdb.BinderException):
-        return []  # There may be no model, and the SQL may need none.
+    for name, path in map(_named, tables or []):
+        create_view(con, api.session_of(con), name, path, job.model)
 
 
 def _named(table: str) -> tuple[str, str]:
@@ -113,15 +88,6 @@ def _named(table: str) -> tuple[str, str]:
     if not (name and path):
         raise typer.BadParameter(f"{table!r} must be NAME=FILE, as in loans=loans.csv.", param_hint="--table")
     return name, os.path.expanduser(path)  # A shell leaves the ~ in NAME=~/FILE alone.
-
-
-def _check_output(output: str, inputs: list[str], script: list["Statement"]) -> None:
-    """Refuse a bad -o before any statement has run."""
-    from knnsql.store import outputs
-    from knnsql.store.files.overwrite_guard import named_in, spare
-
-    outputs.extension_of(output)
-    spare(output, [*inputs, *(path for statement in script for path in named_in(statement.query))])
 
 
 def read_sql(sql: str | None, file: str | None) -> str:

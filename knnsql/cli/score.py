@@ -40,25 +40,25 @@ def score(
     ] = None,
 ) -> None:
     """Write rows with their predictions. Each output appears whole or not at all."""
-    from knnsql.batch.job import Job as Scoring
+    from knnsql.batch.job import ScoringJob
     from knnsql.batch.settings import Settings
 
     k = None if job.train else job.options.get("k")
     settings = Settings(k, proba, neighbors, prefix, max_unscored, job.reading)
     also_read = [path for path in (job.train, job.metrics) if path]
-    scoring = Scoring(inputs, output, settings, job.model, new_only, summary, cluster, also_read)
+    scoring = ScoringJob(inputs, output, settings, job.model, new_only, summary, cluster, also_read)
     signals.interrupters.append(scoring.stop)
     con = job.connect()
     with progress("Scoring", job.quiet) as update:
         report = scoring.run(con, release=job.close, progress=update if sys.stderr.isatty() else None)
-    # Rows that were left out are reported even under --quiet.
-    (log.warning if report["empty_rows"] else log.info)("%s", _line(report, output))
+    log.info("%s", _line(report, output))
 
 
 def _line(report: dict[str, Any], output: str) -> str:
     details = [
         (report["unscored"], "with no prediction"),
-        (report["empty_rows"], "empty rows left out"),
+        (report["empty_rows"] + report["ragged_rows"], "rows left out"),
+        (report["unread_files"], "files left out"),
         (sum(report["out_of_range"].values()), "values outside the examples' range"),
         (sum(report["unseen_categories"].values()), "unseen categories"),
         (report["skipped"], "outputs kept from an earlier run"),

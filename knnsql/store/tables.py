@@ -1,15 +1,15 @@
-"""Putting rows into a table, all or none of them, with no value bent to the table's types."""
-
-import logging
+"""Loading rows into a table, all or none of them, with no value changed by a cast to the table's types."""
 
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, listed
 from knnsql.names import find, folded, resolve
+from knnsql.notices import Notices, warn
 from knnsql.store import files
 from knnsql.store.files.shapes import CODE_WITH_E
 from knnsql.store.quoting import identifier, literal
 from knnsql.store.sources import column_types
+from knnsql.store.transactions import transaction
 
 _STAGED = "temp.main.knn__incoming"
 _IS_ROUNDED = """regexp_full_match(text, '-?[0-9]{16,}') AND try_cast(text AS HUGEINT) NOT IN (
@@ -31,13 +31,23 @@ def load(con: DuckDBPyConnection, table: str, select: str, append: bool, schema:
     columns = {name: resolve("column", name, stored, f"the table {existing!r}") for name in incoming}
     for name, column in columns.items():
         if incoming[name] != stored[column]:
-            _make_room(con, target, column, str(stored[column]), name, str(incoming[name]))
+            _check_or_widen(con, target, column, str(stored[column]), name, str(incoming[name]))
     if absent := [column for column in stored if column not in columns.values()]:
-        logging.getLogger("knnsql").warning("The new rows have no %s, so they get the default or NULL.", listed(absent))
+        warn(f"The new rows have no {listed(absent)}, so they get the default or NULL. Add the columns to the input.")
     names = ", ".join(map(identifier, columns.values()))
     [(rows,)] = con.execute(f"INSERT INTO {target} ({names}) FROM {_STAGED}").fetchall()
     con.execute(f"DROP TABLE {_STAGED}")
     return int(rows)
+
+
+def load_atomically(con: DuckDBPyConnection, table: str, select: str, append: bool) -> int:
+    """Like `load`, in a transaction of its own. Appending to a table that is not there makes it, with a warning."""
+    with transaction(con):
+        is_new = stored_name(con, table) is None
+        rows = load(con, table, select, append)
+    if append and is_new:
+        warn(f"There was no table {table} to append to, so it was made.")
+    return rows
 
 
 def stored_name(con: DuckDBPyConnection, table: str, schema: str | None = None) -> str | None:
@@ -51,18 +61,23 @@ def stored_name(con: DuckDBPyConnection, table: str, schema: str | None = None) 
 
 def select_to_append(con: DuckDBPyConnection, table: str, paths: list[str], reading: files.ReadOptions) -> str:
     """A SELECT that reads files as the table's columns ask: 1.50 bound for a text column stays 1.50."""
+    with Notices().collecting():  # The files are read twice, but warned of once.
+        return _select_to_append(con, table, paths, reading)
+
+
+def _select_to_append(con: DuckDBPyConnection, table: str, paths: list[str], reading: files.ReadOptions) -> str:
     existing = stored_name(con, table)
     types = column_types(con, f"FROM {identifier(existing)}") if existing else {}
     wanted = {name: files.wanted_kind(str(kind)) for name, kind in types.items()}
     numbers = [name for name, kind in wanted.items() if kind == "number"]
     exact = {name: "exact" for name, kind in types.items() if kind.id in ("decimal", "hugeint", "uhugeint")}
-    as_text = files.select(con, paths, reading, dict.fromkeys(wanted, "text")) if numbers else ""
+    as_text = files.select(con, paths, reading, dict.fromkeys(wanted, "text"), others=None) if numbers else ""
 
     def refuse(name: str, column: str, condition: str) -> None:
         """`condition` is on a number's text. Each call reads the files."""
         texts = f"SELECT {identifier(name)}::VARCHAR AS text FROM ({as_text})"
         for (value,) in con.execute(f"FROM ({texts}) WHERE {condition} LIMIT 1").fetchall():
-            raise _misfit(identifier(existing), column, str(types[column]), value, "VARCHAR")
+            raise _type_error(identifier(existing), column, str(types[column]), value, "VARCHAR")
 
     # Where a number is wanted, the reader takes 0042 and 1E5 for numbers, and rounds long ones beside fractions.
     for name in column_types(con, as_text) if numbers else ():
@@ -74,7 +89,7 @@ def select_to_append(con: DuckDBPyConnection, table: str, paths: list[str], read
                 codes.append("[0-9]+[.][0-9]+0")  # The id 1.10 is not the id 1.1.
             refuse(name, column, f"regexp_full_match(text, {literal('|'.join(codes))})")
     try:
-        select = files.select(con, paths, reading, wanted | exact)
+        select = files.select(con, paths, reading, wanted | exact, others=None)
     except Error as error:
         raise Error(str(error).replace("the model needs", f"the table {table!r} needs")) from error
     for name, kind in column_types(con, select).items():
@@ -83,7 +98,7 @@ def select_to_append(con: DuckDBPyConnection, table: str, paths: list[str], read
     return select
 
 
-def _misfit(table: str, column: str, kind: str, value: str, new_kind: str) -> Error:
+def _type_error(table: str, column: str, kind: str, value: str, new_kind: str) -> Error:
     return Error(
         f"The column {column!r} of {table} is {kind}, which would change or reject the new value {value!r}. "
         "Nothing was loaded. Correct the value, or change the column with "
@@ -91,19 +106,19 @@ def _misfit(table: str, column: str, kind: str, value: str, new_kind: str) -> Er
     )
 
 
-def _make_room(con: DuckDBPyConnection, table: str, column: str, kind: str, name: str, new_kind: str) -> None:
-    """Check that the new values fit the column. One of whole numbers or dates is widened if that changes no value."""
-    bent = _first_bent(con, _STAGED, name, new_kind, kind)
-    if bent is None:
+def _check_or_widen(con: DuckDBPyConnection, table: str, column: str, kind: str, name: str, new_kind: str) -> None:
+    """Check that the new values fit the column. One of integers or dates is widened if that changes no value."""
+    changed = _first_changed(con, _STAGED, name, new_kind, kind)
+    if changed is None:
         return
     widening = (kind, new_kind) in {("BIGINT", "DOUBLE"), ("DATE", "TIMESTAMP")}
-    if not widening or _first_bent(con, table, column, kind, new_kind) is not None:
-        raise _misfit(table, column, kind, bent, new_kind)
+    if not widening or _first_changed(con, table, column, kind, new_kind) is not None:
+        raise _type_error(table, column, kind, changed, new_kind)
     con.execute(f"ALTER TABLE {table} ALTER {identifier(column)} TYPE {new_kind}")
-    logging.getLogger("knnsql").warning("The column %r is now %s, to hold %s.", column, new_kind, bent)
+    warn(f"The column {column!r} is now {new_kind}, to hold {changed}.")
 
 
-def _first_bent(con: DuckDBPyConnection, table: str, name: str, kind: str, new_kind: str) -> str | None:
+def _first_changed(con: DuckDBPyConnection, table: str, name: str, kind: str, new_kind: str) -> str | None:
     """A value that does not come back the same from another type, either directly or as the text that it prints as."""
     value = identifier(name)
     converted = f"TRY_CAST({value} AS {new_kind})"

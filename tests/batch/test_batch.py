@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
+from sample_files import FORMS
 from scoring import files_in, fitted, nearest, save_folder, save_parquet
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
-from test_files import FORMS
 
 import knnsql
 from knnsql.batch import scorer
@@ -214,25 +214,26 @@ def test_a_file_without_a_feature_is_not_hidden_by_others(con):
 
 def test_the_good_files_of_a_folder_are_still_scored(con):
     values = save_folder(2, 10)
-    for name, (content, _) in BAD.items():
+    bad = {name: content for name, (content, _) in BAD.items() if name != "header.csv"}
+    for name, content in bad.items():
         Path("in", name).write_text(content)
-    with pytest.raises(knnsql.Error, match="8 of 10 inputs") as failure:
+    with pytest.raises(knnsql.Error, match="7 of 9 inputs") as failure:
         knnsql.score(con, "in", "out/", summary="run.json")
-    assert all(name in str(failure.value) for name in BAD)
+    assert all(name in str(failure.value) for name in bad)
     assert files_in("out") == ["00.parquet", "01.parquet"]
     assert pq.read_table("out")["prediction"].to_pylist() == nearest(values)
-    assert json.loads(Path("run.json").read_text())["failed"] == 8
+    assert json.loads(Path("run.json").read_text())["failed"] == 7
 
 
 @pytest.mark.parametrize(
     ("inputs", "output", "summary", "words"),
     [
-        ("in/00.parquet", "in/../in/00.parquet", None, "also an input"),
-        ("in", "in", None, "also an input"),
-        ("in/*", "link/00.parquet", None, "also an input"),
+        ("in/00.parquet", "in/../in/00.parquet", None, "is an input"),
+        ("in", "in", None, "is an input"),
+        ("in/*", "link/00.parquet", None, "is an input"),
         ("in", "in/scored/", None, "inside the input folder"),
         ("in", "out.json", "out.json", "two outputs"),
-        ("in", "out/", "in/00.parquet", "also an input"),
+        ("in", "out/", "in/00.parquet", "is an input"),
         ("in", "out.pq", None, "no output format"),
         ("in", "train.csv/out.csv", None, "Cannot write train.csv/out.csv"),
         ("in", "theirs", None, "not written by knnsql"),

@@ -21,6 +21,8 @@ from knnsql.batch import cluster
 
 ROOT = Path(__file__).parents[2]
 
+pytestmark = pytest.mark.slow
+
 # Loaded by every Python process of a job. It notes, and stops, any use of an address that is not loopback.
 WATCH = """
 import sys
@@ -49,7 +51,7 @@ def watched(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(WATCH.format(log=str(tmp_path / "addresses")))
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    yield {**os.environ, "PYTHONPATH": str(tmp_path / "site"), "PATH": path}
+    yield {**os.environ, "PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{ROOT}", "PATH": path}
     assert set((tmp_path / "addresses").read_text().split()) - {"::1"} == {"127.0.0.1"}
 
 
@@ -66,7 +68,7 @@ def free_port():
 
 @pytest.mark.parametrize("output", ["out/", "out.parquet"])
 def test_the_rows_are_the_same_when_a_worker_is_killed(con, client, monkeypatch, output):
-    monkeypatch.setattr(cluster, "PIECE_ROWS", 50_000)
+    monkeypatch.setattr(cluster, "CHUNK_ROWS", 50_000)
     client.wait_for_workers(2)
     values = save_folder(6, 120_000)
     options = {"proba": True, "neighbors": True}
@@ -74,7 +76,7 @@ def test_the_rows_are_the_same_when_a_worker_is_killed(con, client, monkeypatch,
     victim = min(client.run(os.getpid).values())
     with ThreadPoolExecutor() as pool:
         job = pool.submit(knnsql.score, con, "in", output, cluster=client.scheduler.address, **options)
-        wait_for(lambda: job.done() or len([name for name in files_in(".") if name.endswith(".partial")]) > 1)
+        wait_for(lambda: job.done() or len([name for name in files_in(".") if name.endswith(".partial")]) > 2)
         assert not job.done(), job.result()
         os.kill(victim, signal.SIGKILL)
         there = job.result()
@@ -105,6 +107,37 @@ def test_a_table_and_text_files_into_one_output(con, client):
     ]
     knnsql.score(con, "m_examples", "out.parquet", cluster=client.scheduler.address)
     assert pq.read_table("out.parquet")["prediction"].to_pylist() == ["a", "b"]
+
+
+@pytest.mark.parametrize("output", ["out/", "out.parquet"])
+def test_the_workers_warnings_reach_the_summary(con, client, output):
+    save_folder(2, 10)
+    Path("in/titled.csv").write_text("Title\nx,n\n3,7\n")
+    summary = knnsql.score(con, "in", output, cluster=client.scheduler.address)
+    assert sum("titled.csv: left out 1 row above" in message for message in summary["warnings"]) == 1
+
+
+@pytest.mark.parametrize("output", ["out/", "out.parquet"])
+def test_a_worker_that_does_not_share_the_output_folder_is_named(con, client, monkeypatch, output):
+    # Such a worker finds none of the files that the job makes there.
+    monkeypatch.setattr(Path, "touch", lambda path: None)
+    save_folder(2, 10)
+    with pytest.raises(knnsql.Error, match=r"The worker tcp://127.0.0.1:\d+ cannot see the folder of out"):
+        knnsql.score(con, "in", output, cluster=client.scheduler.address)
+    assert not [name for name in files_in(".") if name.startswith("out")]
+
+
+def test_a_late_worker_with_another_version_is_named(con, monkeypatch):
+    register = distributed.Client.register_plugin
+
+    def then_replace_the_worker(client, *arguments, **options):
+        register(client, *arguments, **options)
+        client.restart_workers(list(client.nthreads()))
+        client.run(exec, "import knnsql; knnsql.__version__ = '0.0.1'", {})
+
+    monkeypatch.setattr(distributed.Client, "register_plugin", then_replace_the_worker)
+    with cluster._local_cluster(1) as local, pytest.raises(knnsql.Error, match="The worker tcp://.* has knnsql 0.0.1"):
+        knnsql.score(con, "train.csv", "out.csv", cluster=local.scheduler_address)
 
 
 def test_a_scheduler_that_does_not_answer(con, monkeypatch):
@@ -156,7 +189,7 @@ def test_ctrl_c_ends_a_local_cluster_quietly(con, moment):
     def has_come():
         if moment == "starting":
             return len(psutil.Process(job.pid).children()) > 1
-        return any(name.endswith(".partial") for name in files_in("."))
+        return sum(name.endswith(".partial") for name in files_in(".")) > 1
 
     save_folder(1, 3_000_000)
     command = [KNNSQL, "score", "in", *TRAIN, "-o", "out.parquet", "--neighbors", "--cluster", "local"]

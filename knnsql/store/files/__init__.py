@@ -1,20 +1,17 @@
-"""The one reader behind every path that knnsql is handed.
-
-Each cell of a text file or a sheet is looked at before its column gets a type, so that no value is bent to a guess.
-"""
+"""The one reader behind every path that knnsql is given. It checks every cell before it gives a column a type."""
 
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from knnsql.store.files.digits import NUMBER_TYPE
 from knnsql.store.files.options import ReadOptions
-from knnsql.store.files.paths import Paths, expand, is_path
+from knnsql.store.files.paths import Paths, expand, has_data_extension, is_path
+from knnsql.store.files.shapes import NUMBER_TYPE, looks_like_number
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-__all__ = ["ReadOptions", "is_path", "select", "wanted_kind"]
+__all__ = ["ReadOptions", "has_data_extension", "is_path", "looks_like_number", "select", "wanted_kind"]
 
 _DEFAULTS = ReadOptions()
 _KINDS = {
@@ -27,7 +24,7 @@ _KINDS = {
 
 
 def wanted_kind(sql_type: str) -> str:
-    """What `select` should take a file's column for, when it is bound for a column of this type."""
+    """The kind that `select` should read a file's column as, when it is bound for a column of this type."""
     return next((kind for kind, types in _KINDS.items() if re.fullmatch(types, sql_type, re.DOTALL)), "unused")
 
 
@@ -38,15 +35,16 @@ def select(
     wanted: Mapping[str, str] | None = None,
     others: str | None = "unused",
 ) -> str:
-    """A SELECT statement that reads files, globs or folders, and that any connection of the database can run.
+    """A SELECT statement that reads files, globs or folders. Any connection in this process can run it, now or later.
 
-    `wanted` names the columns that a model uses, each by its `wanted_kind`. It settles what a file
-    alone cannot, such as a column that holds only NA. Other columns then stay text wherever they are in doubt,
-    unless `others` is None.
+    `wanted` gives the kinds of some columns, and `others` the kind of the rest: see the module `columns`. Unless
+    `others` is None, the wanted columns are a model's features, and no file may lack one that another file has.
     """
-    from knnsql.store.files.reading import read_together
-    from knnsql.store.files.union import check_names, unite
+    from knnsql.store.files.reading import read_files
+    from knnsql.store.files.union import check_names, union_by_name
 
-    readings = read_together(con, expand(con, paths), options, wanted, others)
-    check_names(readings)
-    return unite(readings, wanted, con)
+    files = read_files(con, expand(con, paths), options, wanted, others)
+    check_names(files, required=wanted if wanted and others else ())
+    for each in files:
+        each.scan.keep((each.file.path, options, frozenset((wanted or {}).items())))
+    return union_by_name(con, files, wanted)

@@ -11,31 +11,41 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING
+
+from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
-from knnsql.store.files.cells import Cells, Row, Scan, check_columns, held, is_utf8, note, text_of
-from knnsql.store.files.header import HEAD, filled, find_header
-from knnsql.store.files.options import ReadOptions
+from knnsql.store.files.cells import Cells, Row, filled, open_text
+from knnsql.store.files.header import HEAD, find_header
+from knnsql.store.files.options import ReadOptions, ask
 from knnsql.store.files.paths import File
+from knnsql.store.files.scan import Scan, scan_rows
+from knnsql.store.files.shapes import numbers_in
 from knnsql.store.quoting import literal
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
+_ARFF = re.compile(r"(?i)@attribute\s")
 
 csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
 
 
-def open_delimited(con: "DuckDBPyConnection", file: File, options: ReadOptions) -> Cells:
+def open_delimited(con: DuckDBPyConnection, file: File, options: ReadOptions) -> Cells:
+    def all_lines() -> Iterator[str]:
+        with open_text(file, options) as text:
+            yield from map(_spaced, text) if options.delimiter == "whitespace" else text
+
     given_line = int(options.header_line or 0)
-    with text_of(file, options) as text:
-        lines = list(islice(text, HEAD + given_line))
+    lines = list(islice(all_lines(), HEAD + given_line))
     if lines and "\0" in lines[0]:
-        raise Error(f"{file.name} is not UTF-8 text. If it is text, name its encoding, as in --encoding utf-16.")
+        raise ask(f"{file.name} is not UTF-8 text. If it is text, give --encoding, such as utf-16.", encoding="utf-16")
+    if options.header_line is None and (file.name.lower().endswith(".arff") or any(map(_ARFF.match, lines))):
+        raise Error(
+            f"{file.name} is an ARFF file, which knnsql does not read. Convert it to CSV: replace all lines up to and "
+            "including @data by one line of column names, and any single quotes around values by double ones."
+        )
     declared = re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', lines[0], re.IGNORECASE) if lines else None
     if declared:
         lines[0] = "\n"
-    delimiter = options.separator or (declared[1] if declared else _delimiter(lines[max(given_line - 1, 0) :]))
+    delimiter = options.separator or (declared[1] if declared else _delimiter(lines[max(given_line - 1, 0) :], file))
     head = _head(lines, delimiter)
     header_line, names = find_header(head, file.name, "line", options)
 
@@ -43,14 +53,14 @@ def open_delimited(con: "DuckDBPyConnection", file: File, options: ReadOptions) 
         _refuse_row_names([row for line, row in head if line > header_line and filled(row)], len(names), file.name)
 
     def records() -> Iterator[Row]:
-        with text_of(file, options) as text:
-            skipped = sum(1 for _ in islice(text, max(header_line - 1, bool(declared))))
-            yield from islice(_records(text, delimiter, file.name, skipped), bool(header_line), None)
+        skipped = max(header_line - 1, bool(declared))
+        return islice(
+            _records(islice(all_lines(), skipped, None), delimiter, file.name, skipped), bool(header_line), None
+        )
 
     if options.ragged == "pad":
         names += [""] * (max((len(row) for _, row in records()), default=0) - len(names))
     width = len(names)
-    check_columns(file, width)
     # A header may end in a separator that its rows lack.
     least = max((i for i, name in enumerate(names, 1) if name), default=width)
     arguments = (
@@ -58,22 +68,22 @@ def open_delimited(con: "DuckDBPyConnection", file: File, options: ReadOptions) 
         f"escape = '\"', compression = {literal(file.compression or 'none')}, "
         f"columns = {literal({f'c{i}': 'VARCHAR' for i in range(width)})}"
     )
-    cells = Cells(
+    cells: Cells = Cells(
         file,
         names,
         [None] * width,
         Scan("read_csv", (file.path,), arguments),
-        rows=lambda: _of_width(records(), width, least, file.name, options),
+        rows=lambda: _of_width(records(), cells, least, options),
         delimiter=delimiter,
         pads_quotes=any(re.search(f'" +({re.escape(delimiter)}|\r?$)', line) for line in lines),
     )
     # DuckDB takes the first line break for the file's line end, even one inside a quoted name, and then finds no rows.
-    is_plain = header_line == 1 and lines[0].count('"') % 2 == 0 and is_utf8(options) and not options.ragged
-    return cells if is_plain else through_python(con, cells)
+    is_plain = header_line == 1 and lines[0].count('"') % 2 == 0 and options.is_utf8 and not options.ragged
+    return cells if is_plain and options.delimiter != "whitespace" else through_python(con, cells)
 
 
-def through_python(con: "DuckDBPyConnection", cells: Cells) -> Cells:
-    return replace(cells, scan=held(con, cells.rows(), len(cells.names)))
+def through_python(con: DuckDBPyConnection, cells: Cells) -> Cells:
+    return replace(cells, scan=scan_rows(con, (row for _, row in cells.rows()), len(cells.names)))
 
 
 def _records(lines: Iterable[str], delimiter: str, name: str, skipped: int = 0, strict: bool = True) -> Iterator[Row]:
@@ -98,7 +108,11 @@ def _head(lines: list[str], delimiter: str) -> list[Row]:
     return head
 
 
-def _delimiter(lines: list[str]) -> str:
+def _spaced(line: str) -> str:
+    return line.strip().replace("\t", " ") + "\n"
+
+
+def _delimiter(lines: list[str], file: File) -> str:
     """The character that best gives the rows one width. Commas also stand in numbers and prose, so they lose a draw."""
 
     def agreement(delimiter: str) -> float:
@@ -108,6 +122,22 @@ def _delimiter(lines: list[str]) -> str:
     if lines and re.fullmatch(r'"[^"]*"( "[^"]*")+\s*', lines[0]):
         return " "  # As R's write.table has it.
     best = max("\t;,|", key=agreement)
+    if best == "\t" or not agreement(best):
+        spaced = [row for _, row in _head(list(map(_spaced, lines)), " ") if row]
+        parted = [row for _, row in _head(lines, best) if filled(row)]
+        if (
+            len(set(map(len, spaced))) == 1
+            and len(spaced[0]) > 1
+            and (
+                len(set(map(len, parted))) > 1
+                or sum(map(len, map(numbers_in, spaced))) > sum(map(len, map(numbers_in, parted)))
+            )
+        ):
+            raise ask(
+                f"{file.name} seems to have {len(spaced[0])} columns parted by runs of spaces or tabs. Give "
+                "--delimiter whitespace if so, or --delimiter tab if the spaces belong to the cells.",
+                delimiter="whitespace",
+            )
     return best if agreement(best) else ","
 
 
@@ -123,10 +153,10 @@ def _refuse_row_names(rows: list[list[str]], width: int, name: str) -> None:
         )
 
 
-def _of_width(records: Iterator[Row], width: int, least: int, name: str, options: ReadOptions) -> Iterator[Row]:
+def _of_width(records: Iterator[Row], cells: Cells, least: int, options: ReadOptions) -> Iterator[Row]:
     """Rows with one cell for each column. With one column, an empty line between values is a missing value."""
     gap: list[Row] = []
-    skipped = []
+    width = len(cells.names)
     for line, row in records:
         if len(row) < 2 and not filled(row):
             if width == 1:
@@ -135,21 +165,20 @@ def _of_width(records: Iterator[Row], width: int, least: int, name: str, options
         if len(row) != width:
             if (len(row) < least and filled(row) and options.ragged != "pad") or filled(row[width:]):
                 if options.ragged != "skip":
-                    raise _other_width(name, line, row, width)
-                skipped.append(line)
+                    raise _other_width(cells.file.name, line, row, width)
+                cells.ragged_lines.add(line)
                 continue
             row = (row + [""] * width)[:width]
         if gap:
             yield from gap
             gap = []
         yield line, row
-    if skipped:
-        note("%s: left out %d rows of another width, the first in line %d.", name, len(skipped), skipped[0])
 
 
 def _other_width(name: str, line: int, row: list[str], width: int) -> Error:
-    return Error(
+    return ask(
         f"{name}, line {line} has {len(row)} cell{'s' * (len(row) > 1)}, but the header has {width}: "
         f"{repr(row)[1:-1][:80]}. Mend the line, or give --ragged pad to keep such rows or --ragged skip to leave them "
-        "out. If the header or the separator was mistaken, give --header-line or --delimiter."
+        "out. If the header or the separator was mistaken, give --header-line or --delimiter.",
+        ragged="pad",
     )

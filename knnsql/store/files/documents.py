@@ -2,22 +2,22 @@
 
 import json
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from knnsql.store.files.cells import Cells, exact_number, held, note, text_of
-from knnsql.store.files.digits import overflow
+from duckdb import DuckDBPyConnection
+
+from knnsql.store.files.cells import Cells, open_text
 from knnsql.store.files.options import ReadOptions
 from knnsql.store.files.paths import File
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
+from knnsql.store.files.scan import scan_rows
+from knnsql.store.files.shapes import overflow, unambiguous
 
 Records = list[dict[str, Any]]
 
 _WRAPPERS = ("data", "records", "rows", "results", "items", "value")
 
 
-def open_document(con: "DuckDBPyConnection", file: File, options: ReadOptions) -> Cells | None:
+def open_document(con: DuckDBPyConnection, file: File, options: ReadOptions) -> Cells | None:
     """None if the file is one record, or several in a row."""
     overflowing = []
 
@@ -26,7 +26,7 @@ def open_document(con: "DuckDBPyConnection", file: File, options: ReadOptions) -
             overflowing.append(written)
         return value
 
-    with text_of(file, options) as text:
+    with open_text(file, options) as text:
         try:
             first = text.readline()
             if first.rstrip().endswith("}") and (after := text.readline()):
@@ -42,12 +42,10 @@ def open_document(con: "DuckDBPyConnection", file: File, options: ReadOptions) -
         return None
     if overflowing:
         raise overflow(file.name, overflowing[0])
-    note("%s is one JSON object, read as a table of %d rows.", file.name, len(records))
     columns = [_texts([record.get(name) for record in records]) for name in names]
-    rows = list(enumerate(map(list, zip(*columns, strict=True)), 1))
-    scan = held(con, iter(rows), len(names))
-    blanked = [(record, [cell or "" for cell in row]) for record, row in rows]
-    return Cells(file, names, [None] * len(names), scan, lambda: iter(blanked), "record")
+    rows = list(map(list, zip(*columns, strict=True)))
+    scan, blanked = scan_rows(con, iter(rows), len(names)), [[cell or "" for cell in row] for row in rows]
+    return Cells(file, names, [None] * len(names), scan, lambda: enumerate(blanked, 1), "record")
 
 
 def _records(document: dict[str, Any]) -> Records:
@@ -80,6 +78,6 @@ def _texts(values: list[Any]) -> list[Any]:
         if value is None or isinstance(value, str):
             return value
         is_number = isinstance(value, float) and not has_text
-        return exact_number(value) if is_number else json.dumps(value, ensure_ascii=False)
+        return unambiguous(value) if is_number else json.dumps(value, ensure_ascii=False)
 
     return list(map(text, values))

@@ -1,16 +1,16 @@
-"""Which row of a text file or a sheet holds the column names."""
+"""Which row of a text file or a sheet holds the column names, and what the columns are called."""
 
-import re
+from itertools import pairwise
 
 from knnsql.errors import Error
-from knnsql.store.files.cells import Row, note
-from knnsql.store.files.options import ReadOptions
+from knnsql.names import find, folded
+from knnsql.notices import warn
+from knnsql.store.files.cells import Cells, Row, filled
+from knnsql.store.files.options import ReadOptions, ask
+from knnsql.store.files.shapes import DATES, Shapes, numbers_in, shape_of
 
 HEAD = 60  # The rows that are looked at.
-
-
-def filled(row: list[str]) -> list[str]:
-    return [cell.strip() for cell in row if cell.strip()]
+_MAX_PREAMBLE = 12  # More rows than this above the header are a table of their own.
 
 
 def find_header(head: list[Row], name: str, unit: str, options: ReadOptions) -> Row:
@@ -26,49 +26,45 @@ def find_header(head: list[Row], name: str, unit: str, options: ReadOptions) -> 
         return line, names
 
     start = _after_details(rows, _after_titles(rows))
-    line, names = rows[start]
-    if _is_data(names):
-        raise Error(
-            f"{name}, {unit} {line} looks like values, not column names: {', '.join(filled(names)[:6])}. "
-            f"Add a header, or give --header-line 0 if there is none, or --header-line {line} if these are the names."
-        )
-    if start and _could_be_one_column(rows, start):
-        raise Error(
-            f"{name}, {unit} {rows[0][0]} could be a title, or the name of one column whose values hold the separator. "
-            f"Give --header-line {line} if the names are in {unit} {line}, or --delimiter tab for one column."
-        )
-    for next_line, row in rows[start + 1 : start + 2]:
-        unnamed = [i for i, (above, cell) in enumerate(zip(names, row, strict=False)) if filled([cell]) and not above]
-        if any(unnamed) and not numbers(row):
-            raise Error(
-                f"{name}, {unit} {line} names only some columns, and {unit} {next_line} could be the header too. "
-                f"Choose with --header-line {line} or --header-line {next_line}."
-            )
+    (first, top), (line, names), below = rows[0], rows[start], [row for _, row in rows[start + 1 :]]
+    doubt = None
+    if _is_data(names, below):
+        doubt = f"{line} looks like values, not column names: {', '.join(filled(names)[:6])}. Add a header, or give "
+        doubt += f"--header-line 0 if there is none, or --header-line {line} if these are the names."
+    elif start and line - first == start and len(rows[start - 1][1]) == 1 and not any(map(numbers_in, below)):
+        doubt = f"{first} could be a title, or the name of one column whose values hold the separator. Give "
+        doubt += f"--header-line {line} if the names are in {unit} {line}, or --delimiter tab for one column."
+    elif start > _MAX_PREAMBLE or (start > 1 and any(find(cell, names) for cell in filled(top))):
+        doubt = f"{line} starts a second table, below {start} rows. Save each table to a file of its own, or give "
+        doubt += f"--header-line {line} to read only the second."
+    elif (
+        below
+        and not numbers_in(below[0])
+        and any(filled([b]) and not a for a, b in zip(names[1:], below[0][1:], strict=False))
+    ):
+        doubt = f"{line} names only some columns, and the next could be the header too. Choose with "
+        doubt += f"--header-line {line} or --header-line {rows[start + 1][0]}."
+    if doubt:
+        raise ask(f"{name}, {unit} {doubt}", header_line=line)
     if start:
-        note("%s: the column names are in %s %d; what is above them is not read.", name, unit, line)
+        above = f"{start} row{'s' * (start > 1)} above the column names in {unit} {line}"
+        warn(f"{name}: left out {above}. If the names are elsewhere, give --header-line.")
     return line, [cell.strip() for cell in names]
 
 
-def numbers(row: list[str]) -> list[str]:
-    return [cell for cell in filled(row) if re.fullmatch(r"[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?", cell)]
+def _is_data(row: list[str], below: list[list[str]]) -> bool:
+    """Whether a row has a number, a date above a date, or two cells that recur in their columns.
 
-
-def _is_data(row: list[str]) -> bool:
-    """Numbers pass for names when they are few and whole, or count up as column positions and years do."""
-    found = numbers(row)
-    if not all(number.isdecimal() for number in found):
-        return True
-    whole = [int(number) for number in found]
-    counts_up = whole and whole == list(range(whole[0], whole[0] + len(whole)))
-    if counts_up and len(whole) > 1 and (whole[0] == 0 or whole[0] >= 1900 or len(whole) > 3):
-        return False
-    return 2 * len(whole) >= len(filled(row))
-
-
-def _could_be_one_column(rows: list[Row], start: int) -> bool:
-    """Whether nothing sets a table apart from the lone cells above it: no empty row, no padding and no number."""
-    is_unbroken = rows[start][0] - rows[0][0] == start and all(len(row) == 1 for _, row in rows[:start])
-    return is_unbroken and not any(numbers(row) for _, row in rows[start:])
+    Rising years, and numbers that count up as column positions do, are names.
+    """
+    if numbers := numbers_in(row):
+        values = [int(number) for number in numbers if number.isdecimal()]
+        steps = {after - before for before, after in pairwise(values)}
+        are_years = steps and min(steps) > 0 and values[0] >= 1900 and values[-1] <= 2100
+        return len(values) < len(numbers) or not (are_years or (steps == {1} and (values[0] == 0 or len(values) > 3)))
+    columns = list(zip(row, *(each for each in below if len(each) == len(row) and each[1:] != row[1:]), strict=True))
+    has_dates = any(len(column) > 1 and {shape_of(cell) for cell in column[:2]} <= DATES for column in columns)
+    return has_dates or sum(bool(top.strip()) and top in rest for top, *rest in columns) > 1
 
 
 def _after_titles(rows: list[Row]) -> int:
@@ -76,9 +72,9 @@ def _after_titles(rows: list[Row]) -> int:
     if len(rows[0][1]) == 2 and not rows[0][1][0]:
         return 0
     for i, (_, row) in enumerate(rows):
-        if len(filled(row)) > 1 or numbers(row):
-            is_table = len(filled(row)) > 1 and not _is_data(row) and any(len(row) > 1 for _, row in rows[i + 1 :])
-            return i if is_table else 0
+        if len(filled(row)) > 1 or numbers_in(row):
+            is_table = len(filled(row)) > 1 and any(len(row) > 1 for _, row in rows[i + 1 :])
+            return i if is_table and not _is_data(row, []) else 0
     return 0
 
 
@@ -89,5 +85,20 @@ def _after_details(rows: list[Row], start: int) -> int:
         (above, details), (line, row) = rows[i - 1], rows[i]
         widest = max(widest, len(filled(details)))
         if len(filled(row)) > widest:
-            return i if line > above + 1 and not numbers(row) else start
+            return i if line > above + 1 and not numbers_in(row) else start
     return start
+
+
+def column_names(cells: Cells, shapes: dict[int, Shapes]) -> dict[int, str]:
+    """The columns that have a name or a value. One with no name is called by its position, as DuckDB calls it."""
+    # pandas and R put row numbers in a first column with no name. Called row_id, they are not taken for a feature.
+    is_index = not cells.names[0] and any(cells.names) and shapes[0].keys() == {"integer"}
+    first_name = "row_id" if is_index and not find("row_id", cells.names) else cells.names[0]
+    names: dict[int, str] = {}
+    taken: dict[str, int] = {}
+    for i, name in enumerate([first_name, *cells.names[1:]]):
+        if name or shapes[i].keys() - {"blank"}:
+            names[i] = (name.strip() if cells.is_grid else name) or f"column{i}"
+            if (first := taken.setdefault(folded(names[i]), i)) != i:
+                raise Error(f"{cells.file.name} calls columns {first + 1} and {i + 1} both {name!r}. Rename one.")
+    return names

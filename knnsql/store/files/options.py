@@ -1,6 +1,7 @@
 """What a user may say about how files are read."""
 
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +12,9 @@ def _option(meaning: str, *choices: str) -> Any:
     return field(default=None, metadata={"help": meaning, "choices": choices})
 
 
-class AmbiguousFormat(Error):
-    """Cells that can be read in two ways, until the field `option` of ReadOptions is given."""
-
-    def __init__(self, message: str, option: str = "") -> None:
-        super().__init__(message)
-        self.option = option
+def ask(message: str, **option: object) -> Error:
+    """The error for a file that needs a flag. It also shows the option as SQL and Python users give it."""
+    return Error(f"{message} In SQL, write such an option as reading := {option}; in Python, as reading={option}.")
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class ReadOptions:
 
     encoding: str | None = _option("The encoding of text files, such as cp1252 or utf-16. UTF-8 unless given.")
     sheet: str | None = _option("The sheet of a workbook, by name or by its number from 1.")
-    delimiter: str | None = _option("The character between the columns of a text file, or tab.")
+    delimiter: str | None = _option("The character between the columns of a text file, or tab, or whitespace.")
     decimal: str | None = _option("The decimal mark in numbers such as 34.500: '.' or ','.", ".", ",")
     date_format: str | None = _option("How dates are written: dmy, mdy, or a pattern such as %d%m%Y.")
     century: str | None = _option("The century of two-digit years from 30 to 68: 1900 or 2000.", "1900", "2000")
@@ -34,13 +32,24 @@ class ReadOptions:
     notes: str | None = _option("What to do with rows of units or footnotes: drop or keep.", "drop", "keep")
     ragged: str | None = _option("What to do with rows of another width: pad or skip.", "pad", "skip")
 
+    @classmethod
+    def of(cls, value: "ReadOptions | Mapping[str, object] | None") -> "ReadOptions":
+        """The options from None, from ReadOptions, or from a dict such as {'decimal': ',', 'header_line': 2}."""
+        if value is None or isinstance(value, ReadOptions):
+            return value or cls()
+        if not isinstance(value, Mapping):
+            raise Error(f"reading is {value!r}, but it must be names with values, such as {{'decimal': ','}}.")
+        for name in value.keys() - cls.__dataclass_fields__.keys():
+            raise unknown("reading option", name, cls.__dataclass_fields__)
+        return cls(**{name: None if each is None else str(each) for name, each in value.items()})
+
     def __post_init__(self) -> None:
         for name, option in self.__dataclass_fields__.items():
             value, choices = getattr(self, name), option.metadata["choices"]
             if choices and value is not None and value not in choices:
                 raise unknown(f"--{name} value", value, choices)
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
-            raise Error(f"--delimiter is {self.delimiter!r}, but it must be one character, such as ';', or tab.")
+            raise Error(f"--delimiter is {self.delimiter!r}, but it must be one character, tab or whitespace.")
         if self.header_line is not None and not str(self.header_line).isdecimal():
             raise Error(f"--header-line is {self.header_line!r}, but it must be a line's number, or 0 for no header.")
         if self.date_format not in (None, "dmy", "mdy") and "%" not in str(self.date_format):
@@ -52,4 +61,8 @@ class ReadOptions:
 
     @property
     def separator(self) -> str | None:
-        return "\t" if self.delimiter in ("tab", "\\t") else self.delimiter
+        return {"tab": "\t", "\\t": "\t", "whitespace": " "}.get(self.delimiter or "", self.delimiter)
+
+    @property
+    def is_utf8(self) -> bool:
+        return (self.encoding or "utf-8").lower() in ("utf-8", "utf8", "utf-8-sig")

@@ -9,10 +9,10 @@ import duckdb
 
 from knnsql.errors import Error
 from knnsql.store import statements
-from knnsql.store.files.paths import expand, is_path
+from knnsql.store.files.paths import is_path, list_files
 
 
-def named_in(sql: str) -> set[str]:
+def paths_in(sql: str) -> set[str]:
     """The paths that a statement may read: those in quotes, and a bare one, as in FROM loans.csv."""
     # A stored view has the bare one as loans."csv".
     texts = [*statements.quoted(sql), *re.findall(r"(?i)(?:FROM|JOIN|,)\s+(\w+(?:\.\w+)+)", sql.replace('"', ""))]
@@ -20,32 +20,28 @@ def named_in(sql: str) -> set[str]:
     return {text for text in texts if text.strip("/.*") and is_path(text)}
 
 
-def spare(output: str, inputs: Iterable[str | None]) -> None:
+def protect_inputs(outputs: Iterable[str], inputs: Iterable[str | None], way_out: str = "") -> None:
     """Refuse an output that is one of these files, under any name, or one in these globs and folders."""
-    if name := _reaching(output, inputs):
-        raise Error(f"{output} is an input, as {name}, and writing would replace it. Choose another output.")
-
-
-def spare_views(con: duckdb.DuckDBPyConnection, output: str) -> None:
-    """Refuse an output that holds the rows of a view."""
-    if not os.path.isfile(os.path.expanduser(output)):
-        return
-    for view, sql in con.sql("SELECT view_name, sql FROM duckdb_views() WHERE NOT internal").fetchall():
-        if _reaching(output, named_in(sql or "")):
+    existing = {_inode(path): path for path in map(os.path.expanduser, outputs) if os.path.isfile(path)}
+    for name in filter(None, inputs) if existing else ():
+        files = []
+        with suppress(Error):
+            files = list_files(os.path.expanduser(name))[0]
+        for output in filter(None, (existing.get(_inode(file.path)) for file in files)):
             raise Error(
-                f"{output} is an input of the view {view!r}, and writing would replace it. "
-                "Choose another output or, if the file can go, remove it first."
+                f"{output} is an input, as {name}, and writing would replace it. Choose another output.{way_out}"
             )
 
 
-def _reaching(output: str, inputs: Iterable[str | None]) -> str | None:
-    target, names = os.path.expanduser(output), list(filter(None, inputs))
-    if not (names and os.path.isfile(target)):
-        return None
-    with duckdb.connect() as scratch:
-        for name in names:
-            with suppress(Error):
-                paths = [file.path for file in expand(scratch, name)]
-                if any(os.path.exists(path) and os.path.samefile(path, target) for path in paths):
-                    return name
-    return None
+def protect_views(con: duckdb.DuckDBPyConnection, outputs: list[str]) -> None:
+    """Refuse an output that holds the rows of a view."""
+    for view, sql in (
+        con.sql("SELECT view_name, sql FROM duckdb_views() WHERE NOT internal").fetchall() if outputs else ()
+    ):
+        protect_inputs(
+            outputs, paths_in(sql or ""), f" The view {view!r} reads it; if the file can go, remove it first."
+        )
+
+
+def _inode(path: str) -> object:
+    return (os.stat(path).st_dev, os.stat(path).st_ino) if os.path.exists(path) else None

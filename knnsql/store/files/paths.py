@@ -1,16 +1,17 @@
 """From a file, glob or folder to the list of files that it stands for."""
 
 import glob
-import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from knnsql.errors import Error, listed
+from knnsql.notices import warn
 from knnsql.store.quoting import literal
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ _FORMATS = {
     **dict.fromkeys([".xlsx", ".xlsm", ".xls"], "workbook"),
 }
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
+# Such a table keeps the files of removed rows, and only its log tells which are current.
+_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata/snap-*.avro": "Iceberg"}
 
 
 @dataclass(frozen=True)
@@ -55,51 +58,71 @@ def split_extension(name: str) -> tuple[str, str]:
 
 def partitions(name: str) -> dict[str, str | None]:
     """The Hive partitions on the way to a file: day=1/a.parquet has the day '1'."""
-    pairs = (part.split("=") for part in os.path.dirname(name).split(os.sep) if re.fullmatch("[^=]+=[^=]*", part))
-    nulls = ("", "NULL", "__HIVE_DEFAULT_PARTITION__")
-    return {unquote(key): None if value in nulls else unquote(value) for key, value in pairs}
+    pairs = (part.split("=") for part in PurePath(name).parent.parts if re.fullmatch("[^=]+=[^=]*", part))
+    return {unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in pairs}
+
+
+def has_data_extension(name: str) -> bool:
+    return split_extension(name)[1] in (*_FORMATS, ".txt")
 
 
 def is_path(text: str) -> bool:
-    """Whether a source is written like a file, glob or folder, and not like a table's name."""
-    if '"' in text:
-        return False
-    return split_extension(text)[1] in (*_FORMATS, ".txt") or any(mark in text for mark in ("/", os.sep, "*"))
+    """Whether a source is an existing file with an extension, or is written like a file, glob or folder."""
+    is_written_so = has_data_extension(text) or any(mark in text for mark in ("/", os.sep, "*"))
+    return '"' not in text and (is_written_so or ("." in text and os.path.isfile(text)))
+
+
+def is_url(name: str) -> bool:
+    """pathlib makes s3:/bucket of s3://bucket. One letter is a Windows drive."""
+    return bool(re.match(r"[A-Za-z][\w+]+:[/\\]", name))
 
 
 def names_of(paths: Paths) -> list[str]:
     return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
 
 
-def exact(paths: Sequence[str]) -> str:
+def sql_paths(paths: Sequence[str]) -> str:
     """Paths as a SQL list in which DuckDB finds no wildcard."""
     return literal([glob.escape(path) for path in paths])
 
 
-def is_confined(con: "DuckDBPyConnection") -> bool:
+def is_sandboxed(con: "DuckDBPyConnection") -> bool:
     return not con.sql("SELECT current_setting('enable_external_access')").fetchall()[0][0]
 
 
-def expand(con: "DuckDBPyConnection", paths: Paths) -> list[File]:
-    """The files that the paths stand for, each once: in the order of the paths, and by name within each."""
-    confined = is_confined(con)
+def expand(con: "DuckDBPyConnection", paths: Paths, unread: list[str] | None = None) -> list[File]:
+    """The files that the paths stand for, each once and in order. Those that are no data files go into `unread`."""
     files: dict[str, File] = {}
     for given in names_of(paths):
-        if re.match(r"\w\w+://", given):
+        if is_url(given):
             raise Error(f"{given} is a URL, but knnsql reads local files. Make a view over it in SQL, and name that.")
         name = os.path.expanduser(given)
-        if confined:
-            _ask_permission(con, given, [os.path.join(name, "_")])
-        found = list(_matches(name))
+        _ask_permission(con, given, [os.path.join(name, "_")])
+        found, others = list_files(name)
         if not found:
             raise Error(f"There is no Parquet, CSV, JSON or xlsx file at {given}. Check the path.")
-        if confined:
-            _ask_permission(con, given, [file.path for file in found])
-        for file in found:
-            files.setdefault(file.path, file)
+        _ask_permission(con, given, [file.path for file in found])
+        if not os.path.isfile(name):
+            _refuse_logged_table(given, found)
+        if others:
+            count = f"{len(others):,} file{'s' * (len(others) > 1)} without the extension of a format that knnsql reads"
+            warn(
+                f"{given}: left out {count}: {listed(others, 3)}. To read a text file, rename it or give its own path."
+            )
+            (unread if unread is not None else []).extend(others)
+        files |= {file.path: file for file in found if file.path not in files}
     if not files:
         raise Error("No input was given. Name a file, a glob or a folder.")
     return list(files.values())
+
+
+def _refuse_logged_table(given: str, files: list[File]) -> None:
+    for folder in {parent for file in files for parent in PurePath(file.path).parents}:
+        for kind in (kind for log, kind in _TABLE_LOGS.items() if glob.glob(log, root_dir=folder)):
+            raise Error(
+                f"{given} holds files of the {kind} table {folder}, which may include removed rows. "
+                "Export the table to Parquet, or make a view over it with DuckDB's extension and name that."
+            )
 
 
 def _ask_permission(con: "DuckDBPyConnection", given: str, paths: list[str]) -> None:
@@ -107,15 +130,16 @@ def _ask_permission(con: "DuckDBPyConnection", given: str, paths: list[str]) -> 
     import duckdb
 
     try:
-        con.sql(f"SELECT count(size) FROM read_blob({exact(paths)})").fetchall()
+        if is_sandboxed(con):
+            con.sql(f"SELECT count(size) FROM read_blob({sql_paths(paths)})").fetchall()
     except duckdb.PermissionException:
         raise Error(f"Permission denied: {given} reaches outside the allowed folders. See --allow-dir.") from None
 
 
-def _matches(name: str) -> Iterator[File]:
+def list_files(name: str) -> tuple[list[File], list[str]]:
+    """The data files at a path, by name, and the names of the other files that are not hidden."""
     if os.path.isfile(name):
-        yield File(name, os.path.abspath(name), os.path.abspath(os.path.dirname(name)))
-        return
+        return [File(name, os.path.abspath(name), os.path.abspath(os.path.dirname(name)))], []
     if os.path.isdir(name):
         root, matches = name, [name]
     elif os.path.exists(name):
@@ -126,7 +150,7 @@ def _matches(name: str) -> Iterator[File]:
         while root and not os.path.isdir(root):
             root = os.path.dirname(root)
         matches = glob.glob(glob.escape(root) + name[len(root) :], recursive=True)
-        matches = [match for match in matches if not _is_passed_over(match[len(root) :], name[len(root) :])]
+        matches = [match for match in matches if not _is_hidden_match(match[len(root) :], name[len(root) :])]
 
     takes_all = root != name and not name.endswith("*")
     chosen, others = [], []
@@ -137,10 +161,7 @@ def _matches(name: str) -> Iterator[File]:
                 chosen.append(path)
             elif not _is_hidden(os.path.basename(path)):
                 others.append(path)
-    if others:
-        logging.getLogger("knnsql").info("Not read, for want of a data file's extension: %s.", listed(others, 3))
-    for path in sorted(chosen):
-        yield File(path, os.path.abspath(path), os.path.abspath(root))
+    return [File(path, os.path.abspath(path), os.path.abspath(root)) for path in sorted(chosen)], sorted(others)
 
 
 def _is_hidden(name: str) -> bool:
@@ -148,10 +169,11 @@ def _is_hidden(name: str) -> bool:
     return name.startswith((".", "_", "~$")) and "=" not in name
 
 
-def _is_passed_over(match: str, pattern: str) -> bool:
+def _is_hidden_match(match: str, pattern: str) -> bool:
     """A wildcard finds no hidden name, unless the pattern spells how it starts."""
-    spelled = [part for part in pattern.split(os.sep) if _is_hidden(part)]
-    return any(_is_hidden(part) and not any(fnmatch(part, each) for each in spelled) for part in match.split(os.sep))
+    spelled = [part for part in PurePath(pattern).parts if _is_hidden(part)]
+    hidden = filter(_is_hidden, PurePath(match).parts)
+    return any(not any(fnmatch(part, each) for each in spelled) for part in hidden)
 
 
 def _walk(folder: str) -> Iterator[str]:

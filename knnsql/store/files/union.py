@@ -1,190 +1,175 @@
 """Several files as one SELECT: columns united by name, each in a type that holds every file's values."""
 
-import datetime
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 from itertools import groupby
 
-import duckdb
+from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, listed
 from knnsql.names import folded
-from knnsql.store.files.cells import note, union
-from knnsql.store.files.columns import Column, either_mark, kinds_of
-from knnsql.store.files.digits import NUMBER_TYPE
-from knnsql.store.files.paths import File, partitions
-from knnsql.store.files.reading import Reading
-from knnsql.store.files.rounding import first_rounded, is_at_risk, unrounded_type
+from knnsql.notices import warn
+from knnsql.store.files.columns import Column, decimal_for
+from knnsql.store.files.paths import partitions
+from knnsql.store.files.reading import TypedFile, file_errors
+from knnsql.store.files.shapes import NUMBER_TYPE, shape_of
 from knnsql.store.quoting import identifier, literal
 
-Layout = dict[str, str | None]  # Columns with their types. None leaves a type to UNION.
+Schema = dict[str, str]  # The SQL type of each column.
+Wanted = Mapping[str, str] | None
+
+_AS_DOUBLE = ("number", "list")  # A model takes these kinds as DOUBLE, so they may be rounded.
+_HIVE_TYPES = {"integer": "BIGINT", "point": "DOUBLE", "point_or_group": "DOUBLE", "date": "DATE", "boolean": "BOOLEAN"}
 
 
-_MEASURED = ("number", "list")  # A model takes these as DOUBLE.
+def _kind(name: str, wanted: Wanted) -> str | None:
+    return next((kind for key, kind in (wanted or {}).items() if folded(key) == folded(name)), None)
 
 
-def partition_columns(file: File, wanted: Mapping[str, str] | None) -> dict[str, Column]:
-    """The columns that a file's Hive folders give it. month=01 stays 01, unless a number is wanted."""
-    kinds = kinds_of(wanted)
-    columns = {}
-    for name, value in partitions(file.name).items():
-        type_ = None if value is None else _partition_type(value, kinds.get(folded(name)))
-        text = f"{literal(value)}::VARCHAR"
-        columns[name] = Column(type_, f"{text}::{type_}" if type_ else "NULL", text)
+def _partition_column(value: str | None, kind: str | None) -> Column:
+    """month=01 stays 01, unless a number is wanted."""
+    text, shape = f"{literal(value)}::VARCHAR", shape_of(value or "")
+    if value is None:
+        return Column(None, "NULL", text)
+    type_ = "BIGINT" if kind == "number" and re.fullmatch("-?[0-9]{1,18}", value) else _HIVE_TYPES.get(shape)
+    is_code = kind == "text" or (kind in ("category", "class", "id") and re.search(r"\.[0-9]+0$", value))
+    return Column(type_, f"{text}::{type_}", text) if type_ and not is_code else Column("VARCHAR", text, text)
+
+
+def columns_of(file: TypedFile, wanted: Wanted = None) -> dict[str, tuple[str, Column]]:
+    """A file's own columns and then those of its Hive folders, by their folded names."""
+    columns = {folded(name): (name, column) for name, column in file.columns.items()}
+    for name, value in partitions(file.file.name).items():
+        columns.setdefault(folded(name), (name, _partition_column(value, _kind(name, wanted))))
     return columns
 
 
-def _partition_type(value: str, kind: str | None) -> str:
-    whole = "-?[0-9]{1,18}" if kind == "number" else "-?(0|[1-9][0-9]{0,17})"
-    if kind == "text" or (kind in ("category", "class", "id") and re.search(r"\.[0-9]+0$", value)):
-        return "VARCHAR"
-    if re.fullmatch(whole + r"(\.[0-9]+)?", value):
-        return "DOUBLE" if "." in value else "BIGINT"
-    with suppress(ValueError):
-        if datetime.date.fromisoformat(value).isoformat() == value:
-            return "DATE"
-    return "BOOLEAN" if value in ("true", "false") else "VARCHAR"
-
-
-def _columns(reading: Reading, wanted: Mapping[str, str] | None) -> dict[str, tuple[str, Column]]:
-    """A file's own columns and then its folders', by their folded names."""
-    columns: dict[str, tuple[str, Column]] = {}
-    for name, column in (*reading.columns.items(), *partition_columns(reading.file, wanted).items()):
-        columns.setdefault(folded(name), (name, column))
-    return columns
-
-
-def check_names(readings: list[Reading]) -> None:
-    """A file gets NULL for a column that it lacks. That is noted, or refused if the name is only misspelled."""
-    headers = {frozenset(_columns(reading, None)): reading.file.name for reading in reversed(readings)}
-    every = frozenset().union(*headers)
-    for own, file in headers.items():
+def check_names(files: list[TypedFile], required: Iterable[str] = ()) -> None:
+    """A file gets NULL, with a warning, for a column that it lacks. One that is required or misspelled is an error."""
+    headers: dict[frozenset[str], list[str]] = defaultdict(list)
+    for each in files:
+        headers[frozenset(columns_of(each))].append(each.file.name)
+    every, needed = frozenset().union(*headers), set(map(folded, required))
+    for own, (file, *more) in headers.items():
         for lacked in sorted(every - own):
+            other = next(names[0] for header, names in headers.items() if lacked in header)
             beside = frozenset().union(*(header for header in headers if lacked in header))
             # sales_2023 and sales_2024 are two columns.
             strays = [name for name in own - beside if re.findall(r"\d+", name) == re.findall(r"\d+", lacked)]
             for stray in get_close_matches(lacked, strays, 1, 0.8):
-                other = next(name for header, name in headers.items() if lacked in header)
                 raise Error(
                     f"{file} has a column {stray!r} where {other} has {lacked!r}. "
                     "Spell them alike or, if they are two columns, read the files one by one."
                 )
+            if lacked in needed:
+                raise Error(f"There is no column {lacked!r} in {file}. The model needs it: add it, or omit that file.")
         if every - own:
-            note("%s has no %s, so its rows get NULL there.", file, listed(sorted(every - own)))
+            subject = f"{file} and {len(more):,} more have" if more else f"{file} has"
+            warn(f"{subject} no {listed(sorted(every - own))}, so the rows get NULL there. Add what is missing.")
 
 
-def layout_of(
-    readings: list[Reading], wanted: Mapping[str, str] | None, con: duckdb.DuckDBPyConnection | None = None
-) -> Layout:
-    """The columns of all the files together. Without `con`, any that must be scanned are on a new connection."""
+def schema_of(con: DuckDBPyConnection, files: list[TypedFile], wanted: Wanted) -> Schema:
+    """The columns of all the files together. Numbers that a shared DOUBLE would round become DECIMAL, or text."""
     names: dict[str, str] = {}
-    parts: dict[str, list[tuple[Reading, Column]]] = defaultdict(list)
-    for reading in readings:
-        for key, (name, column) in _columns(reading, wanted).items():
+    parts: dict[str, list[tuple[TypedFile, Column]]] = defaultdict(list)
+    for each in files:
+        for key, (name, column) in columns_of(each, wanted).items():
             names.setdefault(key, name)
-            if column.type:
-                parts[key].append((reading, column))
+            parts[key] += [(each, column)] * bool(column.type)
 
-    layout: Layout = {}
-    kinds, unsure = kinds_of(wanted), _of_unsure_mark(readings)
+    schema, kinds = {}, {folded(name): kind for name, kind in (wanted or {}).items()}
     for key, name in names.items():
-        written = {column.type for reading, column in parts[key] if reading.file.format != "parquet"}
-        bends_id = kinds.get(key, key) == "id" and written >= {"BIGINT", "DOUBLE"}
-        type_ = "VARCHAR" if key in unsure or bends_id else common_type({column.type for _, column in parts[key]})
-        if kinds.get(key) not in _MEASURED and any(is_at_risk(column, type_) for _, column in parts[key]):
-            with nullcontext(con) if con else duckdb.connect() as scanning:
-                type_ = unrounded_type(scanning, parts[key], type_)
-        layout[name] = type_
-    return layout
+        type_ = common_type(con, {column.type for _, column in parts[key]})
+        from_text = {column.type for each, column in parts[key] if each.file.format != "parquet"}
+        if kinds.get(key, key) == "id" and from_text >= {"BIGINT", "DOUBLE"}:
+            type_ = "VARCHAR"  # The id 1 would become 1.0.
+        if kinds.get(key) not in _AS_DOUBLE and any(_first_rounded(con, *part, type_) for part in parts[key]):
+            numbers = _union_all([f"SELECT ({column.sql})::VARCHAR FROM {each.rows}" for each, column in parts[key]])
+            type_ = (decimal_for(con, numbers) if type_ == "DOUBLE" else None) or "VARCHAR"
+        schema[name] = type_
+    return schema
 
 
-def _of_unsure_mark(readings: list[Reading]) -> set[str]:
-    """The columns that stay text, for a cell such as 1.234 beside a file with decimal commas. None may be needed."""
-    unsure = set()
-    with_commas = [reading.file.name for reading in readings if reading.marks == {","}]
-    for reading in readings if with_commas else []:
-        for name, value in reading.assumed.items():
-            if name not in reading.passed_on:
-                place = f"{reading.file.name}, column {name!r}"
-                raise either_mark(place, value, f", since {with_commas[0]} has decimal commas")
-            unsure.add(folded(name))
-    return unsure
+def common_type(con: DuckDBPyConnection, types: set[str | None]) -> str:
+    """The type for a column that has these types in its files."""
+    known = sorted(type_ for type_ in types if type_ and type_ != '"NULL"')
+    if len(known) == 1 or len(set(map(_family, known))) != 1:
+        return known[0] if len(known) == 1 else "VARCHAR"
+    if any(type_.startswith(("FLOAT", "DOUBLE")) for type_ in known):  # UNION would make FLOAT of BIGINT and FLOAT.
+        return "DOUBLE" + "[]" * ("[" in known[0])
+    return str(con.sql(" UNION ALL ".join(f"SELECT NULL::{type_}" for type_ in known)).types[0])
 
 
-def _items(reading: Reading, wanted: Mapping[str, str] | None, layout: Layout) -> str:
-    columns = {key: column for key, (_, column) in _columns(reading, wanted).items()}
-    return ", ".join(f"{_as(columns.get(folded(name)), type_)} AS {identifier(name)}" for name, type_ in layout.items())
-
-
-def select_one(reading: Reading, wanted: Mapping[str, str] | None, layout: Layout) -> str:
-    """One file's rows in the columns of several, which may have been chosen from their types alone."""
-    kinds, types = kinds_of(wanted), {folded(name): type_ for name, type_ in layout.items()}
-    for key, (name, column) in _columns(reading, wanted).items():
-        if (type_ := types.get(key)) and kinds.get(key) not in _MEASURED and is_at_risk(column, type_):
-            with duckdb.connect() as con:
-                if value := first_rounded(con, reading, column, type_):
-                    raise Error(
-                        f"{reading.file.name}, column {name!r} has {value[:80]!r}, which would be rounded beside the "
-                        "fractions of other files. Write one output file for them all, or give this file its own."
-                    )
-    return _select(reading, wanted, layout)
-
-
-def _select(reading: Reading, wanted: Mapping[str, str] | None, layout: Layout) -> str:
-    return f"SELECT {_items(reading, wanted, layout)} FROM {reading.rows}"
-
-
-def unite(
-    readings: list[Reading], wanted: Mapping[str, str] | None, con: duckdb.DuckDBPyConnection | None = None
-) -> str:
-    """The rows of each file in turn. Neighbouring files that are read alike share one scan."""
-    layout = layout_of(readings, wanted, con)
-
-    def manner(reading: Reading) -> tuple[object, ...]:
-        scan = replace(reading.scan, paths=()) if reading.scan.paths else reading.file
-        types = [(name, column.type) for name, column in reading.columns.items()]
-        return _items(reading, wanted, layout), types, scan, reading.width, reading.condition
-
-    selects = []
-    for _, group in groupby(readings, manner):
-        alike = list(group)
-        scan = replace(alike[0].scan, paths=tuple(path for reading in alike for path in reading.scan.paths))
-        selects.append(_select(replace(alike[0], scan=scan), wanted, layout))
-    return selects[0] if len(selects) == 1 else f"SELECT * FROM ({union(selects)})"
-
-
-def common_type(types: set[str | None]) -> str | None:
-    """The type for a column that has these types in its files. None leaves it to UNION, where that loses nothing."""
-    known = {type_ for type_ in types if type_ and type_ != '"NULL"'}
-    if len(known) < 2:
-        return known.pop() if known else "VARCHAR"
-    kinds = {_kind(type_) for type_ in known}
-    if len(kinds) > 1:
-        return "VARCHAR"
-    # UNION would put BIGINT and FLOAT together as FLOAT.
-    floats = [type_ for type_ in known if type_.startswith(("FLOAT", "DOUBLE"))]
-    return "DOUBLE" + "[]" * ("[" in floats[0]) if floats else None
-
-
-def _kind(type_: str) -> str:
-    """Types of one kind can be united as they are."""
+def _family(type_: str) -> str:
+    """Types of one family can be united as they are."""
     element, depth = re.sub(r"(\[\d*\])+$", "", type_), "[]" * type_.endswith("]")
     if re.fullmatch(NUMBER_TYPE, element):
         return "number" + depth
     return ("date" if element.startswith(("DATE", "TIMESTAMP")) else element.split("(")[0]) + depth
 
 
-def _as(column: Column | None, type_: str | None) -> str:
+def _first_rounded(con: DuckDBPyConnection, file: TypedFile, column: Column, shared: str) -> str | None:
+    """A value that does not survive a cast to the shared type. A DOUBLE stands for the number that it prints as."""
+    may_be_long = not column.fits_double and re.search("BIGINT|HUGEINT|DECIMAL", column.type or "")
+    if not may_be_long or shared == column.type or not re.search("DOUBLE|FLOAT", shared):
+        return None
+    there = f"try_cast({column.sql} AS {shared})" + "::VARCHAR" * (shared == "DOUBLE")
+    values = f"SELECT {column.sql} AS value, try_cast({there} AS {column.type}) AS back FROM {file.rows}"
+    with file_errors(file.file):
+        found = con.sql(f"SELECT value::VARCHAR FROM ({values}) WHERE back IS DISTINCT FROM value LIMIT 1").fetchall()
+    return found[0][0] if found else None
+
+
+def select_one(con: DuckDBPyConnection, file: TypedFile, wanted: Wanted, schema: Schema) -> str:
+    """One file's rows in the schema of several, which may have been chosen from their types alone."""
+    types = {folded(name): type_ for name, type_ in schema.items()}
+    for key, (name, column) in columns_of(file, wanted).items():
+        if (value := _first_rounded(con, file, column, types[key])) and _kind(name, wanted) not in _AS_DOUBLE:
+            raise Error(
+                f"{file.file.name}, column {name!r} has {value[:80]!r}, which would be rounded beside the fractions "
+                "of other files. Write one output file for them all, or give this file its own."
+            )
+    return f"SELECT {_select_list(file, wanted, schema)} FROM {file.rows}"
+
+
+def union_by_name(con: DuckDBPyConnection, files: list[TypedFile], wanted: Wanted) -> str:
+    """The rows of each file in turn. Consecutive files that are read alike share one scan."""
+    schema = schema_of(con, files, wanted)
+
+    def how_read(each: TypedFile) -> tuple[object, ...]:
+        scan = replace(each.scan, paths=()) if each.scan.paths else each.file
+        types = [(name, column.type) for name, column in each.columns.items()]
+        return _select_list(each, wanted, schema), types, scan, each.width, each.condition
+
+    selects = []
+    for (items, *_), group in groupby(files, how_read):
+        alike = list(group)
+        scan = replace(alike[0].scan, paths=tuple(path for each in alike for path in each.scan.paths))
+        selects.append(f"SELECT {items} FROM {replace(alike[0], scan=scan).rows}")
+    return selects[0] if len(selects) == 1 else f"SELECT * FROM ({_union_all(selects)})"
+
+
+def _union_all(selects: list[str]) -> str:
+    """Nested by halves, since DuckDB limits the depth of a statement."""
+    half = len(selects) // 2
+    return f"({_union_all(selects[:half])}) UNION ALL ({_union_all(selects[half:])})" if half else selects[0]
+
+
+def _select_list(file: TypedFile, wanted: Wanted, schema: Schema) -> str:
+    columns = {key: column for key, (_, column) in columns_of(file, wanted).items()}
+    return ", ".join(
+        f"{_cast(columns.get(folded(name)), type_)} AS {identifier(name)}" for name, type_ in schema.items()
+    )
+
+
+def _cast(column: Column | None, type_: str) -> str:
     if column is None or column.type is None:
-        return f"NULL::{type_}" if type_ else "NULL"
-    if type_ in (None, column.type):
-        return column.sql
-    if type_ == "VARCHAR":
-        return column.text
+        return f"NULL::{type_}"
+    if type_ in (column.type, "VARCHAR"):
+        return column.sql if type_ == column.type else column.text
     # Cast directly, the DOUBLE 0.1 would show its binary error in a DECIMAL of many places.
-    as_printed = "::VARCHAR" * (column.type in ("FLOAT", "DOUBLE") and str(type_).startswith("DECIMAL"))
+    as_printed = "::VARCHAR" * (column.type in ("FLOAT", "DOUBLE") and type_.startswith("DECIMAL"))
     return f"({column.sql}){as_printed}::{type_}"

@@ -5,21 +5,22 @@ import re
 import zipfile
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from xml.etree import ElementTree
+
+from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, listed, require
 from knnsql.names import find, resolve
-from knnsql.store.files.cells import Cells, exact_number, held
+from knnsql.store.files.cells import Cells
 from knnsql.store.files.header import HEAD, find_header
-from knnsql.store.files.options import ReadOptions
+from knnsql.store.files.options import ReadOptions, ask
 from knnsql.store.files.paths import File
+from knnsql.store.files.scan import scan_rows
+from knnsql.store.files.shapes import unambiguous
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
-
-def open_workbook(con: "DuckDBPyConnection", file: File, options: ReadOptions) -> Cells:
+def open_workbook(con: DuckDBPyConnection, file: File, options: ReadOptions) -> Cells:
     calamine = require("python_calamine", "excel")
     try:
         with open(file.path, "rb") as stream:
@@ -41,8 +42,8 @@ def open_workbook(con: "DuckDBPyConnection", file: File, options: ReadOptions) -
         if top >= header_line and left < len(names):
             for row in grid[top + 1 : bottom + 1]:
                 row[left] = grid[top][left]
-    rows = list(enumerate(grid, 1))[header_line:]
-    return Cells(file, names, [None] * len(names), held(con, iter(rows), len(names)), lambda: iter(rows), "row")
+    scan = scan_rows(con, iter(rows := grid[header_line:]), len(names))
+    return Cells(file, names, [None] * len(names), scan, lambda: enumerate(rows, header_line + 1), "row")
 
 
 def _sheet(calamine: ModuleType, book: Any, name: str, options: ReadOptions) -> Any:
@@ -58,7 +59,8 @@ def _sheet(calamine: ModuleType, book: Any, name: str, options: ReadOptions) -> 
     used = [sheet for sheet in sheets if sheet.height]
     tables = [sheet for sheet in used if sheet.height > 1 and sheet.width > 1] or used
     if len(tables) > 1:
-        raise Error(f"{name} has tables on the sheets {listed(sheet.name for sheet in tables)}. Choose with --sheet.")
+        names = [sheet.name for sheet in tables]
+        raise ask(f"{name} has tables on the sheets {listed(names)}. Choose with --sheet.", sheet=names[0])
     return tables[0] if tables else load(book.sheet_names[0])
 
 
@@ -86,9 +88,7 @@ def _text(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
-        if value.is_integer() and abs(value) < 1e15:
-            return str(int(value))
-        return exact_number(value)
+        return str(int(value)) if value.is_integer() and abs(value) < 1e15 else unambiguous(value)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
     return str(value)

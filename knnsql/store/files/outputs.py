@@ -1,10 +1,12 @@
-"""Writing results to files, whole or not at all."""
+"""Writing results to files, atomically."""
 
 import datetime
+import errno
 import math
 import os
 import re
 import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,6 +14,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from knnsql.errors import Error, require, unknown
+from knnsql.store.files.paths import is_url
 from knnsql.store.quoting import identifier, literal
 
 if TYPE_CHECKING:
@@ -30,8 +33,14 @@ PARTIAL = re.compile(r"(\..*)\.[0-9a-f]{16}\.partial")
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 1_048_576, 16_384, 32_767
 
 
+def refuse_url(path: str | os.PathLike[str]) -> None:
+    if is_url(os.fspath(path)):
+        raise Error(f"{path} is a URL, but knnsql writes local files. Write to a local path, and upload the result.")
+
+
 def extension_of(path: str | os.PathLike[str]) -> str:
     """The extension that names an output's format."""
+    refuse_url(path)
     extension = os.path.splitext(path)[1].lower()
     if extension not in EXTENSIONS:
         raise unknown("output format", extension, EXTENSIONS, os.fspath(path))
@@ -57,16 +66,24 @@ def writing(name: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Error(f"Cannot write {name}: {os.strerror(error.errno) if error.errno else error}.") from error
+        raise _write_error(name, os.strerror(error.errno) if error.errno else str(error)) from error
     except duckdb.Error as error:
-        if not isinstance(error, duckdb.IOException) or not PARTIAL.search(str(error).partition("\n\nLINE ")[0]):
+        # DuckDB may wrap the system's words in JSON, or in an error of another type.
+        failure = re.search(rf'(?:write|open|fsync)\w* file \\?"[^\n]*?{PARTIAL.pattern}\\?": ([^"\n]+)', str(error))
+        if not failure:
             raise
-        raise Error(f"Cannot write {name}: {str(error).rpartition(': ')[2]}.") from error
+        raise _write_error(name, failure[2]) from error
+
+
+def _write_error(name: object, cause: str) -> Error:
+    is_full = cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    return Error(f"Cannot write {name}: {cause}." + " Free some space, or write to another disk." * is_full)
 
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], name: str | None = None) -> Iterator[str]:
     """A hidden file to write to, which takes the place of `path` once the block has ended and it is on the disk."""
+    refuse_url(path)
     target, partial, name = os.path.realpath(path), partial_beside(path), name or os.fspath(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise Error(f"Cannot write {name}: it is a folder or a device. Name a file.")
@@ -75,15 +92,26 @@ def atomic_write(path: str | os.PathLike[str], name: str | None = None) -> Itera
     try:
         with writing(name):
             os.makedirs(os.path.dirname(target), exist_ok=True)
-            with open(partial, "xb") as file:
-                with suppress(FileNotFoundError):
-                    shutil.copymode(target, partial)
-                yield partial
-                os.fsync(file.fileno())
+            # It is not held open meanwhile, since Windows would then let no other writer open it.
+            open(partial, "xb").close()
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, partial)
+            yield partial
+            _flush(partial, os.O_RDWR)
             os.replace(partial, target)
+            with suppress(OSError):  # Windows and some file systems cannot flush a folder.
+                _flush(os.path.dirname(target), os.O_RDONLY)
     finally:
         with suppress(OSError):
             os.remove(partial)
+
+
+def _flush(path: str, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write(relation: "DuckDBPyRelation", path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> int:
@@ -100,7 +128,8 @@ def write_into(relation: "DuckDBPyRelation", partial: str, extension: str, metad
     import duckdb
 
     if extension == ".xlsx":
-        return _write_sheet(relation, partial)
+        with tempfile.TemporaryDirectory(prefix="knnsql-", ignore_cleanup_errors=True) as scratch:
+            return _write_sheet(relation, partial, scratch)
     columns = [_for_format(f"#{i}", type_, extension) for i, type_ in enumerate(relation.types, 1)]
     if any(column != f"#{i}" for i, column in enumerate(columns, 1)):
         named = (f"{column} AS {identifier(name)}" for column, name in zip(columns, relation.columns, strict=True))
@@ -139,7 +168,7 @@ def _for_format(value: str, type_: Any, extension: str, depth: int = 0) -> str:
     return value
 
 
-def _write_sheet(relation: "DuckDBPyRelation", path: str) -> int:
+def _write_sheet(relation: "DuckDBPyRelation", path: str, scratch: str) -> int:
     xlsxwriter = require("xlsxwriter", "excel")
     names = relation.columns
     if len(names) > _SHEET_COLUMNS:
@@ -147,7 +176,7 @@ def _write_sheet(relation: "DuckDBPyRelation", path: str) -> int:
     cells = (f"{_for_sheet(f'#{i}', type_)} AS c{i}" for i, type_ in enumerate(relation.types, 1))
     result = relation.project(", ".join(cells))
 
-    book = xlsxwriter.Workbook(path, {"constant_memory": True, "use_zip64": True})
+    book = xlsxwriter.Workbook(path, {"constant_memory": True, "use_zip64": True, "tmpdir": scratch})
     sheet = book.add_worksheet()
     sheet.freeze_panes(1, 0)
     styles = {

@@ -1,0 +1,76 @@
+"""Temporary copies of the files that Python has to read."""
+
+import errno
+import gc
+import os
+import signal
+import tempfile
+
+import pytest
+from programs import ENDLESS, started
+from sample_files import CLEAN, ROWS, rows, save
+from scoring import fitted
+
+from knnsql import Error, score
+from knnsql.store.files import scan, select
+
+pytestmark = pytest.mark.usefixtures("empty_folder")
+
+
+@pytest.fixture
+def con(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with fitted() as con:
+        yield con
+
+
+TITLED = "Title\nx,n\n1,2\n4,5\n"
+
+
+def test_many_rows_read_by_python_go_through_a_scratch_file(monkeypatch):
+    monkeypatch.setattr(scan, "_INLINE_CELLS", 8)
+    assert rows("Title\n" + CLEAN) == ROWS
+
+
+def open_files():
+    return len(os.listdir("/dev/fd"))
+
+
+def test_reading_again_makes_no_further_copy_and_views_stay_valid(con, monkeypatch):
+    monkeypatch.setattr(scan, "_INLINE_CELLS", 2)
+    con.execute(f"CREATE VIEW first AS {select(con, save('a.csv', TITLED))}")
+    con.execute("CREATE VIEW predicted AS SELECT x, prediction FROM knn_predict('a.csv')")
+    gc.collect()
+    before = open_files()
+    for _ in range(5):
+        assert con.sql("FROM predicted").fetchall() == [(1, "a"), (4, "b")]
+        select(con, "a.csv")
+    score(con, "a.csv", "out.csv")
+    gc.collect()
+    assert open_files() <= before
+    assert con.sql("SELECT x FROM first").fetchall() == [(1,), (4,)]
+    save("a.csv", TITLED.replace("4,", "2,"))
+    assert con.sql("FROM predicted").fetchall() == [(1, "a"), (2, "a")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_command_leaves_no_copy(tmp_path, number):
+    save("a.csv", TITLED + "1,2\n" * 300_000)
+    os.mkdir("temporary")
+    sql = f"SELECT count(*) FROM a; {ENDLESS}"
+    with started("query", sql, "--table", "a.csv", TMPDIR=str(tmp_path / "temporary")) as process:
+        assert any("300002" in line for line in process.stdout)
+        process.send_signal(number)
+        assert process.wait(30)
+    assert os.listdir("temporary") == []
+
+
+def test_a_full_temporary_folder_is_named(monkeypatch):
+    def full():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(scan, "_INLINE_CELLS", 2)
+    monkeypatch.setattr(tempfile, "TemporaryFile", full)
+    with pytest.raises(Error, match="temporary copy.*No space left on device.*TMPDIR"):
+        rows(TITLED)
