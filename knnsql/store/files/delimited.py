@@ -54,9 +54,8 @@ def open_delimited(con: DuckDBPyConnection, file: File, options: ReadOptions) ->
 
     def records() -> Iterator[Row]:
         skipped = max(header_line - 1, bool(declared))
-        return islice(
-            _records(islice(all_lines(), skipped, None), delimiter, file.name, skipped), bool(header_line), None
-        )
+        rows = _records(islice(all_lines(), skipped, None), delimiter, file.name, skipped)
+        return islice(rows, bool(header_line), None)
 
     if options.ragged == "pad":
         names += [""] * (max((len(row) for _, row in records()), default=0) - len(names))
@@ -123,22 +122,18 @@ def _delimiter(lines: list[str], file: File) -> str:
         return " "  # As R's write.table has it.
     best = max("\t;,|", key=agreement)
     if best == "\t" or not agreement(best):
-        spaced = [row for _, row in _head(list(map(_spaced, lines)), " ") if row]
-        parted = [row for _, row in _head(lines, best) if filled(row)]
-        if (
-            len(set(map(len, spaced))) == 1
-            and len(spaced[0]) > 1
-            and (
-                len(set(map(len, parted))) > 1
-                or sum(map(len, map(numbers_in, spaced))) > sum(map(len, map(numbers_in, parted)))
-            )
-        ):
-            raise ask(
-                f"{file.name} seems to have {len(spaced[0])} columns parted by runs of spaces or tabs. Give "
-                "--delimiter whitespace if so, or --delimiter tab if the spaces belong to the cells.",
-                delimiter="whitespace",
-            )
+        _refuse_aligned(lines, file.name)
     return best if agreement(best) else ","
+
+
+def _refuse_aligned(lines: list[str], name: str) -> None:
+    """Runs of white space may part the columns if they give the rows one width, and tabs do not or hide numbers."""
+    spaced = [row for _, row in _head(list(map(_spaced, lines)), " ") if row]
+    tabbed = [row for _, row in _head(lines, "\t") if filled(row)]
+    hides_numbers = len(numbers_in(sum(spaced, []))) > len(numbers_in(sum(tabbed, [])))
+    if len(set(map(len, spaced))) == 1 and len(spaced[0]) > 1 and (hides_numbers or len(set(map(len, tabbed))) > 1):
+        cause = f"{name} seems to have {len(spaced[0])} columns parted by runs of spaces or tabs"
+        raise ask(f"{cause}. Give --delimiter whitespace if so, or else --delimiter tab.", delimiter="whitespace")
 
 
 def _refuse_row_names(rows: list[list[str]], width: int, name: str) -> None:

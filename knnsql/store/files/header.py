@@ -27,7 +27,7 @@ def find_header(head: list[Row], name: str, unit: str, options: ReadOptions) -> 
 
     start = _after_details(rows, _after_titles(rows))
     (first, top), (line, names), below = rows[0], rows[start], [row for _, row in rows[start + 1 :]]
-    doubt = None
+    under, doubt = zip(names[1:], below[0][1:] if below else [], strict=False), None
     if _is_data(names, below):
         doubt = f"{line} looks like values, not column names: {', '.join(filled(names)[:6])}. Add a header, or give "
         doubt += f"--header-line 0 if there is none, or --header-line {line} if these are the names."
@@ -37,11 +37,7 @@ def find_header(head: list[Row], name: str, unit: str, options: ReadOptions) -> 
     elif start > _MAX_PREAMBLE or (start > 1 and any(find(cell, names) for cell in filled(top))):
         doubt = f"{line} starts a second table, below {start} rows. Save each table to a file of its own, or give "
         doubt += f"--header-line {line} to read only the second."
-    elif (
-        below
-        and not numbers_in(below[0])
-        and any(filled([b]) and not a for a, b in zip(names[1:], below[0][1:], strict=False))
-    ):
+    elif below and not numbers_in(below[0]) and filled([cell for name, cell in under if not name]):
         doubt = f"{line} names only some columns, and the next could be the header too. Choose with "
         doubt += f"--header-line {line} or --header-line {rows[start + 1][0]}."
     if doubt:
@@ -73,8 +69,8 @@ def _after_titles(rows: list[Row]) -> int:
         return 0
     for i, (_, row) in enumerate(rows):
         if len(filled(row)) > 1 or numbers_in(row):
-            is_table = len(filled(row)) > 1 and any(len(row) > 1 for _, row in rows[i + 1 :])
-            return i if is_table and not _is_data(row, []) else 0
+            is_values = _is_data(row, []) and 2 * len(numbers_in(row)) >= len(filled(row))
+            return i if not is_values and any(len(row) > 1 for _, row in rows[i + 1 :]) else 0
     return 0
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import duckdb
+from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
 from knnsql.names import folded
@@ -66,7 +67,7 @@ def file_errors(file: File) -> Iterator[None]:
 
 
 def read_files(
-    con: duckdb.DuckDBPyConnection,
+    con: DuckDBPyConnection,
     files: Iterable[File],
     options: ReadOptions,
     wanted: Mapping[str, str] | None,
@@ -86,11 +87,7 @@ def read_files(
 
 
 def inspect_file(
-    con: duckdb.DuckDBPyConnection,
-    file: File,
-    options: ReadOptions,
-    wanted: Mapping[str, str] | None,
-    others: str | None,
+    con: DuckDBPyConnection, file: File, options: ReadOptions, wanted: Mapping[str, str] | None, others: str | None
 ) -> Conventions:
     """Open a file, leave out its notes and totals, and count the shapes of its cells."""
     if file.name.lower().endswith(_ARCHIVES):
@@ -111,7 +108,7 @@ def inspect_file(
     return Conventions(cells, shapes, by_position, options)
 
 
-def _typed(con: duckdb.DuckDBPyConnection, conventions: Conventions) -> TypedFile:
+def _typed(con: DuckDBPyConnection, conventions: Conventions) -> TypedFile:
     cells, columns = conventions.cells, {}
     with file_errors(cells.file):
         for i, name in column_names(cells, conventions.shapes).items():
@@ -125,13 +122,11 @@ def _typed(con: duckdb.DuckDBPyConnection, conventions: Conventions) -> TypedFil
             else:
                 columns[name] = Column(cells.types[i], f"c{i}", f"c{i}::VARCHAR")
         condition, empty = _without_empty_rows(con, cells, conventions.shapes)
-    ragged = len(cells.ragged_lines)
-    return TypedFile(
-        cells.file, columns, cells.scan, len(cells.names), condition, empty, ragged, conventions.used_shared
-    )
+    width, ragged = len(cells.names), len(cells.ragged_lines)
+    return TypedFile(cells.file, columns, cells.scan, width, condition, empty, ragged, conventions.used_shared)
 
 
-def _counted(con: duckdb.DuckDBPyConnection, cells: Cells) -> tuple[Cells, dict[int, Shapes]]:
+def _counted(con: DuckDBPyConnection, cells: Cells) -> tuple[Cells, dict[int, Shapes]]:
     if cells.scan.call == "read_csv":
         # A query that fails would abort the caller's transaction, so DuckDB's strict reader is tried on a cursor.
         with suppress(duckdb.InvalidInputException), con.cursor() as cursor:
@@ -148,14 +143,14 @@ def _warn_of_lines(cells: Cells, lines: set[int], what: str, flag: str) -> None:
 
 
 def _without(
-    con: duckdb.DuckDBPyConnection, cells: Cells, lines: set[int], what: str, flag: str
+    con: DuckDBPyConnection, cells: Cells, lines: set[int], what: str, flag: str
 ) -> tuple[Cells, dict[int, Shapes]]:
     _warn_of_lines(cells, lines, what, flag)
     rest = through_python(con, replace(cells, rows=lambda: (row for row in cells.rows() if row[0] not in lines)))
     return rest, count_shapes(con, rest)
 
 
-def _without_empty_rows(con: duckdb.DuckDBPyConnection, cells: Cells, shapes: dict[int, Shapes]) -> tuple[str, int]:
+def _without_empty_rows(con: DuckDBPyConnection, cells: Cells, shapes: dict[int, Shapes]) -> tuple[str, int]:
     """The WHERE clause that leaves out rows with no value at all, if there are any, and their number."""
     columns = range(len(cells.names))
     if not cells.is_grid or len(columns) == 1 or not all("blank" in shapes[i] for i in columns):

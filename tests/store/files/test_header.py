@@ -49,6 +49,11 @@ def test_a_long_first_table_with_other_names_is_refused_in_a_sheet_too():
         relation(workbook({"Data": table}))
 
 
+def test_a_title_is_not_taken_for_the_header_above_names_that_hold_a_number():
+    with pytest.raises(Error, match="row 2 looks like values.*--header-line 2"):
+        relation(workbook({"Data": [["Prices"], ["land", "code", 2020], ["Peru", "PE", 1.5]]}))
+
+
 def test_rows_above_the_header_are_counted_in_a_warning(caplog):
     assert rows(FORMS["export details"]) == ROWS
     assert "f.csv: left out 3 rows above the column names in line 5" in caplog.text
