@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 from programs import write_samples
+from scoring import fitted
 
 import knnsql
 
@@ -40,3 +41,10 @@ def bank(con):
 def empty_folder(tmp_path, monkeypatch):
     """The working folder, with nothing in it."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def tiny_model(con, tmp_path, monkeypatch):
+    """`con` has the model m, fitted on train.csv in the working folder."""
+    monkeypatch.chdir(tmp_path)
+    fitted(con)

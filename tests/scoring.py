@@ -17,10 +17,10 @@ TRAIN = ["--train", "train.csv", "--label", "y", "--k", "1"]
 EXAMPLES = "x,y\n2.5,a\n3,b\n"
 
 
-def fitted():
+def fitted(con=None):
     """A connection with the model m, fitted on train.csv in the current folder."""
     Path("train.csv").write_text(EXAMPLES)
-    con = knnsql.connect()
+    con = con or knnsql.connect()
     knnsql.fit(con, "m", "train.csv", label="y", k=1)
     return con
 

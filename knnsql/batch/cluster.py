@@ -65,11 +65,11 @@ def _with_version_check(call: Callable[[], Any]) -> Callable[[], Any]:
     payload, version = pickle.dumps(call), __version__
 
     def checked() -> Any:
-        import knnsql
+        from knnsql import __version__ as installed
 
-        if knnsql.__version__ != version:
-            cause = f"The worker {distributed.get_worker().address} has knnsql {knnsql.__version__}"
-            raise knnsql.Error(f"{cause}, but this job has {version}. Install the same version on every machine.")
+        if installed != version:
+            cause = f"The worker {distributed.get_worker().address} has knnsql {installed}, but this job has {version}"
+            raise Error(f"{cause}. Install the same version on every machine.")
         return pickle.loads(payload)()
 
     return checked

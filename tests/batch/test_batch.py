@@ -14,18 +14,13 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 from sample_files import FORMS
-from scoring import files_in, fitted, nearest, save_folder, save_parquet
+from scoring import files_in, nearest, save_folder, save_parquet
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
 import knnsql
 from knnsql.batch import scorer
 
-
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
+pytestmark = pytest.mark.usefixtures("tiny_model")
 
 
 def record_of(path):

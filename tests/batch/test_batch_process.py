@@ -66,6 +66,7 @@ def test_a_small_job_imports_nothing_heavy(output):
 
 
 @pytest.mark.parametrize("output", ["out.parquet", "out.csv"])
+@pytest.mark.slow
 def test_ctrl_c_leaves_the_earlier_output(big, output):
     Path(output).write_text("earlier")
     job = start("score", big, *TRAIN, "-o", output)
@@ -77,6 +78,7 @@ def test_ctrl_c_leaves_the_earlier_output(big, output):
     assert files_in(".") == [output, "train.csv"]
 
 
+@pytest.mark.slow
 def test_a_second_job_is_refused_and_a_killed_one_is_cleared_away(big):
     command = ["score", big, *TRAIN, "-o", "out.parquet"]
     job = start(*command)
@@ -93,6 +95,7 @@ def test_a_second_job_is_refused_and_a_killed_one_is_cleared_away(big):
     assert pq.read_table("out.parquet")["x"] == pq.read_table(big)["x"]
 
 
+@pytest.mark.slow
 def test_a_killed_folder_job_is_finished_by_a_rerun():
     values = save_folder(30, 20_000)
     job = start("score", "in", *TRAIN, "-o", "out/")
@@ -106,6 +109,7 @@ def test_a_killed_folder_job_is_finished_by_a_rerun():
     assert pq.read_table("out")["prediction"].to_pylist() == nearest(values)
 
 
+@pytest.mark.slow
 def test_another_process_writes_while_the_job_keeps_its_snapshot(big):
     assert run("fit", "train.csv", "--label", "y", "--k", "1", "--name", "m", "--db", "d.duckdb").returncode == 0
     job = start("score", big, "--db", "d.duckdb", "-o", "out.parquet")
@@ -125,6 +129,7 @@ def test_another_process_writes_while_the_job_keeps_its_snapshot(big):
 
 
 @pytest.mark.parametrize("output", ["out.parquet", "out.csv", "out.xlsx"])
+@pytest.mark.slow
 def test_running_out_of_room_names_the_output(output):
     save_folder(1, 20_000)
     Path(output).write_text("earlier")
@@ -154,6 +159,7 @@ def test_a_terminal_gets_a_progress_bar():
     assert done.returncode == 0 and "100%" in shown and "Scored 20 rows" in shown
 
 
+@pytest.mark.slow
 def test_the_nightly_recipe_scores_late_rows_and_keeps_every_summary():
     page = (Path(__file__).parents[2] / "docs/batch.md").read_text()
     recipe = page.partition("<<'END'\n")[2].partition("END\n")[0]

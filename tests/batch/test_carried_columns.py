@@ -5,18 +5,10 @@ from pathlib import Path
 
 import pytest
 from sample_files import save
-from scoring import fitted
 
 from knnsql import score
 
-pytestmark = pytest.mark.usefixtures("empty_folder")
-
-
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
+pytestmark = pytest.mark.usefixtures("tiny_model")
 
 
 @pytest.mark.parametrize("separator", ",;")

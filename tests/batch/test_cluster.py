@@ -14,14 +14,14 @@ import distributed
 import psutil
 import pyarrow.parquet as pq
 import pytest
-from scoring import KNNSQL, TRAIN, files_in, fitted, nearest, run, save_folder, wait_for
+from scoring import KNNSQL, TRAIN, files_in, nearest, run, save_folder, wait_for
 
 import knnsql
 from knnsql.batch import cluster
 
 ROOT = Path(__file__).parents[2]
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tiny_model")]
 
 # Loaded by every Python process of a job. It notes, and stops, any use of an address that is not loopback.
 WATCH = """
@@ -36,13 +36,6 @@ def watch(event, arguments):
 
 sys.addaudithook(watch)
 """
-
-
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
 
 
 @pytest.fixture

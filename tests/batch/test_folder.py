@@ -6,20 +6,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sample_files import save
-from scoring import fitted, save_parquet
+from scoring import save_parquet
 
 import knnsql
 from knnsql import Error, score
 from knnsql.batch.locks import lock_output
 
-pytestmark = pytest.mark.usefixtures("empty_folder")
-
-
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
+pytestmark = pytest.mark.usefixtures("tiny_model")
 
 
 def test_a_folders_outputs_share_their_types_as_inputs_arrive(con):

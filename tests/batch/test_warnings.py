@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from programs import run
 from sample_files import save, save_parts
-from scoring import fitted
 
 from knnsql import score
 from knnsql.batch.scorer import Scorer
@@ -15,13 +14,6 @@ from knnsql.notices import warn
 TRAIN = "--train", "borrowers.csv", "--label", "overdue"
 
 pytestmark = pytest.mark.usefixtures("folder")
-
-
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
 
 
 def test_empty_rows_are_counted_even_when_quiet():
@@ -45,6 +37,7 @@ def test_unread_files_and_skipped_rows_are_counted_even_when_quiet(output):
     assert done.stderr.count(unread) == done.stderr.count(ragged) == 1
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_the_scorers_warnings_reach_the_summary_once(con, monkeypatch, caplog):
     original = Scorer.score
 

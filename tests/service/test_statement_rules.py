@@ -5,18 +5,10 @@ import pyarrow as pa
 import pytest
 from programs import run
 from sample_files import save
-from scoring import fitted
 
 from knnsql import Error
 from knnsql.service import protocol, rules, server
 from knnsql.service.access import Settings
-
-
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
 
 
 @pytest.mark.parametrize(
@@ -41,6 +33,7 @@ def test_the_service_takes_names_that_look_like_what_it_refuses():
         assert rules.is_plain_query(script)
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_unfetched_results_have_a_total_limit(con, monkeypatch):
     monkeypatch.setattr(server, "ALL_HELD_BYTES", 2000)
     serving = server.Server(con, Settings("a-token-that-is-long-enough", "127.0.0.1", 0))
@@ -52,6 +45,7 @@ def test_unfetched_results_have_a_total_limit(con, monkeypatch):
         serving.stop()
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_a_server_refuses_metrics_that_a_client_could_replace(con):
     metrics = save("open/m.py", "def gap(queries, examples): ...\n")
     done = run(

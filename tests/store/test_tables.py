@@ -5,7 +5,6 @@ from decimal import Decimal
 import duckdb
 import pytest
 from sample_files import save, save_parts
-from scoring import fitted
 
 import knnsql
 from knnsql import Error
@@ -16,13 +15,6 @@ LONG = 2**53 + 1
 pytestmark = pytest.mark.usefixtures("empty_folder")
 
 
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
-
-
 @pytest.mark.parametrize("texts", [[f"x\n{LONG}\n0.5\n"], [f"x\n{LONG}\n", "x\n0.5\n"]])
 def test_appending_rounds_no_whole_number(texts):
     con = duckdb.connect()
@@ -31,6 +23,7 @@ def test_appending_rounds_no_whole_number(texts):
         tables.select_to_append(con, "t", [save_parts(*texts)], files.ReadOptions())
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_appending_to_a_decimal_keeps_every_digit(con):
     con.execute("CREATE TABLE t(id INT, amount DECIMAL(20, 2))")
     save("a.csv", "id,amount\n1,123456789012345678.91\n2,1.5\n")
@@ -38,6 +31,7 @@ def test_appending_to_a_decimal_keeps_every_digit(con):
     assert con.sql("SELECT amount FROM t").fetchall() == [(Decimal("123456789012345678.91"),), (Decimal("1.5"),)]
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_an_append_does_not_respell_an_id(con, tmp_path):
     con.execute("CREATE TABLE t AS SELECT 1.1::DOUBLE AS id, 1.5::DOUBLE AS x")
     path = tmp_path / "more.csv"
@@ -48,6 +42,7 @@ def test_an_append_does_not_respell_an_id(con, tmp_path):
     assert con.sql(tables.select_to_append(con, "t", [str(path)], files.ReadOptions())).fetchall() == [(1.2, 2.5)]
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_appending_makes_no_whole_number_of_a_code(con):
     con.execute("CREATE TABLE t(sku BIGINT, size DOUBLE)")
     select = tables.select_to_append(con, "t", [save("a.csv", "sku,size\n7,1E5\n")], files.ReadOptions())

@@ -11,7 +11,7 @@ from functools import cached_property
 from knnsql.names import folded
 from knnsql.notices import warn
 from knnsql.store.files.cells import Cells
-from knnsql.store.files.options import ReadOptions, ask
+from knnsql.store.files.options import ReadOptions, ask, with_option
 from knnsql.store.files.shapes import INTEGERS, MARKS, MISSING, NUMBERS, Shapes
 
 PASSED_THROUGH = ("unused", "carried", "verbatim")  # The kinds of column that never cause an error.
@@ -101,12 +101,9 @@ class Conventions:
             reason = f", since {other} has decimal commas"
         elif self.expects_point and "," not in value:
             if any("comma" in self.found(j) and self.found(j) <= NUMBERS for j in self.kinds):
-                note = (
-                    f"{self.cells.file.name}, column {self.cells.names[i]!r}: the point in {value} is read as decimal"
-                )
-                warn(
-                    f"{note}, though a column of text has cells such as 1,2. If it marks thousands, give --decimal ','."
-                )
+                place = f"{self.cells.file.name}, column {self.cells.names[i]!r}"
+                doubt = f"the point in {value} is read as decimal, though a column of text has cells such as 1,2"
+                warn(with_option(f"{place}: {doubt}. If it marks thousands, give --decimal ','.", decimal=","))
             return "."
         written, other = (".", ",") if "." in value else (",", ".")
         digits = value.replace("−", "-")

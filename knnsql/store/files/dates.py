@@ -26,6 +26,7 @@ def read_dates(con: DuckDBPyConnection, conventions: Conventions, i: int, cell: 
     # A spreadsheet takes the years 30 to 68 for 1930 to 1968, and strptime for 2030 to 2068.
     date = parsed[0]
     is_short_year = f"year({date}) BETWEEN 2030 AND 2068 AND NOT contains({cell}, year({date})::VARCHAR)"
+    is_short_year = "false" if found <= ISO_DATES else is_short_year
     [(count, has_time, either_order, either_century)] = con.sql(f"""
         SELECT count(a), bool_or(a <> a::DATE), min(cell) FILTER (a <> b), min(cell) FILTER (short)
         FROM (SELECT {cell} AS cell, {date} AS a, {parsed[-1]} AS b, {is_short_year} AS short FROM {cells.source})

@@ -140,11 +140,12 @@ def _refuse_row_names(rows: list[list[str]], width: int, name: str) -> None:
     """Padding such a header at its end would give every column the name of the next."""
     are_wider = all(len(row) == width + 1 for row in rows) and any(row[-1].strip() for row in rows)
     if are_wider and len({row[0] for row in rows}) == len(rows):
-        raise Error(
+        raise ask(
             f"{name} has {width + 1} cells in its rows, but {width} name{'s' * (width > 1)} in its header, as when R's "
             "write.table puts row names first. Save it with row.names = FALSE or col.names = NA, or add a name at the "
             "start of the header. If it is the last column that has no name, give --ragged pad; if the header or the "
-            "separator was mistaken, --header-line or --delimiter."
+            "separator was mistaken, --header-line or --delimiter.",
+            ragged="pad",
         )
 
 

@@ -6,7 +6,7 @@ from knnsql.errors import Error
 from knnsql.names import find, folded
 from knnsql.notices import warn
 from knnsql.store.files.cells import Cells, Row, filled
-from knnsql.store.files.options import ReadOptions, ask
+from knnsql.store.files.options import ReadOptions, ask, with_option
 from knnsql.store.files.shapes import DATES, Shapes, numbers_in, shape_of
 
 HEAD = 60  # The rows that are looked at.
@@ -44,7 +44,7 @@ def find_header(head: list[Row], name: str, unit: str, options: ReadOptions) -> 
         raise ask(f"{name}, {unit} {doubt}", header_line=line)
     if start:
         above = f"{start} row{'s' * (start > 1)} above the column names in {unit} {line}"
-        warn(f"{name}: left out {above}. If the names are elsewhere, give --header-line.")
+        warn(with_option(f"{name}: left out {above}. If they are elsewhere, give --header-line.", header_line=first))
     return line, [cell.strip() for cell in names]
 
 

@@ -12,9 +12,14 @@ def _option(meaning: str, *choices: str) -> Any:
     return field(default=None, metadata={"help": meaning, "choices": choices})
 
 
+def with_option(message: str, **option: object) -> str:
+    """A message that names a flag, and then the option as SQL and Python users give it."""
+    return f"{message} In SQL, write such an option as reading := {option}; in Python, as reading={option}."
+
+
 def ask(message: str, **option: object) -> Error:
-    """The error for a file that needs a flag. It also shows the option as SQL and Python users give it."""
-    return Error(f"{message} In SQL, write such an option as reading := {option}; in Python, as reading={option}.")
+    """The error for a file that cannot be read without an option."""
+    return Error(with_option(message, **option))
 
 
 @dataclass(frozen=True)

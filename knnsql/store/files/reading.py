@@ -19,7 +19,7 @@ from knnsql.store.files.conventions import PASSED_THROUGH, Conventions
 from knnsql.store.files.delimited import open_delimited, through_python
 from knnsql.store.files.extra_rows import find_notes, find_totals
 from knnsql.store.files.header import column_names
-from knnsql.store.files.options import ReadOptions
+from knnsql.store.files.options import ReadOptions, with_option
 from knnsql.store.files.paths import File
 from knnsql.store.files.records import open_json, open_parquet
 from knnsql.store.files.scan import Scan
@@ -62,7 +62,7 @@ def file_errors(file: File) -> Iterator[None]:
         if isinstance(error, duckdb.OutOfMemoryException):
             advice = " There is not enough memory. Give it more, or save the file as Parquet or with fewer columns."
         elif "utf-8" in cause.lower() and file.format != "parquet":
-            advice = " Name its encoding with --encoding."
+            advice = with_option(" Name its encoding with --encoding.", encoding="cp1252")
         raise Error(f"Cannot read {file.name}: {cause.replace(file.path, file.name).rstrip('. ')}.{advice}") from error
 
 
@@ -97,11 +97,11 @@ def inspect_file(
         cells, shapes = _counted(con, _OPENERS[file.format](con, file, options))
         texts = [i for i, name in enumerate(cells.names) if kinds.get(folded(name)) == "text"]
         if cells.is_grid and (lines := find_notes(con, cells, shapes, options, texts)):
-            cells, shapes = _without(con, cells, lines, "with no data", "--notes keep")
+            cells, shapes = _without(con, cells, lines, "with no data", "notes")
         if cells.is_grid and (lines := find_totals(cells, shapes, options)):
-            cells, shapes = _without(con, cells, lines, "of totals", "--totals keep")
+            cells, shapes = _without(con, cells, lines, "of totals", "totals")
     if cells.ragged_lines:
-        _warn_of_lines(cells, cells.ragged_lines, "of another width", "--ragged pad")
+        _warn_of_lines(cells, cells.ragged_lines, "of another width", "ragged", "pad")
     if others == "verbatim" and cells.delimiter != ",":
         others = "carried"
     by_position = {i: kinds.get(folded(name), others if wanted else None) for i, name in enumerate(cells.names)}
@@ -137,15 +137,15 @@ def _counted(con: DuckDBPyConnection, cells: Cells) -> tuple[Cells, dict[int, Sh
     return cells, count_shapes(con, cells)
 
 
-def _warn_of_lines(cells: Cells, lines: set[int], what: str, flag: str) -> None:
-    rows = f"{len(lines):,} row{'s' * (len(lines) > 1)} {what}"
-    warn(f"{cells.file.name}: left out {rows}, from {cells.unit} {min(lines)}. To read such rows, give {flag}.")
+def _warn_of_lines(cells: Cells, lines: set[int], what: str, option: str, value: str = "keep") -> None:
+    rows = f"{len(lines):,} row{'s' * (len(lines) > 1)} {what}, from {cells.unit} {min(lines)}"
+    warn(with_option(f"{cells.file.name}: left out {rows}. To read them, give --{option} {value}.", **{option: value}))
 
 
 def _without(
-    con: DuckDBPyConnection, cells: Cells, lines: set[int], what: str, flag: str
+    con: DuckDBPyConnection, cells: Cells, lines: set[int], what: str, option: str
 ) -> tuple[Cells, dict[int, Shapes]]:
-    _warn_of_lines(cells, lines, what, flag)
+    _warn_of_lines(cells, lines, what, option)
     rest = through_python(con, replace(cells, rows=lambda: (row for row in cells.rows() if row[0] not in lines)))
     return rest, count_shapes(con, rest)
 

@@ -1,6 +1,7 @@
 """What the text of a cell looks like: the one rule for what is a number, a date or a missing value."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -47,6 +48,7 @@ _PATTERNS = {
     "point_or_group": f"{_SIGN}{_LEAD}\\.[0-9]{{3}}",
     "point": f"[-+]?{_INTEGER}?\\.[0-9]+{_EXPONENT}?",
     "blank": "",
+    "date": _DATE,
     "missing": "(?i)na|n/a|n\\.a\\.|nan|<na>|null|none|\\\\N|[-–—?.]|#(n/a|nv|div/0!|value!|ref!|name\\?|num!|null!)",
     "boolean": "true|false",
     "cased_boolean": "(?i)true|false",
@@ -66,7 +68,6 @@ _PATTERNS = {
     "code": f"{_SIGN}([0-9]+(\\.[0-9]+)?|{_LEAD}( [0-9]{{3}})+)",
     "float_or_code": CODE_WITH_E,
     "float": f"(?i){_SIGN}({_INTEGER}(\\.|\\.?{_EXPONENT})|inf|infinity)",
-    "date": _DATE,
     "timestamp": _DATE + _TIME,
     "zoned": f"{_DATE}{_TIME}(Z| UTC|[-+][0-9]{{2}}(:?[0-9]{{2}})?)",
     "dmy": f"{_PAST_12}[-/][0-9]{{1,2}}{_YEAR}{_CLOCK}",
@@ -102,7 +103,7 @@ def shape_of(cell: str) -> str:
 
 def looks_like_number(text: str) -> bool:
     """Whether text is a number in any spelling that the reader knows, or an amount such as $900.00, 12% or (5)."""
-    bare = re.sub(r"^\(?([-+−]?)[$€£¥₹]?\s*(.*?)\s*[%$€£¥₹]?\)?$", r"\1\2", text.strip())
+    bare = re.sub(r"^\(?([-+−]?)[$€£¥₹]?\s*(.*?)\s*[%$€£¥₹]?\)?$", r"\1\2", unicodedata.normalize("NFKC", text).strip())
     return any(map(str.isdigit, bare)) and shape_of(bare) in (NUMBERS | {"code"}) - {"address"}
 
 

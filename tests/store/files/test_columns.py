@@ -7,20 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from sample_files import column, read, rows, save
-from scoring import fitted
 
 import knnsql
 from knnsql import Error
 from knnsql.store.files import looks_like_number, wanted_kind
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
-
-
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
 
 
 @pytest.mark.parametrize(
@@ -83,6 +75,7 @@ def test_what_a_column_of_each_type_wants():
     assert {kind: set(map(wanted_kind, types)) for kind, types in kinds.items()} == {kind: {kind} for kind in kinds}
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_the_readers_casts_pass_over_cells_that_hold_no_number(con):
     save("a.csv", 'id,a,b,c\n1,NA,"", \n2,3,4,5\n')
     assert read(con, "a.csv") == [(1, None, None, None), (2, 3, 4, 5)]
@@ -111,6 +104,7 @@ def test_what_looks_like_a_number():
         "12%",
         "5 €",
         "(5)",
+        "３４．５",
     ]
     others = ["", "-", "$", "NA", "inf", "3+", "1.2.3", "192.168.100.200", "2024-01-02", "A1", "10-20", "[1]"]
     assert list(filter(looks_like_number, numbers + others)) == numbers

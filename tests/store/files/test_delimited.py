@@ -7,20 +7,12 @@ import random
 import duckdb
 import pytest
 from sample_files import CLEAN, FORMS, ROWS, read, relation, rows, save, texts
-from scoring import fitted
 
 import knnsql
 from knnsql import Error
 from knnsql.store.files import ReadOptions, select
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
-
-
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -127,6 +119,7 @@ def test_too_many_columns_are_refused_from_the_header():
         ("a.json", '[{"a":1},{"a":2},', "cut short"),
     ],
 )
+@pytest.mark.usefixtures("tiny_model")
 def test_a_file_in_doubt_is_asked_about(con, name, text, cause):
     with pytest.raises(Error, match=cause):
         read(con, save(name, text))

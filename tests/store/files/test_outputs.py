@@ -14,7 +14,6 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 from programs import KNNSQL, run
-from scoring import fitted
 
 from knnsql import Error, score
 from knnsql.store.files.outputs import atomic_write, write
@@ -22,13 +21,7 @@ from knnsql.store.files.outputs import atomic_write, write
 pytestmark = pytest.mark.usefixtures("empty_folder")
 
 
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
-
-
+@pytest.mark.usefixtures("tiny_model")
 def test_json_has_null_for_nan_and_parquet_keeps_a_sum(con):
     write(con.sql("SELECT 'nan'::DOUBLE AS a, [{'b': 'inf'::DOUBLE, 'c': 1.5::DOUBLE}] AS d"), "o.json")
     assert json.loads(Path("o.json").read_text()) == [{"a": None, "d": [{"b": None, "c": 1.5}]}]
@@ -36,6 +29,7 @@ def test_json_has_null_for_nan_and_parquet_keeps_a_sum(con):
     assert con.sql("FROM 'o.parquet'").fetchall() == [(3 * (2**62 + 1),)]
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_a_failed_query_is_not_taken_for_a_failed_write(con):
     with pytest.raises(duckdb.ConversionException):
         write(con.sql("SELECT ('a.partial' || range)::INT FROM range(1)"), "o.csv")
@@ -104,6 +98,7 @@ def test_writing_leaves_no_view_behind(tmp_path):
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/x.parquet", "gs://bucket/out/", Path("s3://bucket/x.csv")])
+@pytest.mark.usefixtures("tiny_model")
 def test_a_url_is_refused(con, url):
     for attempt in (
         lambda: write(con.sql("SELECT 1"), url),

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 from programs import BORROWERS, make_bank, run
 from sample_files import save
-from scoring import fitted
 
 import knnsql
 from knnsql import Error, score
@@ -13,13 +12,6 @@ from knnsql import Error, score
 TRAIN = "--train", "borrowers.csv", "--label", "overdue"
 
 pytestmark = pytest.mark.usefixtures("folder")
-
-
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
 
 
 @pytest.mark.parametrize(
@@ -48,6 +40,7 @@ def test_a_file_behind_a_view_is_not_replaced(folder, source):
     assert Path("borrowers.csv").read_text() == BORROWERS
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_a_summary_replaces_no_other_kind_of_file(con):
     with pytest.raises(Error, match=r"ends in \.json"):
         score(con, save("a.csv", "x\n1\n"), "o.csv", summary=save("notes.csv", "mine"))

@@ -11,20 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 from programs import run
 from sample_files import CLEAN, ROWS, read, relation, rows, save, workbook
-from scoring import fitted, save_parquet
+from scoring import save_parquet
 
 import knnsql
 from knnsql import Error
 from knnsql.store.files import is_path, paths, select
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
-
-
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
 
 
 @pytest.mark.parametrize("name", ["F.CSV", "f.csv.gz", "F.CSV.GZ", "a [1]/it's*.txt"])
@@ -71,6 +64,7 @@ def test_an_archive_is_not_blamed_on_its_encoding():
         relation("f.csv.zip")
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_a_glob_passes_over_hidden_files_unless_it_names_them(con):
     for i, name in enumerate(["a.csv", "_temporary/b.csv", "~$a.csv"]):
         save(f"in/{name}", f"x\n{i}\n")

@@ -16,13 +16,6 @@ LONG = 2**53 + 1
 pytestmark = pytest.mark.usefixtures("empty_folder")
 
 
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
-
-
 def test_whole_numbers_keep_every_digit():
     assert column("9007199254740993", "-9223372036854775807") == [9007199254740993, -9223372036854775807]
 
@@ -113,5 +106,6 @@ def test_a_number_beyond_any_double_is_refused(cell):
     assert texts(f"id;x\n1;{cell}\n", {"id": "number"}) == [("1", cell)]
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_a_long_json_integer_keeps_its_digits(con):
     assert read(con, save("a.jsonl", f'{{"id": {10**25 + 1}, "x": 1.5}}\n')) == [(str(10**25 + 1), 1.5)]

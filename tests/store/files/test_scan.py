@@ -9,19 +9,11 @@ import tempfile
 import pytest
 from programs import ENDLESS, started
 from sample_files import CLEAN, ROWS, rows, save
-from scoring import fitted
 
 from knnsql import Error, score
 from knnsql.store.files import scan, select
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
-
-
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
 
 
 TITLED = "Title\nx,n\n1,2\n4,5\n"
@@ -36,6 +28,7 @@ def open_files():
     return len(os.listdir("/dev/fd"))
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_reading_again_makes_no_further_copy_and_views_stay_valid(con, monkeypatch):
     monkeypatch.setattr(scan, "_INLINE_CELLS", 2)
     con.execute(f"CREATE VIEW first AS {select(con, save('a.csv', TITLED))}")

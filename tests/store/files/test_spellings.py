@@ -3,7 +3,6 @@
 import pytest
 from programs import run
 from sample_files import column, read, save
-from scoring import fitted
 
 import knnsql
 from knnsql import score
@@ -11,13 +10,6 @@ from knnsql import score
 CODES = "code,grade\n250.1,3.1\n250.10,3.10\n7,4\n"
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
-
-
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
 
 
 def test_codes_and_classes_keep_their_spellings():
@@ -48,6 +40,7 @@ def test_whole_number_codes_and_classes_stay_numbers():
         ("1E5 2.5", [100_000, 2.5]),
     ],
 )
+@pytest.mark.usefixtures("tiny_model")
 def test_a_code_with_an_e_is_told_from_a_number(con, cells, values):
     save("a.csv", "sku,x,y\n" + "".join(f"{cell},{i},a\n" for i, cell in enumerate(cells.split())))
     assert [row[0] for row in read(con, "a.csv")] == values
@@ -60,6 +53,7 @@ def test_a_code_with_an_e_is_told_from_a_number(con, cells, values):
     "ids", [["1.1", "1.10", "2.5"], ["1", "1.0"], ["+5", "5"], ["1e5", "12e345"], [1.5, 2.25], [1, 20]], ids=str
 )
 @pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.usefixtures("tiny_model")
 def test_an_id_keeps_its_spelling(con, column, options, ids, apart):
     lines = [f"{each},{i},a\n" for i, each in enumerate(ids)]
     for i, text in enumerate(lines if apart else ["".join(lines)]):
@@ -68,6 +62,7 @@ def test_an_id_keeps_its_spelling(con, column, options, ids, apart):
     assert con.sql(f"SELECT list({column}) FROM ids_examples").fetchall() == [(ids,)]
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_a_column_called_id_keeps_its_spelling_unless_it_is_a_feature(con):
     save("a.csv", "id,x,y\n1.1,1,a\n1.10,3,b\n")
     assert [row[0] for row in read(con, "a.csv")] == ["1.1", "1.10"]
@@ -79,6 +74,7 @@ def test_a_column_called_id_keeps_its_spelling_unless_it_is_a_feature(con):
 @pytest.mark.parametrize(
     ("separator", "codes"), [(",", ["1,10", "1,1"]), (";", ["1,10", "1,1"]), (",", ["1.10", "1.1"])]
 )
+@pytest.mark.usefixtures("tiny_model")
 def test_an_unused_column_keeps_its_codes_apart(con, separator, codes):
     save("a.csv", f"x{separator}code\n" + "".join(f'{i}{separator}"{code}"\n' for i, code in enumerate(codes)))
     for output in ("o.parquet", "o.jsonl"):

@@ -5,19 +5,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sample_files import relation, save, save_parts
-from scoring import fitted
 
 import knnsql
 from knnsql import Error
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
-
-
-@pytest.fixture
-def con(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with fitted() as con:
-        yield con
 
 
 def test_files_are_united_by_name_without_bending():
@@ -31,6 +23,7 @@ def test_files_are_united_by_name_without_bending():
     assert relation("in/*.parquet").fetchall() == [(0.5,), (16_777_217,)]
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_fit_refuses_a_file_that_misspells_a_column(con):
     save("in/a.csv", "income,y\n1,a\n2,b\n")
     save("in/b.csv", "incom,y\n3,a\n")
@@ -38,6 +31,7 @@ def test_fit_refuses_a_file_that_misspells_a_column(con):
         knnsql.fit(con, "n", "in/", label="y", k=1, features=["income"])
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_a_file_that_lacks_a_category_feature_is_refused(con):
     knnsql.fit(con, "c", pa.table({"x": [1, 5], "city": ["A", "B"], "y": ["a", "b"]}), label="y", k=1)
     save_parts("x,city\n1,A\n", "x\n2\n")
