@@ -32,35 +32,36 @@ def serve(
     memory_limit: Annotated[
         str | None, Option(metavar="SIZE", help="The memory that queries may use between them, such as 4GB.")
     ] = None,
+    spill_dir: Annotated[
+        str | None, Option(metavar="FOLDER", help="Let queries spill to this folder, which clients can then read.")
+    ] = None,
+    max_transactions: Annotated[int, Option(metavar="N", min=1, help="How many transactions may be open.")] = 64,
+    transaction_timeout: Annotated[
+        float, Option(metavar="SECONDS", min=0, help="Roll back a transaction that is idle this long, or never if 0.")
+    ] = 600,
 ) -> None:
     """Serve a database over Arrow Flight SQL.
 
     Clients need the token in KNNSQL_TOKEN, or else the random one that is printed at the start.
     """
-    import secrets
-
-    from knnsql.service.access import Settings
+    from knnsql.service.config import ServerConfig
     from knnsql.service.server import Server
 
-    chosen = os.environ.get("KNNSQL_TOKEN")
-    token = chosen or secrets.token_urlsafe(24)
-    settings = Settings(
-        token, host, port, write, allow_dir or (), tls_cert, tls_key, timeout, memory_limit, job.metrics
-    )
-    settings.check_port()  # Before the database, whose lock a server on that port is likely to hold.
-    server = Server(job.connect(write=write, create=write), settings)
+    config = ServerConfig(
+        host, port, write, allow_dir or (), tls_cert, tls_key, timeout, memory_limit, spill_dir,
+        max_transactions, transaction_timeout, job.metrics,
+    )  # fmt: skip
+    server = Server(job.connect(write=write, create=write), config)
 
-    heard: SimpleQueue[int] = SimpleQueue()
-    with signals.watching(dict.fromkeys([signal.SIGINT, signal.SIGTERM], signals.carry_on), heard.put):
-        if not chosen:
-            print(f"Token: {token}")
-        print(
-            f"Serving {job.db} ({'writable' if write else 'read-only'}) at {settings.address(server.port)}", flush=True
-        )
-        status = 0 if heard.get() == signal.SIGTERM else 130
+    received: SimpleQueue[int] = SimpleQueue()
+    with signals.watching(dict.fromkeys([signal.SIGINT, signal.SIGTERM], signals.carry_on), received.put):
+        if not os.environ.get("KNNSQL_TOKEN"):
+            print(f"Token: {config.token}")
+        print(f"Serving {job.db} ({'writable' if write else 'read-only'}) at {server.uri}", flush=True)
+        status = 0 if received.get() == signal.SIGTERM else 130
         ended = server.stop()
         log.info("The server has stopped.")
         if not ended:
-            os._exit(status)  # A client has stopped reading. All that was acknowledged is in the write-ahead log.
+            os._exit(status)  # A request is stuck. Every acknowledged write is in the write-ahead log.
         job.close()
     raise SystemExit(status)

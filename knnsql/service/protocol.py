@@ -1,8 +1,6 @@
-"""The Flight SQL messages in use, declared at import so that no generated code ties them to one protobuf release."""
+"""The Flight and Flight SQL messages, declared at import so that no generated code needs one protobuf release."""
 
 from typing import Any
-
-import pyarrow as pa
 
 from knnsql.errors import Error, require
 
@@ -14,14 +12,39 @@ from google.protobuf.message import DecodeError  # noqa: E402
 _PACKAGE = "arrow.flight.protocol.sql"
 _TABLE = ["string catalog", "string db_schema", "string table"]
 
-# Each message's fields, numbered from 1 in this order.
+# Each message's fields, numbered from 1 in this order, except for FlightData's body.
 _MESSAGES = {
+    "FlightDescriptor": ["int32 type", "bytes command"],
+    "FlightInfo": [
+        "bytes schema",
+        "FlightDescriptor descriptor",
+        "repeated FlightEndpoint endpoints",
+        "int64 total_records",
+        "int64 total_bytes",
+        "bool ordered",
+    ],
+    "FlightEndpoint": ["Ticket ticket"],
+    "Ticket": ["bytes ticket"],
+    "SchemaResult": ["bytes schema"],
+    "FlightData": ["FlightDescriptor descriptor", "bytes header", "bytes app_metadata", "bytes body"],
+    "PutResult": ["bytes app_metadata"],
+    "Action": ["string type", "bytes body"],
+    "ActionType": ["string type"],
+    "Result": ["bytes body"],
+    # On the wire, a map is a list of entries, and the value of a session option is text if it is field 1.
+    "SessionOptions": ["repeated SessionOption options"],
+    "SessionOption": ["string name", "SessionOptionValue value"],
+    "SessionOptionValue": ["string text"],
+    "SetSessionOptionsResult": ["repeated SessionOptionError errors"],
+    "SessionOptionError": ["string name", "Enum reason"],
+    "Enum": ["int32 value"],
+    "ActionBeginTransactionResult": ["bytes transaction_id"],
+    "ActionEndTransactionRequest": ["bytes transaction_id", "int32 action"],
     "CommandStatementQuery": ["string query", "bytes transaction_id"],
     "CommandStatementUpdate": ["string query", "bytes transaction_id"],
     "TicketStatementQuery": ["bytes handle"],
     "ActionCreatePreparedStatementRequest": ["string query", "bytes transaction_id"],
     "ActionCreatePreparedStatementResult": ["bytes handle", "bytes dataset_schema", "bytes parameter_schema"],
-    "ActionClosePreparedStatementRequest": ["bytes handle"],
     "CommandPreparedStatementQuery": ["bytes handle"],
     "CommandPreparedStatementUpdate": ["bytes handle"],
     "DoPutPreparedStatementResult": ["bytes handle"],
@@ -51,8 +74,8 @@ _MESSAGES = {
     "CommandGetExportedKeys": _TABLE,
     "CommandGetImportedKeys": _TABLE,
     "CommandGetCrossReference": [field.replace(" ", f" {side}_") for side in ("pk", "fk") for field in _TABLE],
-    # This server's own: the inside of a handle. It holds the whole statement, so an abandoned one costs nothing.
-    "Handle": ["string query", "bytes parameters", "string held"],
+    # knnsql's own. A handle holds the whole statement, so that the server keeps nothing for an abandoned one.
+    "Handle": ["string query", "bytes transaction_id", "bytes parameters", "string result_id"],
 }
 
 
@@ -64,6 +87,7 @@ def _classes() -> dict[str, Any]:
         for number, field in enumerate(fields, 1):
             *repeated, kind, field_name = field.split()
             label = kinds.LABEL_REPEATED if repeated else kinds.LABEL_OPTIONAL
+            number = 1000 if (name, field_name) == ("FlightData", "body") else number
             added = declared.field.add(name=field_name, number=number, label=label)
             if kind in _MESSAGES:
                 added.type, added.type_name = kinds.TYPE_MESSAGE, f".{_PACKAGE}.{kind}"
@@ -77,12 +101,10 @@ _CLASSES = _classes()
 
 
 def encode(name: str, **fields: Any) -> bytes:
-    """A bare message."""
     return _CLASSES[name](**fields).SerializeToString()
 
 
 def decode(name: str, content: bytes) -> Any:
-    """A bare message of a known kind."""
     try:
         return _CLASSES[name].FromString(content)
     except DecodeError as error:
@@ -90,33 +112,18 @@ def decode(name: str, content: bytes) -> Any:
 
 
 def pack(name: str, **fields: Any) -> bytes:
-    """A message wrapped with the name of its kind."""
+    """A message inside a protobuf Any, which names its type."""
     wrapped = any_pb2.Any(type_url=f"type.googleapis.com/{_PACKAGE}.{name}", value=encode(name, **fields))
     return wrapped.SerializeToString()
 
 
-def unpack(content: bytes | None) -> tuple[str, Any]:
-    """The kind and the message inside a wrapped one."""
+def unpack(content: bytes) -> tuple[str, Any]:
+    """The type name and the message inside a protobuf Any."""
     try:
-        wrapped = any_pb2.Any.FromString(content or b"")
+        wrapped = any_pb2.Any.FromString(content)
     except DecodeError:
         wrapped = any_pb2.Any()
     name = wrapped.type_url.rpartition(".")[2]
     if name not in _CLASSES:
         raise Error(f"{name or 'This request'} is not one that this server knows. Send SQL with a Flight SQL driver.")
     return name, decode(name, wrapped.value)
-
-
-def table_bytes(table: pa.Table) -> bytes:
-    """A table as an Arrow stream."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue().to_pybytes()
-
-
-def table_from(content: bytes) -> pa.Table:
-    """The table in an Arrow stream that has been in a client's hands."""
-    table = pa.ipc.open_stream(content).read_all()
-    table.validate(full=True)
-    return table

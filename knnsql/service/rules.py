@@ -1,7 +1,7 @@
 """Which statements a client may send.
 
-DuckDB itself enforces the read-only database, the allowed folders and the locked settings. These rules put its refusals
-in the service's own words, and close what it leaves open: it lets a read-only database COPY to a file, for one.
+DuckDB enforces the read-only database, the allowed folders and the locked settings. These rules give clearer messages,
+and refuse what DuckDB would allow, such as COPY to a file from a read-only database.
 """
 
 from functools import cache
@@ -11,34 +11,38 @@ import duckdb
 from duckdb import Statement, StatementType
 
 from knnsql.errors import Error
+from knnsql.service.status import Refused
 from knnsql.store import statements
 
-_NEVER = {"attach", "detach", "connect", "disconnect", "install", "load", "set", "reset", "use", "prepare", "execute"}
+_REFUSED = {"attach", "detach", "connect", "disconnect", "install", "load", "set", "reset", "use", "prepare", "execute"}
 _SERVER_FUNCTIONS = ("knn__", "_external_resource", "_grammar_extension")
-_BEFORE_KIND = {"or", "replace", "persistent", "temporary", "temp"}
-_RUNNING_TEXT = {"query", "json_execute_serialized_sql"}
-
-
-class Refused(Error):
-    """A request that the server's flags do not allow."""
+_CREATE_MODIFIERS = {"or", "replace", "persistent", "temporary", "temp"}
+_RUNNING_SQL_TEXT = {"query", "json_execute_serialized_sql"}
 
 
 def needs_write(what: str) -> Refused:
-    """The refusal of a write."""
     return Refused(f"This server is read-only, so it refuses {what}. Start it with --write to allow that.")
 
 
-def check(script: list[Statement], write: bool) -> None:
+def check(script: list[Statement], write: bool, in_transaction: bool = False) -> None:
     """Refuse a request, before any of it runs, if one of its statements is not allowed."""
     if not script:
         raise Error("The request holds no SQL statement.")
     for statement in script:
         words = statements.words(statement.query)
-        _check_reach(statement, words)
+        _check_server_state(statement, words)
         if not write:
-            _check_reading(statement, words)
+            _check_read_only(statement, words)
+        if in_transaction and statements.controls_transaction(statement):
+            raise Error(
+                "The driver already has a transaction open. Use its commit and rollback, or turn autocommit on."
+            )
+    if len(script) > 1 and any(statement.named_parameters for statement in script):
+        raise Error("A request with parameters must be a single statement. Send the statements one by one.")
     if statements.leaves_open(script):
-        raise Error("Each request commits by itself. Send BEGIN, the statements and COMMIT together, as one request.")
+        raise Error(
+            "Send BEGIN, the statements and COMMIT together as one request, or turn off the driver's autocommit."
+        )
     if words[0] == "create" and statements.only_reads(script[-1]):
         raise Error("A temporary object lasts for one request. Send it together with the query that uses it.")
 
@@ -50,10 +54,10 @@ def is_plain_query(script: list[Statement]) -> bool:
     return not rest and is_query and statements.only_reads(first) and not _copies(statements.words(first.query))
 
 
-def _check_reach(statement: Statement, words: list[str]) -> None:
+def _check_server_state(statement: Statement, words: list[str]) -> None:
     words = statements.unexplained(words) or words
-    is_secret = words[0] == "create" and next(dropwhile(_BEFORE_KIND.__contains__, words[1:]), "") == "secret"
-    if words[0] in _NEVER or statement.type == StatementType.LOAD or is_secret:
+    is_secret = words[0] == "create" and next(dropwhile(_CREATE_MODIFIERS.__contains__, words[1:]), "") == "secret"
+    if words[0] in _REFUSED or statement.type == StatementType.LOAD or is_secret:
         raise Refused(
             f"This server refuses this {words[0].upper()} statement: clients cannot change its settings, extensions "
             "or attached databases, and keep no state between requests. Prepare statements through the driver."
@@ -69,7 +73,7 @@ def _built_in() -> set[str]:
         return {name for (name,) in con.sql("SELECT function_name FROM duckdb_functions()").fetchall()}
 
 
-def _check_reading(statement: Statement, words: list[str]) -> None:
+def _check_read_only(statement: Statement, words: list[str]) -> None:
     if _copies(words) or "export" in words and "database" in words:
         raise needs_write("to write a file")
     called = statements.called(statement.query)
@@ -78,7 +82,7 @@ def _check_reading(statement: Statement, words: list[str]) -> None:
     if not statements.only_reads(statement):
         raise needs_write(f"this {words[0].upper()} statement")
     names = called | ({words[1].strip('"')} if words[0] == "pragma" else set())
-    for name in names & _RUNNING_TEXT:
+    for name in names & _RUNNING_SQL_TEXT:
         raise needs_write(f"{name}(), whose text could hold a write")
 
 

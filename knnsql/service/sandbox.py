@@ -1,58 +1,71 @@
-"""Locking DuckDB down for clients, and what they are told when it refuses or fails."""
+"""Restricts DuckDB to what clients may do, for as long as the database is open."""
 
+import atexit
+import logging
 import os
+import shutil
+import tempfile
+from pathlib import Path
 
 import duckdb
 from duckdb import DuckDBPyConnection
-from pyarrow import flight
 
-from knnsql.errors import Error, words_of
-from knnsql.service.access import Settings
-from knnsql.service.rules import Refused
+from knnsql.errors import Error
+from knnsql.service import database_files
+from knnsql.service.config import ServerConfig
 from knnsql.store.quoting import literal
 
+log = logging.getLogger("knnsql.service")
 
-def lock_down(con: DuckDBPyConnection, settings: Settings) -> None:
-    if settings.memory_limit:
+
+def lock_down(con: DuckDBPyConnection, config: ServerConfig) -> None:
+    """Call this on the thread that will start the server's threads, which inherit its restrictions."""
+    if config.memory_limit:
         try:
-            con.execute(f"SET GLOBAL memory_limit = {literal(settings.memory_limit)}")
+            con.execute(f"SET GLOBAL memory_limit = {literal(config.memory_limit)}")
         except duckdb.Error as error:
-            raise Error(f"--memory-limit is {settings.memory_limit!r}, but it must be a size such as 4GB.") from error
-    folders = [os.path.abspath(folder) for folder in settings.allow_dirs]
-    con.execute(f"SET GLOBAL allowed_directories = {literal(folders)}")
-    needs_no_file = not settings.write and not folders
-    if needs_no_file:
-        con.execute("SET GLOBAL temp_directory = ''")
-    for setting in (
-        "autoinstall_known_extensions",
-        "autoload_known_extensions",
-        "python_enable_replacements",
-        "enable_external_access",
-    ):
-        con.execute(f"SET GLOBAL {setting} = false")
-    # DuckDB lets its readers open the database's own files, deleted rows and all. Only this setting stops that, and
-    # it also stops the write-ahead log and the allowed folders.
-    if needs_no_file:
-        con.execute("SET GLOBAL disabled_filesystems = 'LocalFileSystem'")
-    con.execute("SET GLOBAL lock_configuration = true")
+            raise Error(f"--memory-limit is {config.memory_limit!r}, but it must be a size such as 4GB.") from error
+    settings: dict[str, object] = {
+        "allowed_directories": [os.path.abspath(folder) for folder in config.allow_dirs],
+        # DuckDB lets every query read the folder that it spills to, so by default there is none.
+        "temp_directory": os.path.abspath(config.spill_dir) if config.spill_dir else "",
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "python_enable_replacements": False,
+        "enable_external_access": False,
+    }
+    [(path,)] = con.execute("SELECT path FROM duckdb_databases() WHERE database_name = current_database()").fetchall()
+    if not config.write and not config.folders:
+        settings["disabled_filesystems"] = "LocalFileSystem"  # This would also stop the write-ahead log.
+    elif path:
+        _protect(con, Path(path).resolve(), config)
+    for name, value in (settings | {"lock_configuration": True}).items():
+        con.execute(f"SET GLOBAL {name} = {literal(value)}")
 
 
-def for_client(error: Exception) -> flight.FlightError:
-    """An error as a client should get it: any other kind would reach it with a traceback.
-
-    Flight appends ". Detail: ..." to the text, so none of the service's errors ends in a full stop of its own.
-    """
-    if isinstance(error, flight.FlightError):
-        return error
-    # gRPC drops a status whose text is long.
-    words = words_of(error).encode(errors="replace")[:1500].decode(errors="ignore").rstrip(". \n")
-    if isinstance(error, Refused) or "outside the allowed folders" in words:
-        return flight.FlightUnauthorizedError(words)
-    if isinstance(error, duckdb.PermissionException) or "disabled by configuration" in words:
-        return flight.FlightUnauthorizedError(f"Clients reach only files under the server's --allow-dir. {words}")
-    if "the configuration has been locked" in words:
-        return flight.FlightUnauthorizedError(f"Clients cannot change the server's settings. {words}")
-    if isinstance(error, duckdb.OutOfMemoryException):
-        cause = words.partition("\n")[0].rstrip(". ")
-        return flight.FlightServerError(f"The query needs more than the server's --memory-limit. {cause}")
-    return flight.FlightServerError(words)
+def _protect(con: DuckDBPyConnection, database: Path, config: ServerConfig) -> None:
+    """Keep clients from reading the database's files or breaking its lock, or warn that they can."""
+    # The system's temporary folder may be above the database, and then new files in it could not be read.
+    tempfile.tempdir = tempfile.mkdtemp(prefix="knnsql-")
+    atexit.register(shutil.rmtree, tempfile.tempdir, ignore_errors=True)
+    # Landlock binds only new threads, so DuckDB's are stopped here and started again below.
+    con.execute("SET GLOBAL threads = 1; SET GLOBAL async_threads = 0")
+    risk = "read the database's file and its log, with any deleted rows in them"
+    lock_risk = ", and doing so releases its lock"
+    try:
+        database_files.keep_lock(database, config.write)
+        lock_risk = ""
+        database_files.deny_reading(database)
+    except OSError as error:
+        advice = "Serve clients that you do not trust without --write, --allow-dir and --spill-dir"
+        log.warning("On this system clients can %s%s (%s). %s.", risk, lock_risk, error, advice)
+    else:
+        for flag, folder in config.folders:
+            if database.is_relative_to(Path(folder).resolve()):
+                log.warning(
+                    "%s %s holds the database, so files that are added beside it or beside a folder above it cannot "
+                    "be read until the next start. Keep the database outside that folder.",
+                    flag,
+                    folder,
+                )
+    con.execute("RESET GLOBAL threads; RESET GLOBAL async_threads")

@@ -1,232 +1,244 @@
-"""Flight SQL's calls, each passed to the code that answers it.
+"""Flight SQL's methods and actions, each passed to the code that answers it.
 
-A client first asks for a request's FlightInfo and then fetches its ticket. A lone query runs when it is fetched, and
-streams. Anything else runs at the first call, since a driver need not fetch, and its result is held for the second.
+A client first asks for a request's FlightInfo and then fetches its ticket. A single query runs when it is fetched, and
+streams. Anything else runs at the first call, since a driver need not fetch, and its result is stored for the second.
 """
 
-import secrets
-import threading
-import time
-from collections.abc import Callable, Iterator
-from functools import wraps
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
-from pyarrow import flight
 
 from knnsql.errors import Error
-from knnsql.service import about, catalogue, protocol, rules, running
-from knnsql.service.access import Handshake, Settings, TokenCheck
-from knnsql.service.engine import Engine
-from knnsql.service.sandbox import for_client
+from knnsql.service import catalog, execution, ipc, rules, sql_info, transport
+from knnsql.service.calls import Call
+from knnsql.service.config import ServerConfig
+from knnsql.service.pool import CursorPool
+from knnsql.service.protocol import decode, encode, pack, unpack
+from knnsql.service.results import ResultStore
+from knnsql.service.sandbox import lock_down
+from knnsql.service.status import StatusError
+from knnsql.service.transport import Client
 
 REQUEST_BYTES = 2 * 2**20
 """A statement with its parameters. It travels back in tickets, which must fit in a client's 4 MiB."""
-UPLOAD_BYTES = 64 * 2**20
-"""One batch of an ingest or of an update's parameters."""
-HELD_SECONDS = 60
-ALL_HELD_BYTES = 4 * running.HELD_BYTES
-"""Beyond this, the results that have waited longest make room."""
 
-_DESCRIBING = {*catalogue.ANSWERS, "CommandGetSqlInfo", "CommandGetXdbcTypeInfo"}
+_METADATA = {*catalog.ANSWERS, "CommandGetSqlInfo", "CommandGetXdbcTypeInfo"}
+_COMMIT, _ROLLBACK = 1, 2
+_INVALID_NAME, _INVALID_VALUE = 1, 2
+_CLOSED = 1
 
 
-def _plainly_failing(method: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(method)
-    def wrapped(*arguments: Any) -> Any:
-        try:
-            return method(*arguments)
-        except Exception as error:
-            raise for_client(error) from None
-
-    return wrapped
-
-
-class Server(flight.FlightServerBase):
+class Server:
     """Serves a database from the moment it is made. It locks the database's settings for good."""
 
-    def __init__(self, con: DuckDBPyConnection, settings: Settings) -> None:
-        certificates = settings.certificates()
-        settings.check_port()
-        self.settings = settings
-        self.engine = Engine(con, settings)
-        self._held: dict[str, tuple[float, pa.Table]] = {}
-        self._held_bytes = 0
-        self._held_lock = threading.Lock()
-        super().__init__(
-            settings.address(settings.port),
-            auth_handler=Handshake(),
-            tls_certificates=certificates,
-            middleware={"token": TokenCheck(settings.token)},
-        )
+    def __init__(self, con: DuckDBPyConnection, config: ServerConfig) -> None:
+        lock_down(con, config)
+        [(database, schema)] = con.execute("SELECT current_database(), current_schema()").fetchall()
+        self._session_options = {"catalog": database, "schema": schema}
+        self._config, self._pool, self._results = config, CursorPool(con, config), ResultStore()
+        self._actions = {
+            "CreatePreparedStatement": self._prepare,
+            "ClosePreparedStatement": lambda client, body: None,
+            "BeginTransaction": self._begin_transaction,
+            "EndTransaction": self._end_transaction,
+            "GetSessionOptions": self._get_session_options,
+            "SetSessionOptions": self._set_session_options,
+            "CloseSession": self._close_session,
+        }
+        unary = {"GetFlightInfo": self._get_flight_info, "GetSchema": self._get_schema}
+        streaming: dict[str, transport.Method] = {
+            "Handshake": self._handshake,
+            "ListFlights": lambda client, requests: [],
+            "ListActions": lambda client, requests: [encode("ActionType", type=name) for name in self._actions],
+            "DoGet": self._do_get,
+            "DoPut": self._do_put,
+            "DoAction": self._do_action,
+        }
+        self._grpc, self.uri = transport.listen(config, unary, streaming)
 
-    def stop(self, patience: float = 1.0) -> bool:
-        """Stop every running request and stop listening. Returns False if some client is still holding on."""
-        closer = threading.Thread(target=self.shutdown, name="shutdown", daemon=True)
-        closer.start()
-        ended = self.engine.close(patience)
-        closer.join(patience / 2)
-        return ended and not closer.is_alive()
+    def stop(self, seconds: float = 1.0) -> bool:
+        """Stop listening, stop every request and roll back open transactions. Returns whether all ended in time."""
+        stopped = self._grpc.stop(grace=seconds / 2)
+        return self._pool.close(seconds) and stopped.wait(seconds)
 
-    @_plainly_failing
-    def get_flight_info(self, context: Any, descriptor: flight.FlightDescriptor) -> flight.FlightInfo:
-        kind, request = _unpacked(descriptor.command)
-        if kind in _DESCRIBING:
-            result = self._described(context, kind, request)
-            ticket, schema = self._hold(result), result.schema
+    def _handshake(self, client: Client, requests: Iterator[bytes]) -> list[bytes]:
+        client.send_bearer()
+        return []
+
+    def _get_flight_info(self, client: Client, requests: Iterator[bytes]) -> bytes:
+        descriptor = decode("FlightDescriptor", next(requests, b""))
+        kind, request = _unpack(descriptor.command)
+        if kind in _METADATA:
+            result = self._metadata(client, kind, request)
         else:
-            ticket, schema = self._begin(context, *_statement(kind, request))
-        return flight.FlightInfo(schema, descriptor, [flight.FlightEndpoint(ticket, [])], -1, -1, ordered=True)
+            handle = self._handle(client, kind, request)
+            result = self._run_unless_query(client, handle)
+        if result is None:
+            schema, ticket = b"", handle.SerializeToString()
+        else:
+            schema, ticket = _schema_bytes(result.schema), encode("Handle", result_id=self._results.put(result))
+        endpoints = [{"ticket": {"ticket": pack("TicketStatementQuery", handle=ticket)}}]
+        totals = {"total_records": -1, "total_bytes": -1}
+        return encode("FlightInfo", schema=schema, descriptor=descriptor, endpoints=endpoints, ordered=True, **totals)
 
-    @_plainly_failing
-    def get_schema(self, context: Any, descriptor: flight.FlightDescriptor) -> flight.SchemaResult:
-        kind, request = _unpacked(descriptor.command)
-        if kind in _DESCRIBING:
-            return flight.SchemaResult(self._described(context, kind, request).schema)
-        return flight.SchemaResult(self._schemas(context, _statement(kind, request)[0])[0])
+    def _get_schema(self, client: Client, requests: Iterator[bytes]) -> bytes:
+        kind, request = _unpack(decode("FlightDescriptor", next(requests, b"")).command)
+        if kind in _METADATA:
+            return encode("SchemaResult", schema=_schema_bytes(self._metadata(client, kind, request).schema))
+        return encode("SchemaResult", schema=self._schemas(client, self._handle(client, kind, request))[0])
 
-    @_plainly_failing
-    def do_get(self, context: Any, ticket: flight.Ticket) -> flight.FlightDataStream:
-        kind, request = _unpacked(ticket.ticket)
-        if held := kind == "TicketStatementQuery" and protocol.decode("Handle", request.handle).held:
-            with self._held_lock:
-                result = self._release(held) if held in self._held else None
-            if result is None:
-                raise Error(f"The request ran, but its result is gone. Fetch it once, within {HELD_SECONDS} seconds.")
-            batches = (piece for batch in result.combine_chunks().to_batches() for piece in running.pieces(batch))
-            return flight.GeneratorStream(result.schema, batches)
-        rows = running.stream(self.engine, context, *_statement(kind, request))
-        return flight.GeneratorStream(next(rows), rows)
-
-    @_plainly_failing
-    def do_put(self, context: Any, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
-        kind, request = _unpacked(descriptor.command)
-        if kind == "CommandPreparedStatementQuery":
-            parameters = _small_table(reader)
-            handle = _handle(_statement(kind, request)[0], parameters)
-            writer.write(pa.py_buffer(protocol.encode("DoPutPreparedStatementResult", handle=handle)))
+    def _do_get(self, client: Client, requests: Iterator[bytes]) -> Iterator[bytes]:
+        handle = self._handle(client, *_unpack(decode("Ticket", next(requests, b"")).ticket))
+        if handle.result_id:
+            result = self._results.take(handle.result_id)
+            yield from chain.from_iterable(map(ipc.flight_data, [result.schema, *result.combine_chunks().to_batches()]))
             return
+        with self._call(client, handle) as call:
+            script = execution.parse(call, handle.query, self._config.write)
+            with closing(execution.stream(call, script, ipc.batches_from(handle.parameters))) as items:
+                yield from chain.from_iterable(map(ipc.flight_data, items))
+
+    def _do_put(self, client: Client, requests: Iterator[bytes]) -> list[bytes]:
+        first = decode("FlightData", next(requests, b""))
+        kind, request = _unpack(first.descriptor.command)
+        upload = ipc.Upload(chain([first], (decode("FlightData", message) for message in requests)))
+        if kind == "CommandPreparedStatementQuery":
+            handle = self._handle(client, kind, request)
+            handle.parameters = _parameter_bytes(upload.open())
+            _check_size(handle.ByteSize())
+            result = encode("DoPutPreparedStatementResult", handle=handle.SerializeToString())
+            return [encode("PutResult", app_metadata=result)]
         if kind == "CommandStatementIngest":
-            with self.engine.call(context, f"ingest into {request.table}") as call:
-                if not self.settings.write:
+            with self._pool.call(client.context, f"ingest into {request.table}", request.transaction_id) as call:
+                if not self._config.write:
                     raise rules.needs_write("to ingest rows")
-                running.ingest(call, request, pa.RecordBatchReader.from_batches(reader.schema, _batches(reader)))
+                execution.ingest(call, request, upload.open())
         else:
-            sql, _ = _statement(kind, request)
-            with self.engine.call(context, sql) as call:
-                running.execute(call, running.parsed(call, sql, self.settings.write), _batches(reader))
-        writer.write(pa.py_buffer(protocol.encode("DoPutUpdateResult", record_count=call.rows)))
+            handle = self._handle(client, kind, request)
+            with self._call(client, handle) as call:
+                script = execution.parse(call, handle.query, self._config.write)
+                execution.execute(call, script, upload.open() if script[0].named_parameters else ())
+        return [encode("PutResult", app_metadata=encode("DoPutUpdateResult", record_count=call.rows))]
 
-    def list_actions(self, context: Any) -> list[tuple[str, str]]:
-        return [("CreatePreparedStatement", "Prepare a statement."), ("ClosePreparedStatement", "Let one go.")]
+    def _do_action(self, client: Client, requests: Iterator[bytes]) -> list[bytes]:
+        action = decode("Action", next(requests, b""))
+        if action.type not in self._actions:
+            raise StatusError("UNIMPLEMENTED", f"This server has no action {action.type!r}. See ListActions.")
+        body = self._actions[action.type](client, action.body)
+        return [] if body is None else [encode("Result", body=body)]
 
-    @_plainly_failing
-    def do_action(self, context: Any, action: flight.Action) -> list[bytes]:
-        if action.type == "ClosePreparedStatement":
-            return []
-        if action.type in ("CloseSession", "GetSessionOptions"):
-            return [b""]  # There are no sessions, and these are the bytes of a reply with nothing to say.
-        if action.type != "CreatePreparedStatement":
-            raise Error(f"This server has no action {action.type!r}. It keeps no sessions, and each request commits.")
-        sql, _ = _statement(*_unpacked(action.body.to_pybytes()))
-        columns, parameters = (schema.serialize().to_pybytes() for schema in self._schemas(context, sql))
-        return [
-            protocol.pack(
-                "ActionCreatePreparedStatementResult",
-                handle=_handle(sql, None),
-                dataset_schema=columns,
-                parameter_schema=parameters,
-            )
-        ]
+    def _prepare(self, client: Client, body: bytes) -> bytes:
+        handle = self._handle(client, *_unpack(body))
+        _check_size(handle.ByteSize())
+        columns, parameters = self._schemas(client, handle)
+        schemas = {"dataset_schema": columns, "parameter_schema": parameters}
+        return pack("ActionCreatePreparedStatementResult", handle=handle.SerializeToString(), **schemas)
 
-    def _begin(self, context: Any, sql: str, parameters: pa.Table | None) -> tuple[bytes, pa.Schema | None]:
-        """The ticket for a request, and its schema if that is known yet."""
-        with self.engine.call(context, sql) as call:
-            script = running.parsed(call, sql, self.settings.write)
-            if script[0].named_parameters and parameters is None:
+    def _begin_transaction(self, client: Client, body: bytes) -> bytes:
+        transaction_id = self._pool.begin()
+        client.send_bearer(transaction_id)
+        return pack("ActionBeginTransactionResult", transaction_id=transaction_id)
+
+    def _end_transaction(self, client: Client, body: bytes) -> None:
+        kind, request = _unpack(body)
+        if kind != "ActionEndTransactionRequest" or request.action not in (_COMMIT, _ROLLBACK):
+            raise Error("EndTransaction must say whether to commit or to roll back. Use a Flight SQL driver.")
+        self._pool.end(client.context, request.transaction_id, commit=request.action == _COMMIT)
+
+    def _get_session_options(self, client: Client, body: bytes) -> bytes:
+        options = [{"name": name, "value": {"text": text}} for name, text in self._session_options.items()]
+        return encode("SessionOptions", options=options)
+
+    def _set_session_options(self, client: Client, body: bytes) -> bytes:
+        """Every client has the same catalog and schema, so an option can only be set to the value that it has."""
+        errors = []
+        for option in decode("SessionOptions", body).options:
+            current = self._session_options.get(option.name)
+            if current is None or option.value.text.lower() not in (current.lower(), ""):
+                errors.append({"name": option.name, "reason": {"value": _INVALID_VALUE if current else _INVALID_NAME}})
+        return encode("SetSessionOptionsResult", errors=errors)
+
+    def _close_session(self, client: Client, body: bytes) -> bytes:
+        if client.transaction_id:
+            self._pool.end(client.context, client.transaction_id, commit=False)
+        return encode("Enum", value=_CLOSED)
+
+    def _handle(self, client: Client, kind: str, request: Any) -> Any:
+        """The statement of a request, which holds either SQL or a handle."""
+        handle = decode("Handle", getattr(request, "handle", b""))
+        if hasattr(request, "query"):
+            handle = decode("Handle", request.SerializeToString())
+        elif not hasattr(request, "handle"):
+            raise Error(f"{kind} holds no SQL, so it does not belong in this call. Use a Flight SQL driver.")
+        elif handle.transaction_id and not self._pool.is_open(handle.transaction_id):
+            # ADBC goes on using a prepared statement after a commit, and means its connection's next transaction.
+            handle.transaction_id = client.transaction_id or handle.transaction_id
+        if not isinstance(handle.query, str):
+            raise Error("The SQL is not valid UTF-8. Send it in that encoding.")
+        return handle
+
+    def _call(self, client: Client, handle: Any) -> AbstractContextManager[Call]:
+        return self._pool.call(client.context, handle.query, handle.transaction_id)
+
+    def _run_unless_query(self, client: Client, handle: Any) -> pa.Table | None:
+        """A request's result, or None if it is a single query that can wait until it is fetched."""
+        with self._call(client, handle) as call:
+            script = execution.parse(call, handle.query, self._config.write)
+            parameters = ipc.batches_from(handle.parameters)
+            if script[0].named_parameters and not handle.parameters:
                 raise Error("The statement has parameters, but no values came with it. Prepare it and bind them.")
-            if rules.is_plain_query(script) and (parameters is None or len(parameters) == 1):
+            if rules.is_plain_query(script) and (not handle.parameters or sum(map(len, parameters)) == 1):
                 call.logged = False
-                return protocol.pack("TicketStatementQuery", handle=_handle(sql, parameters)), None
-            result = running.execute(call, script, [parameters])
-        return self._hold(result), result.schema
+                return None
+            return execution.execute(call, script, parameters)
 
-    def _schemas(self, context: Any, sql: str) -> tuple[pa.Schema, pa.Schema]:
+    def _schemas(self, client: Client, handle: Any) -> tuple[bytes, bytes]:
         """A statement's columns and parameters. DuckDB does not tell the parameters' types, and takes any."""
-        with self.engine.call(context, sql) as call:
+        with self._pool.call(client.context, handle.query) as call:
             call.logged = False
-            script = running.parsed(call, sql, self.settings.write)
-            names = sorted(script[0].named_parameters, key=lambda name: (int(name) if name.isdigit() else 0, name))
-            return running.result_schema(call, script), pa.schema([(name, pa.string()) for name in names])
+            script = execution.parse(call, handle.query, self._config.write)
+        # Binding may fail for lack of the parameters' values, and that must not abort the client's transaction.
+        is_complete = rules.is_plain_query(script) and not script[0].named_parameters
+        with self._pool.call(client.context, handle.query, handle.transaction_id if is_complete else b"") as call:
+            call.logged = False
+            columns = execution.result_schema(call, script, strict=is_complete)
+        names = sorted(script[0].named_parameters, key=lambda name: (int(name) if name.isdigit() else 0, name))
+        return _schema_bytes(columns), _schema_bytes(pa.schema([(name, pa.string()) for name in names]))
 
-    def _described(self, context: Any, kind: str, request: Any) -> pa.Table:
-        with self.engine.call(context, kind) as call:
+    def _metadata(self, client: Client, kind: str, request: Any) -> pa.Table:
+        """These commands name no transaction, but a client expects to see the tables that its own has made."""
+        own = kind in catalog.ANSWERS and self._pool.is_open(client.transaction_id)
+        with self._pool.call(client.context, kind, client.transaction_id if own else b"") as call:
             call.logged = False
             if kind == "CommandGetSqlInfo":
-                return about.sql_info(call.cursor, request, self.settings)
+                return sql_info.sql_info(call.cursor, request, self._config)
             if kind == "CommandGetXdbcTypeInfo":
-                return about.type_info(request)
-            return catalogue.answer(call.cursor, kind, request)
-
-    def _hold(self, result: pa.Table) -> bytes:
-        name, now = secrets.token_hex(16), time.monotonic()
-        with self._held_lock:
-            self._held_bytes += result.nbytes
-            while self._held:
-                oldest, (since, _) = next(iter(self._held.items()))
-                if since >= now - HELD_SECONDS and self._held_bytes <= ALL_HELD_BYTES:
-                    break
-                self._release(oldest)
-            self._held[name] = now, result
-        return protocol.pack("TicketStatementQuery", handle=protocol.encode("Handle", held=name))
-
-    def _release(self, name: str) -> pa.Table:
-        _, result = self._held.pop(name)
-        self._held_bytes -= result.nbytes
-        return result
+                return sql_info.type_info(request)
+            return catalog.answer(call.cursor, kind, request)
 
 
-def _unpacked(content: bytes | None) -> tuple[str, Any]:
-    # The slack is for the wrapping that a request gains on its way into a ticket.
-    _check_size("The request", len(content or b"") - 1024, REQUEST_BYTES)
-    return protocol.unpack(content)
+def _unpack(content: bytes) -> tuple[str, Any]:
+    _check_size(len(content) - 1024)  # The slack is for the wrapping that a request gains on its way into a ticket.
+    return unpack(content)
 
 
-def _statement(kind: str, request: Any) -> tuple[str, pa.Table | None]:
-    """The SQL and any bound parameters of a request, which holds either the SQL or a handle."""
-    if hasattr(request, "handle"):
-        request = protocol.decode("Handle", request.handle)
-    if not isinstance(getattr(request, "query", None), str):
-        raise Error(f"{kind} holds no SQL in UTF-8, so it does not belong in this call. Use a Flight SQL driver.")
-    bound = getattr(request, "parameters", b"")
-    return request.query, protocol.table_from(bound) if bound else None
+def _schema_bytes(schema: pa.Schema) -> bytes:
+    return schema.serialize().to_pybytes()
 
 
-def _handle(sql: str, parameters: pa.Table | None) -> bytes:
-    bound = b"" if parameters is None or not parameters.num_columns else protocol.table_bytes(parameters)
-    handle = protocol.encode("Handle", query=sql, parameters=bound)
-    _check_size("The statement with its parameters", len(handle), REQUEST_BYTES)
-    return handle
-
-
-def _batches(reader: Any) -> Iterator[pa.RecordBatch]:
-    for chunk in reader:
-        if chunk.data is not None:
-            _check_size("A batch of rows", chunk.data.nbytes, UPLOAD_BYTES)
-            chunk.data.validate(full=True)
-            yield chunk.data
-
-
-def _small_table(reader: Any) -> pa.Table | None:
+def _parameter_bytes(reader: pa.RecordBatchReader) -> bytes:
     batches, size = [], 0
-    for batch in _batches(reader):
+    for batch in reader:
         batches.append(batch)
-        size += batch.nbytes
-        _check_size("The statement with its parameters", size, REQUEST_BYTES)
-    return pa.Table.from_batches(batches) if batches else None
+        _check_size(size := size + batch.nbytes)
+    return ipc.table_bytes(pa.Table.from_batches(batches)) if batches and reader.schema.names else b""
 
 
-def _check_size(what: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise Error(f"{what} is over the limit of {limit >> 20} MiB. Send rows by bulk ingest, in smaller batches.")
+def _check_size(size: int) -> None:
+    if size > REQUEST_BYTES:
+        problem = f"The statement with its parameters is over the limit of {REQUEST_BYTES >> 20} MiB."
+        raise StatusError("RESOURCE_EXHAUSTED", f"{problem} Send rows by bulk ingest.")

@@ -1,4 +1,4 @@
-"""What a SQL statement would do, told from its kind and its words without running it."""
+"""What a SQL statement would do, judged from its type and its tokens without running it."""
 
 import re
 from itertools import dropwhile, pairwise
@@ -8,10 +8,11 @@ from duckdb import Statement, StatementType
 
 _MANAGING = {"knn_fit", "knn_use", "knn_drop"}
 WRITING_FUNCTIONS = _MANAGING | {"checkpoint", "force_checkpoint", "nextval", "setval"}
-_LEAVING_THE_DATABASE_ALONE = {"SELECT", "CALL", "PRAGMA", "SET", "VARIABLE_SET", "TRANSACTION", "LOAD", "EXPORT"}
-_LEAVING_THE_DATABASE_ALONE |= {"ATTACH", "DETACH", "EXECUTE"}
-_GIVING_ROWS = {"SELECT", "CALL", "PRAGMA", "EXPLAIN", "EXECUTE"}
-_CHANGING_WORDS = {"insert", "update", "delete", "merge"}
+_READ_ONLY_TYPES = {"SELECT", "CALL", "PRAGMA", "SET", "VARIABLE_SET", "TRANSACTION", "LOAD", "EXPORT"}
+_READ_ONLY_TYPES |= {"ATTACH", "DETACH", "EXECUTE"}
+_QUERY_TYPES = {"SELECT", "CALL", "PRAGMA", "EXPLAIN", "EXECUTE"}
+_DML_WORDS = {"insert", "update", "delete", "merge"}
+_BEGIN = {"begin", "start"}
 _TOKEN = re.compile(rb'"(?:[^"]|"")*"|[\w$\x80-\xff]+|.', re.DOTALL)
 _QUOTED = re.compile(rb"'(?:[^']|'')*'" rb'|"(?:[^"]|"")*"')
 # The parser takes these for spaces, as in SQL pasted from a web page. The tokenizer does not.
@@ -19,7 +20,7 @@ _SPACES = re.compile("[\u00a0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]")
 
 
 def words(sql: str) -> list[str]:
-    """Keywords, names and signs in lower case. A text constant is a lone quote, and a quoted name keeps its quotes."""
+    """The tokens in lower case, without comments. A string becomes one quote; a quoted name keeps its quotes."""
     sql = _SPACES.sub(" ", sql)
     encoded = sql.encode()
     found = []
@@ -53,7 +54,7 @@ def bare(sql: str) -> str:
 
 
 def quoted(sql: str) -> list[str]:
-    """What stands in single or double quotes, where a statement names the files that it reads."""
+    """The contents of string literals and quoted names, which include the files that a statement reads."""
     encoded = sql.encode()
     found = (match for start, _ in duckdb.tokenize(sql) if (match := _QUOTED.match(encoded, start)))
     return [match[0][1:-1].replace(match[0][:1] * 2, match[0][:1]).decode() for match in found]
@@ -66,19 +67,20 @@ def called(sql: str) -> set[str]:
 
 
 def manages(statement: Statement) -> bool:
-    """Whether this is a CALL of knn_fit, knn_use or knn_drop, which leave nothing on their connection."""
-    return statement.type == StatementType.CALL and words(statement.query)[1] in _MANAGING
+    """Whether this is a CALL of knn_fit, knn_use or knn_drop, which leave no state on their connection."""
+    # CHECKPOINT is a CALL too, of one word.
+    return statement.type == StatementType.CALL and not _MANAGING.isdisjoint(words(statement.query)[1:2])
 
 
 def is_pivot(statement: Statement) -> bool:
     """Whether this is a query with a PIVOT in it, which DuckDB splits into several statements."""
     starts = {"pivot", "pivot_wider", "select", "from", "with", "("}
     found = words(statement.query)
-    return statement.type == StatementType.MULTI and found[0] in starts and not _CHANGING_WORDS & set(found)
+    return statement.type == StatementType.MULTI and found[0] in starts and not _DML_WORDS & set(found)
 
 
 def only_reads(statement: Statement) -> bool:
-    """Whether a read-only database will do. Temporary objects and COPY to a file leave the database alone."""
+    """Whether a read-only database can run this. It can make temporary objects and COPY to a file."""
     found, kind = words(statement.query), statement.type.name
     if called(statement.query) & WRITING_FUNCTIONS or found[0] in ("checkpoint", "force", "import"):
         return False
@@ -87,17 +89,22 @@ def only_reads(statement: Statement) -> bool:
     if kind == "COPY":
         return _outside_parentheses(found, {"to", "from"}) == "to"
     if kind in ("EXPLAIN", "PREPARE"):
-        return not (_CHANGING_WORDS | {"create", "drop", "alter", "copy"}) & set(found)
+        return not (_DML_WORDS | {"create", "drop", "alter", "copy"}) & set(found)
     if "with" in found and any(map(_begins_a_write, found, found[1:], found[2:])):
         return False
-    return kind in _LEAVING_THE_DATABASE_ALONE or is_pivot(statement)
+    return kind in _READ_ONLY_TYPES or is_pivot(statement)
+
+
+def controls_transaction(statement: Statement) -> bool:
+    """Whether this is BEGIN, COMMIT, ROLLBACK or a synonym, alone or under EXPLAIN ANALYZE."""
+    return not {*_BEGIN, "commit", "end", "rollback", "abort"}.isdisjoint(unexplained(words(statement.query))[:1])
 
 
 def leaves_open(script: list[Statement]) -> bool:
     """Whether a script begins a transaction and never ends it."""
     is_open = False
     for statement in script:
-        if unexplained(words(statement.query))[:1] in (["begin"], ["start"]):
+        if not _BEGIN.isdisjoint(unexplained(words(statement.query))[:1]):
             is_open = True
         elif statement.type == StatementType.TRANSACTION:
             is_open = False
@@ -105,16 +112,16 @@ def leaves_open(script: list[Statement]) -> bool:
 
 
 def gives_rows(statement: Statement) -> bool:
-    """Whether the result is one that a user asked to see, and not a mere count of changed rows."""
+    """Whether the statement returns a result set, as opposed to a count of changed rows or nothing."""
     found = words(statement.query)
-    if statement.type.name in _GIVING_ROWS:
+    if statement.type.name in _QUERY_TYPES:
         return found[0] not in ("checkpoint", "force", "import")
     return is_pivot(statement) or _outside_parentheses(found, {"returning"}) is not None
 
 
 def _begins_a_write(before: str, word: str, after: str) -> bool:
     """A WITH clause may hold a write. These words are not reserved, so they may also be the names of columns."""
-    return before in ("(", ")") and word in _CHANGING_WORDS and (after[0].isalpha() or after[0] in "_\"'")
+    return before in ("(", ")") and word in _DML_WORDS and (after[0].isalpha() or after[0] in "_\"'")
 
 
 def _outside_parentheses(found: list[str], wanted: set[str]) -> str | None:

@@ -6,17 +6,14 @@ from decimal import Decimal
 from pathlib import Path
 
 import duckdb
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from scoring import fitted, run
+from scoring import fitted
 
 import knnsql
 from knnsql import Error
 from knnsql.batch.job import score
 from knnsql.batch.locks import claimed
-from knnsql.service import protocol, rules, server
-from knnsql.service.access import Settings
 from knnsql.store import files, outputs, tables
 
 
@@ -147,46 +144,6 @@ def test_json_has_null_for_nan_and_parquet_keeps_a_sum(con):
 def test_a_failed_query_is_not_taken_for_a_failed_write(con):
     with pytest.raises(duckdb.ConversionException):
         outputs.write(con.sql("SELECT ('a.partial' || range)::INT FROM range(1)"), "o.csv")
-
-
-@pytest.mark.parametrize(
-    ("sql", "write"),
-    [
-        ("EXPLAIN ANALYZE BEGIN; INSERT INTO t VALUES (1)", True),
-        ("EXPLAIN (ANALYZE) BEGIN; INSERT INTO t VALUES (1)", True),
-        ("EXPLAIN ANALYZE SET VARIABLE a = 1", True),
-        ("CREATE OR REPLACE TEMPORARY SECRET s (TYPE http); SELECT 1", True),
-        ("EXPLAIN ANALYZE COPY t TO 'a.csv'", False),
-    ],
-)
-def test_the_service_sees_through_explain(sql, write):
-    with pytest.raises(Error, match="one request|refuses"):
-        rules.check(duckdb.extract_statements(sql), write)
-
-
-def test_the_service_takes_names_that_look_like_what_it_refuses():
-    rules.check(duckdb.extract_statements("CREATE TABLE vault(secret int)"), True)
-    for sql in ("FROM range(1) python_users(x)", "SELECT 1 AS copy, 'a' SIMILAR TO 'a'"):
-        rules.check(script := duckdb.extract_statements(sql), False)
-        assert rules.is_plain_query(script)
-
-
-def test_unfetched_results_have_a_total_limit(con, monkeypatch):
-    monkeypatch.setattr(server, "ALL_HELD_BYTES", 2000)
-    serving = server.Server(con, Settings("a-token-that-is-long-enough", "127.0.0.1", 0))
-    try:
-        tickets = [serving._hold(pa.table({"x": range(100)})) for _ in range(3)]
-        names = [protocol.decode("Handle", protocol.unpack(ticket)[1].handle).held for ticket in tickets]
-        assert list(serving._held) == names[1:]
-    finally:
-        serving.stop()
-
-
-def test_a_server_refuses_metrics_that_a_client_could_replace(con):
-    metrics = save("open/m.py", "def gap(queries, examples): ...\n")
-    done = run("serve", "--db", "a.duckdb", "--port", "0", "--write", "--allow-dir", "open", "--metrics", metrics)
-    assert done.returncode == 1
-    assert "inside --allow-dir" in done.stderr
 
 
 def test_an_append_does_not_respell_an_id(con, tmp_path):

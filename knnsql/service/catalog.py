@@ -1,4 +1,4 @@
-"""Answers to the catalogue calls that drivers and BI tools make, in the schemas that Flight SQL lays down."""
+"""Answers to Flight SQL's catalog commands, which list schemas, tables and keys."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,17 +7,18 @@ import duckdb
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
+from knnsql.service.conversion import sendable
 from knnsql.store.quoting import identifier, literal
 
 _TYPES = {"text": pa.string(), "int": pa.int32(), "byte": pa.uint8(), "bool": pa.bool_(), "bytes": pa.binary()}
 _TYPES["texts"] = pa.list_(pa.field("item", pa.string(), nullable=False))
 
-_OURS = "NOT IN ('system', 'temp')"
+_NOT_INTERNAL = "NOT IN ('system', 'temp')"
 _RESTRICT = 1
 
 
 def schema(columns: str) -> pa.Schema:
-    """A schema from names such as `table_name!` or `key_sequence:int!`. Text unless said, and ! for never NULL."""
+    """A schema from names such as `table_name!` or `key_sequence:int!`. The default type is text; ! is NOT NULL."""
     parts = ((*column.rstrip("!").partition(":"), column.endswith("!")) for column in columns.split())
     return pa.schema([pa.field(name, _TYPES[kind or "text"], not required) for name, _, kind, required in parts])
 
@@ -39,7 +40,8 @@ def _catalogs(con: DuckDBPyConnection, request: Any) -> list[Any]:
 def _schemas(con: DuckDBPyConnection, request: Any) -> list[Any]:
     wanted = _where(request, catalog="database_name", db_schema_pattern="schema_name")
     return con.execute(
-        f"SELECT database_name, schema_name FROM duckdb_schemas() WHERE database_name {_OURS} AND {wanted} ORDER BY ALL"
+        "SELECT database_name, schema_name FROM duckdb_schemas() "
+        f"WHERE database_name {_NOT_INTERNAL} AND {wanted} ORDER BY ALL"
     ).fetchall()
 
 
@@ -47,7 +49,7 @@ def _tables(con: DuckDBPyConnection, request: Any) -> list[Any]:
     wanted = _where(request, catalog="table_catalog", db_schema_pattern="table_schema", table_pattern="table_name")
     found = con.execute(
         "SELECT table_catalog, table_schema, table_name, if(table_type = 'VIEW', 'VIEW', 'TABLE') "
-        f"FROM information_schema.tables WHERE table_catalog {_OURS} AND {wanted} ORDER BY ALL"
+        f"FROM information_schema.tables WHERE table_catalog {_NOT_INTERNAL} AND {wanted} ORDER BY ALL"
     ).fetchall()
     kinds = {kind.upper().removeprefix("BASE ") for kind in request.table_types}
     found = [row for row in found if not kinds or row[3] in kinds]
@@ -57,9 +59,12 @@ def _tables(con: DuckDBPyConnection, request: Any) -> list[Any]:
 def _columns(con: DuckDBPyConnection, name: str) -> bytes:
     try:
         relation = con.sql(f"FROM {name} LIMIT 0")
+        nullable = [row[2] == "YES" for row in con.execute(f"DESCRIBE {name}").fetchall()]
         fields = [
-            field.with_metadata({"ARROW:FLIGHT:SQL:TYPE_NAME": str(kind)})
-            for field, kind in zip(relation.to_arrow_table().schema, relation.types, strict=True)
+            field.with_nullable(null).with_metadata({"ARROW:FLIGHT:SQL:TYPE_NAME": str(kind)})
+            for field, kind, null in zip(
+                sendable(relation).to_arrow_table().schema, relation.types, nullable, strict=True
+            )
         ]
     except duckdb.Error:
         fields = []  # A view over a file that is out of reach should not hide every other table.

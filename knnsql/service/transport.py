@@ -1,0 +1,101 @@
+"""The gRPC server, which checks each call's token before it reads any message.
+
+It is grpcio's, because pyarrow's Flight server first reads a message of any size.
+"""
+
+import base64
+import hmac
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+from knnsql.errors import Error, require
+from knnsql.service.config import ServerConfig
+from knnsql.service.status import StatusError, status_of
+
+grpc: Any = require("grpc", "serve")
+
+MESSAGE_BYTES = 64 * 2**20
+THREADS = 1024
+"""Each running call has a thread. Further calls wait."""
+
+
+class Client:
+    """The caller of one RPC. Making one checks its token, sent as a bearer token or as the password of any user."""
+
+    def __init__(self, context: Any, token: str) -> None:
+        self.context, self._token = context, token
+        scheme, _, given = dict(context.invocation_metadata()).get("authorization", "").partition(" ")
+        given, _, suffix = given.strip().partition(" ")
+        self.transaction_id = suffix.encode()
+        """The transaction that this client began last, if its driver adopts the bearer tokens that it is sent."""
+        is_password = scheme.lower() == "basic"
+        if not given:
+            advice = "Send it as the password, or in the header 'authorization: Bearer TOKEN'."
+            raise StatusError("UNAUTHENTICATED", f"This server needs its token. {advice}")
+        if not hmac.compare_digest(_password(given) if is_password else given.encode(), token.encode()):
+            advice = "Use the server's KNNSQL_TOKEN, or the one that it printed when it started."
+            raise StatusError("UNAUTHENTICATED", f"The token is wrong. {advice}")
+
+    def send_bearer(self, transaction_id: bytes = b"") -> None:
+        """Give the driver the header to send from now on."""
+        header = f"Bearer {self._token} {transaction_id.decode()}".rstrip()
+        self.context.send_initial_metadata([("authorization", header)])
+
+
+Method = Callable[[Client, Iterator[bytes]], Any]
+"""Takes the serialized requests. Returns one serialized response, or an iterable of them."""
+
+
+def listen(config: ServerConfig, unary: Mapping[str, Method], streaming: Mapping[str, Method]) -> tuple[Any, str]:
+    """Start serving Flight's methods. Returns the gRPC server and its URI."""
+
+    @contextmanager
+    def answering(context: Any) -> Iterator[Client]:
+        try:
+            yield Client(context, config.token)
+        except Exception as error:
+            status = status_of(error)
+            context.abort(grpc.StatusCode[status.code], str(status))
+
+    def handler(method: Method, is_unary: bool) -> Any:
+        def respond(requests: Iterator[bytes], context: Any) -> bytes:
+            with answering(context) as client:
+                return method(client, requests)
+
+        def stream(requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
+            with answering(context) as client:
+                # gRPC reports the end of an upload before it reports that the client died. Reading twice waits for it.
+                yield from method(client, chain(requests, requests))
+
+        # gRPC reads a unary request before it calls the handler, so every request is declared a stream.
+        return (
+            grpc.stream_unary_rpc_method_handler(respond) if is_unary else grpc.stream_stream_rpc_method_handler(stream)
+        )
+
+    handlers = {name: handler(method, name in unary) for name, method in {**unary, **streaming}.items()}
+    server = grpc.server(
+        ThreadPoolExecutor(THREADS, "call"),
+        [grpc.method_handlers_generic_handler("arrow.flight.protocol.FlightService", handlers)],
+        options=[("grpc.max_receive_message_length", MESSAGE_BYTES + 2**16), ("grpc.so_reuseport", 0)],
+    )
+    address, certificates = config.address(config.port), config.certificates()
+    try:
+        if certificates:
+            port = server.add_secure_port(address, grpc.ssl_server_credentials(certificates))
+        else:
+            port = server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise Error(f"Cannot listen on {address}. Choose another --port.") from error
+    server.start()
+    return server, f"grpc{'+tls' if certificates else ''}://{config.address(port)}"
+
+
+def _password(credentials: str) -> bytes:
+    try:
+        # Some drivers leave out the padding.
+        return base64.b64decode(credentials + "==").partition(b":")[2]
+    except ValueError:
+        return b""
