@@ -89,9 +89,11 @@ def speed(folder: Path, shrink: float) -> Figures:
             raise SystemExit("The service and the process gave different rows.")
         rounds = [[seconds(way, 1)[0] for way in ways] for _ in range(5)]
         here, served = (statistics.median(taken) for taken in zip(*rounds, strict=True))
+        plain = seconds(lambda: cursor.execute("FROM queries").fetch_arrow_table(), 9)
         return [
             (f"{rows:,} queries on {rows:,} × 4, warm, in process", f"{here:.2f} s"),
             ("The same through the service", f"{served:.2f} s, {served / here:.2f}x"),
+            (f"{rows:,} stored rows through the service, with no search", f"{statistics.median(plain):.3f} s"),
             ("One row, in process", latency(lambda row: con.execute(ONE_ROW, row).fetchall(), repeats)),
             ("One row, through the service", latency(lambda row: cursor.execute(ONE_ROW, row).fetchall(), repeats)),
         ]

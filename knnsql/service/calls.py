@@ -51,6 +51,18 @@ class Call:
         if not self.context.is_active():
             raise cancelled()
 
+    def failure(self, error: Exception) -> StatusError:
+        """What to report for an error, which may be only the consequence of an interrupt or a lost client."""
+        return self.stopped or (status_of(error) if self.context.is_active() else cancelled())
+
+    def received(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """Batches for DuckDB to scan. An error in them is recorded, as DuckDB would turn it into a traceback's text."""
+        try:
+            yield from batches
+        except Exception as error:
+            self.stopped = self.failure(error)
+            raise
+
     def acquire(self) -> None:
         """Wait for the cursor. A new statement would close the result that it is streaming, so that is buffered."""
         while not self.lease.lock.acquire(timeout=0.05):
@@ -105,7 +117,7 @@ class Call:
             try:
                 self._unread = iter(buffered(self._unread or (), "Read it before the transaction's next statement."))
             except Exception as error:
-                self._unread, self.stopped = iter(()), self.stopped or status_of(error)
+                self._unread, self.stopped = iter(()), self.failure(error)
 
 
 def cancelled() -> StatusError:

@@ -87,7 +87,7 @@ def ingest(call: Call, command: Any, rows: pa.RecordBatchReader) -> None:
             "NOT_FOUND", f"There is no catalog {command.catalog!r} to ingest into. Leave the catalog out."
         )
     with call.atomic():
-        cursor.register("knn__ingest", rows)
+        cursor.register("knn__ingest", pa.RecordBatchReader.from_batches(rows.schema, call.received(rows)))
         existing = tables.stored_name(cursor, command.table, schema)
         if existing is None and command.definition.if_not_exist != _CREATE:
             problem = f"There is no table {command.table!r} to append to."

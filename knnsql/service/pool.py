@@ -15,7 +15,7 @@ from knnsql import api
 from knnsql.errors import Error
 from knnsql.service.calls import Call, Lease, cancelled
 from knnsql.service.config import ServerConfig
-from knnsql.service.status import StatusError, status_of
+from knnsql.service.status import StatusError
 
 IDLE_CURSORS = 64
 UNUSED_TRANSACTIONS = 100_000
@@ -48,8 +48,8 @@ class CursorPool:
 
     @contextmanager
     def call(self, context: Any, what: str, transaction_id: bytes = b"", ends: bool = False) -> Iterator[Call]:
-        """Run one request, and log it as one line. A read-only database never changes, so it needs no transactions."""
-        is_transaction = bool(transaction_id) and self._config.write
+        """Run one request, and log it as one line. With `ends`, it is the last request of its transaction."""
+        is_transaction = bool(transaction_id) and self._config.write  # A read-only database never changes.
         lease = self._transaction(transaction_id) if is_transaction else Lease(self._cursor(), False)
         call, peer, outcome, is_last = Call(lease, context), context.peer(), "ok", not is_transaction
         with self._lock:
@@ -65,10 +65,10 @@ class CursorPool:
                 raise StatusError("ABORTED", "A statement of this transaction failed. Roll it back, and start again.")
             yield call
         except GeneratorExit:
-            lease.reusable, outcome = False, "cancelled"
+            lease.reusable, outcome = False, _OUTCOMES.get((call.stopped or cancelled()).code, "failed")
             raise
         except Exception as error:
-            failure = call.stopped or (status_of(error) if context.is_active() else cancelled())
+            failure = call.failure(error)
             outcome = _OUTCOMES.get(failure.code, "failed")
             raise failure from None
         finally:

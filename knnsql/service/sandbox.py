@@ -46,7 +46,7 @@ def lock_down(con: DuckDBPyConnection, config: ServerConfig) -> None:
 def _protect(con: DuckDBPyConnection, database: Path, config: ServerConfig) -> None:
     """Keep clients from reading the database's files or breaking its lock, or warn that they can."""
     # The system's temporary folder may be above the database, and then new files in it could not be read.
-    tempfile.tempdir = tempfile.mkdtemp(prefix="knnsql-")
+    tempfile.tempdir = tempfile.mkdtemp(prefix="knnsql-serve-")
     atexit.register(shutil.rmtree, tempfile.tempdir, ignore_errors=True)
     # Landlock binds only new threads, so DuckDB's are stopped here and started again below.
     con.execute("SET GLOBAL threads = 1; SET GLOBAL async_threads = 0")

@@ -113,7 +113,8 @@ class Server:
             result = encode("DoPutPreparedStatementResult", handle=handle.SerializeToString())
             return [encode("PutResult", app_metadata=result)]
         if kind == "CommandStatementIngest":
-            with self._pool.call(client.context, f"ingest into {request.table}", request.transaction_id) as call:
+            transaction_id = request.transaction_id or client.transaction_id  # ADBC leaves it out of an ingest.
+            with self._pool.call(client.context, f"ingest into {request.table}", transaction_id) as call:
                 if not self._config.write:
                     raise rules.needs_write("to ingest rows")
                 execution.ingest(call, request, upload.open())
@@ -148,6 +149,7 @@ class Server:
         if kind != "ActionEndTransactionRequest" or request.action not in (_COMMIT, _ROLLBACK):
             raise Error("EndTransaction must say whether to commit or to roll back. Use a Flight SQL driver.")
         self._pool.end(client.context, request.transaction_id, commit=request.action == _COMMIT)
+        client.send_bearer()
 
     def _get_session_options(self, client: Client, body: bytes) -> bytes:
         options = [{"name": name, "value": {"text": text}} for name, text in self._session_options.items()]
@@ -211,8 +213,7 @@ class Server:
 
     def _metadata(self, client: Client, kind: str, request: Any) -> pa.Table:
         """These commands name no transaction, but a client expects to see the tables that its own has made."""
-        own = kind in catalog.ANSWERS and self._pool.is_open(client.transaction_id)
-        with self._pool.call(client.context, kind, client.transaction_id if own else b"") as call:
+        with self._pool.call(client.context, kind, client.transaction_id if kind in catalog.ANSWERS else b"") as call:
             call.logged = False
             if kind == "CommandGetSqlInfo":
                 return sql_info.sql_info(call.cursor, request, self._config)

@@ -30,7 +30,7 @@ class Client:
         scheme, _, given = dict(context.invocation_metadata()).get("authorization", "").partition(" ")
         given, _, suffix = given.strip().partition(" ")
         self.transaction_id = suffix.encode()
-        """The transaction that this client began last, if its driver adopts the bearer tokens that it is sent."""
+        """The client's open transaction, for the requests that do not name it. See `send_bearer`."""
         is_password = scheme.lower() == "basic"
         if not given:
             advice = "Send it as the password, or in the header 'authorization: Bearer TOKEN'."
@@ -40,7 +40,7 @@ class Client:
             raise StatusError("UNAUTHENTICATED", f"The token is wrong. {advice}")
 
     def send_bearer(self, transaction_id: bytes = b"") -> None:
-        """Give the driver the header to send from now on."""
+        """Drivers adopt this header for their later calls, so it can also carry the id of their transaction."""
         header = f"Bearer {self._token} {transaction_id.decode()}".rstrip()
         self.context.send_initial_metadata([("authorization", header)])
 

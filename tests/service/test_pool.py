@@ -80,12 +80,17 @@ def test_after_a_failed_commit_no_write_commits_by_itself(writer, table):
         writer.rows(f"INSERT INTO {table} VALUES (1)")
         with pytest.raises(dbapi.Error, match="Aborted"):
             con.commit()
-        with pytest.raises(dbapi.Error, match="has ended"):
-            cursor.execute(f"INSERT INTO {table} VALUES (2)")
-        con.rollback()
-        cursor.execute(f"INSERT INTO {table} VALUES (3)")
-        con.commit()
-    assert writer.rows(f"FROM {table} ORDER BY n") == [(1,), (3,)]
+        for write in WRITES.values():
+            with con.cursor() as other, pytest.raises(dbapi.Error, match="transaction"):
+                write(other, table, 2)
+    assert writer.rows(f"FROM {table}") == [(1,)]
+
+
+def test_autocommit_can_be_turned_back_on(writer, table):
+    with transactional(writer) as con, con.cursor() as cursor:
+        con.adbc_connection.set_autocommit(True)
+        WRITES["ingest"](cursor, table, 1)
+        assert writer.rows(f"FROM {table}") == [(1,)]
 
 
 @pytest.mark.parametrize("sql", ["COMMIT", "EXPLAIN ANALYZE COMMIT", "BEGIN; SELECT 1; COMMIT"])
@@ -123,6 +128,8 @@ def test_the_limits_on_transactions(tmp_path):
         second.commit()
         with pytest.raises(dbapi.Error, match="NOT_FOUND.*--transaction-timeout of 1 seconds"):
             one.execute("FROM applicants")
+        with pytest.raises(dbapi.Error, match="NOT_FOUND"):
+            one.adbc_ingest("late", pa.table({"n": [1]}))
         first.rollback()
         assert len(one.execute("FROM applicants").fetchall()) == 2
 
@@ -178,10 +185,10 @@ def test_many_clients_beside_a_writer_see_whole_versions(writer):
             acknowledged.append(len(acknowledged))
 
     with ThreadPoolExecutor(33) as pool:
-        writer = pool.submit(write)
+        writing = pool.submit(write)
         try:
             list(pool.map(read, range(32)))
         finally:
             finished.set()
-        writer.result()
+        writing.result()
     assert writer.rows(question) == [(acknowledged[-1],)]
