@@ -25,7 +25,7 @@ def is_locked(path):
 def test_the_database_and_its_log_cannot_be_read(reader, writer, home, function):
     writer.rows("CREATE OR REPLACE TABLE in_the_log AS SELECT 1")
     for server, name in (reader, "read.duckdb"), (writer, "write.duckdb"), (writer, "write.duckdb.wal"):
-        refused(server, f"FROM {function}('{home / name}')", "UNAUTHORIZED|INVALID_ARGUMENT")
+        refused(server, f"FROM {function}('{home / name}')", "UNAUTHORIZED|already attached")
 
 
 def test_no_thread_can_read_them_and_the_lock_holds(reader, writer, home):

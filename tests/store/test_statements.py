@@ -53,8 +53,6 @@ def test_only_reads(path, sql):
 
 
 def test_only_a_call_that_manages_models_is_known_to_leave_nothing_behind():
-    script = (
-        "CALL KNN_USE('m'); CALL knn_drop('m'); CALL enable_profiling(); CREATE TEMP TABLE knn_fit (a INT)"
+    script = "CALL KNN_USE('m'); CALL knn_drop('m'); CALL enable_profiling(); CREATE TEMP TABLE knn_fit (a INT)"
     script += "; CHECKPOINT"
-    )
     assert [statements.manages(each) for each in duckdb.extract_statements(script)] == [True, True, False, False, False]
