@@ -10,16 +10,17 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, words_of
-from knnsql.functions import fit as fit_functions
+from knnsql.functions import fit as fit_function
 from knnsql.functions import registration
+from knnsql.functions.binding import template
 from knnsql.functions.session import Session
-from knnsql.functions.udfs import template
+from knnsql.functions.snapshot import snapshot_of
+from knnsql.functions.statement import Statement
 from knnsql.model.model import Model
-from knnsql.options import METRICS
 from knnsql.names import find
-from knnsql.search.space import Metric
-from knnsql.store import files, fitting, sources
-from knnsql.store.catalog import Catalog
+from knnsql.options import FORMAT_1_METRICS
+from knnsql.search.space import MetricFunction
+from knnsql.store import files, frames, sources
 from knnsql.store.files import ReadOptions
 
 
@@ -56,10 +57,25 @@ def session_of(con: DuckDBPyConnection) -> Session:
         return registration.session_of(con) or registration.register(con)
 
 
-def register_metric(con: DuckDBPyConnection, name: str, function: Metric) -> None:
+@contextlib.contextmanager
+def statement_of(con: DuckDBPyConnection) -> Iterator[Statement]:
+    """What a knn function has to work with, for work that Python does itself. An error leaves a transaction open."""
+    session = session_of(con)
+    with _our_errors():
+        con.execute("SELECT knn__statement()").fetchall()
+        statement: Statement = session.statement
+        statement.is_held = True
+        try:
+            with statement.notices.collecting():
+                yield statement
+        finally:
+            statement.release()
+
+
+def register_metric(con: DuckDBPyConnection, name: str, function: MetricFunction) -> None:
     """Name a function from two matrices, (m, d) and (n, d), to (m, n) distances, for this database's connections."""
-    if not isinstance(name, str) or not name or name.lower() in METRICS:
-        raise Error(f"A metric cannot be called {name!r}. Choose a name other than {', '.join(METRICS)}.")
+    if not isinstance(name, str) or not name or name.lower() in FORMAT_1_METRICS:
+        raise Error(f"A metric cannot be called {name!r}. Choose a name other than {', '.join(FORMAT_1_METRICS)}.")
     if not callable(function):
         raise Error(f"The metric {name!r} is {function!r}, but it must be a function of two matrices.")
     metrics = session_of(con).database.metrics
@@ -72,72 +88,36 @@ def fit(
     source: Any,
     *,
     replace: bool = False,
-    reading: ReadOptions | None = None,
+    reading: ReadOptions | dict[str, object] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Store a model, and return what was found.
 
-    The source is the name of a table or view, which the model then follows, or a path, or a pandas, Polars or
-    Arrow table, which is copied. The options are those of knn_fit.
+    The source is the name of a table or view, which the model then follows, or a path, a SELECT, or a pandas, Polars
+    or Arrow table, which is copied. The options are those of knn_fit.
     """
-    session = session_of(con)
-    with _our_errors():
-        [(_, database, schemas)] = con.execute(
-            "SELECT knn__now(), current_database(), current_schemas(false)"
-        ).fetchall()
-        request = fitting.Request(database, name, options, replace)
-        checked = request.options()
-        if not isinstance(source, str | os.PathLike):
-            return fit_functions.fit_rows(session, request, _frame(source))
-        if isinstance(source, str) and (found := fit_functions.followed(session, request, source, schemas)):
-            table, is_view, checksum = found
-            return fit_functions.fit(
-                session, request, fitting.Followed(table, is_view, con.execute(checksum).fetchall()[0][0])
-            )
-        if not isinstance(source, str) or files.is_path(source):
-            return fit_functions.fit_files(session, request, source, reading or session.reading)
-        given = {option: getattr(checked, option) for option, value in options.items() if value is not None}
+    with statement_of(con) as statement:
+        if not isinstance(source, os.PathLike):
+            source = sources.check_text(source) if isinstance(source, str) else frames.readable(source)
         try:
-            result = con.execute(
-                fit_functions.fit_sql(session.number, 0, database, schemas, name, source, given, replace)
-            )
+            return statement.ask(con, fit_function.plan(statement, name, source, options, replace, reading))
         except duckdb.CatalogException as error:
-            raise Error(
-                f"{str(error).split(chr(10) * 2)[0]}\nFor a folder write '{source}/'; for a data frame, pass it."
-            ) from None
-        return dict(zip(fitting.FINDINGS, result.fetchall()[0], strict=True))
-
-
-def _frame(source: Any) -> Any:
-    """A table that DuckDB can read more than once."""
-    if isinstance(source, duckdb.DuckDBPyRelation):
-        return source.to_arrow_table()
-    if isinstance(source, pa.RecordBatchReader):
-        return source.read_all()
-    if not any(hasattr(type(source), mark) for mark in ("columns", "schema")):
-        raise Error(
-            f"The source is a {type(source).__name__}, but it must be a name, a path, "
-            "or a pandas, Polars or Arrow table."
-        )
-    sources.check_frame(source)
-    return source
+            cause = str(error).split("\n\n")[0]
+            raise Error(f"{cause}\nFor a folder write '{source}/'; for a data frame, pass it.") from None
 
 
 def snapshot(con: DuckDBPyConnection, model: str | None = None) -> Model:
-    """A model as it is now. It needs the database no more."""
-    session = session_of(con)
-    with _our_errors():
-        transaction, database = con.execute("SELECT knn__now(), current_database()").fetchall()[0]
-        return session.pin(transaction, database, model).model
+    """A model as this connection sees it now. It needs the database no more."""
+    with statement_of(con) as statement:
+        return statement.ask(con, snapshot_of(statement, model).loading())
 
 
 def models(con: DuckDBPyConnection) -> pa.Table:
     """A row for each stored model."""
-    session = session_of(con)
-    with _our_errors(), session.lock:
-        catalog = Catalog(session.side, con.execute("SELECT current_database()").fetchall()[0][0])
+    with statement_of(con) as statement, statement.lock:
+        catalog = statement.catalog()
         rows = catalog.table if catalog.rows else catalog.no_rows()
-        return session.side.sql(template("models").substitute(models=rows)).to_arrow_table()
+        return statement.side.sql(template("models").substitute(models=rows)).to_arrow_table()
 
 
 def interrupt(con: DuckDBPyConnection) -> None:

@@ -6,7 +6,7 @@ from duckdb import DuckDBPyConnection
 
 from knnsql import api
 from knnsql.errors import require
-from knnsql.functions.metric_files import register_metrics
+from knnsql.metric_files import register_metrics
 
 require("dbt.adapters.duckdb", "dbt")
 

@@ -1,9 +1,10 @@
 """Warnings about what knnsql leaves out, fills in or cannot match. They go to the logger `knnsql`."""
 
 import logging
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 log = logging.getLogger("knnsql")
 
@@ -29,6 +30,14 @@ class Notices:
         token = _current.set(self)
         try:
             yield self
+        finally:
+            _current.reset(token)
+
+    def during(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function while collecting. It is cheap enough for every batch of rows."""
+        token = _current.set(self)
+        try:
+            return function(*arguments)
         finally:
             _current.reset(token)
 

@@ -13,8 +13,11 @@ MAX_K = 10_000
 MAX_FEATURES = 4_096
 MAX_MAGNITUDE = 1e100
 
-METRICS = ("euclidean", "manhattan", "chebyshev", "minkowski", "cosine", "hamming", "haversine", "mahalanobis", "learned")
+# A stored model may use a registered metric of any other name, even one that has since become a built-in.
+FORMAT_1_METRICS = ("euclidean", "manhattan", "chebyshev", "minkowski", "cosine", "hamming")
+METRICS = (*FORMAT_1_METRICS, "haversine", "mahalanobis", "learned")
 WEIGHTS = ("uniform", "distance", "inverse_square", "exponential", "triangular", "gaussian")
+KERNELS = WEIGHTS[-2:]  # they weigh a distance against that of the next example beyond the neighbours
 TIES = ("share", "all", "first")
 OBJECTIVES = {"classify": ("error", "balanced_error", "brier", "auc"), "regress": ("mse", "mae")}
 
@@ -39,6 +42,11 @@ def checked_k(name: str, value: Any) -> int:
             f"{name} is {k:,.12g}, but it must be a whole number from 1 to {MAX_K:,}. Choose one in that range."
         )
     return int(k)
+
+
+def checked_call_k(k: Any) -> int | str | None:
+    """The k of a call, which may be absent or 'all'."""
+    return k if k is None else "all" if str(k).lower() == "all" else checked_k("k", k)
 
 
 def check_width(features: int) -> None:
@@ -97,6 +105,12 @@ def probability(name: str, value: Any) -> float:
     if not 0 <= number(name, value) <= 1:
         raise Error(f"{name} is {value}, but it must be a probability from 0 to 1, such as 0.2.")
     return float(value)
+
+
+def checked_coverage(value: Any) -> float | None:
+    if value is not None and not 0 < number("coverage", value) < 1:
+        raise Error(f"coverage is {value}, but it must lie between 0 and 1, as 0.9 does.")
+    return None if value is None else float(value)
 
 
 def flag(name: str, value: Any) -> bool:

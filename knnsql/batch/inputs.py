@@ -11,7 +11,8 @@ from knnsql.errors import Error, words_of
 from knnsql.store.files.outputs import partial_beside, write_into, writing
 from knnsql.store.files.paths import File, expand, is_path, names_of
 from knnsql.store.quoting import identifier
-from knnsql.store.sources import check_frame, name_parts
+from knnsql.store.frames import with_readable_types
+from knnsql.store.sources import name_parts
 
 
 class Inputs:
@@ -63,8 +64,7 @@ def _frame(con: duckdb.DuckDBPyConnection, frame: Any) -> duckdb.DuckDBPyRelatio
     if isinstance(frame, duckdb.DuckDBPyRelation):
         return frame
     if type(frame).__module__.startswith("pandas"):
-        check_frame(frame)
-        return con.from_df(frame)
+        return con.from_df(with_readable_types(frame))
     if hasattr(frame, "__arrow_c_stream__"):
-        return con.from_arrow(frame)
+        return con.from_arrow(with_readable_types(frame))
     raise Error(f"The input is a {type(frame).__name__}, but it must be paths, a table's name or a data frame.")

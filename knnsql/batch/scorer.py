@@ -1,5 +1,6 @@
 """A model with a job's settings: from a batch of rows to the same rows with their predictions."""
 
+import hashlib
 from dataclasses import asdict
 from typing import Any
 
@@ -10,15 +11,15 @@ from duckdb import DuckDBPyConnection
 from knnsql.batch.counts import Counts
 from knnsql.batch.settings import Settings
 from knnsql.errors import Error
-from knnsql.functions.tables import wanted_features
-from knnsql.model import results, vote
-from knnsql.model.ballots import Voters
-from knnsql.model.model import Model, match_features
-from knnsql.model.predictor import Listing
+from knnsql.model import results
+from knnsql.model.model import Model, check_label, match_inputs
+from knnsql.model.predictors import Batch
 from knnsql.names import find
-from knnsql.neighbors.arrays import combine_chunks, from_numpy
+from knnsql.neighbors.arrays import combine_chunks, struct
 from knnsql.neighbors.encoding import UNSEEN
 from knnsql.parallel import Workers
+from knnsql.options import MAX_K
+from knnsql.store.files import wanted_kind
 from knnsql.store.quoting import literal
 
 BATCH_ROWS, BATCH_VALUES = 1 << 18, 1 << 22
@@ -29,24 +30,32 @@ class Scorer:
 
     def __init__(self, con: DuckDBPyConnection, model: Model, settings: Settings, for_csv: bool) -> None:
         self.model, self.settings, self.for_csv = model, settings, for_csv
-        self.task: Listing = "classify" if model.options.task == "classify" else "regress"
-        self.ks = model.ks(settings.k)
-        self.wanted = wanted_features(model.definition, dict(model.types))
-        self.labels = _labels(con, model) if self.task == "classify" else None
-        self.voted = results.predicted_columns(self.task) + (self._proba_names() if settings.proba else [])
-        self.added = [settings.prefix + name for name in self.voted + ["neighbors"] * settings.neighbors]
-        self.types = {self.added[0]: model.label_type} if self.task == "classify" else {}
+        check_label(model.definition)
+        self.ks, self.calibration = model.ks(settings.k), None
+        if settings.coverage is not None:
+            from knnsql.evaluation.calibration import calibrate
+
+            k = None if settings.k is None else int(self.ks[0])
+            threads = con.execute("SELECT current_setting('threads')").fetchall()[0][0]
+            self.calibration = calibrate(model, k, settings.coverage, Workers(threads))
+        self.wanted = {name: wanted_kind(model.rows.types[name]) for name in model.definition.input_names}
+        self.classes = _classes(con, model) if model.has_classes else None
+        names = [*results.prediction_fields(model.definition, bool(self.calibration)), *self._proba_names()]
+        self.added = [settings.prefix + name for name in names + ["neighbors"] * settings.neighbors]
+        label_type = model.rows.types[model.options.label]
+        self.types = {self.added[0]: label_type} if model.has_classes else {}
+        self.types |= {settings.prefix + "plausible": f"{label_type}[]"} if "plausible" in names else {}
         examples = model.examples.matrix
-        self.bounds = [
-            (np.fmin.reduce(examples[:, at]), np.fmax.reduce(examples[:, at])) for at in model.encoding.places
-        ]
+        self.bounds = [(np.fmin.reduce(examples[:, at]), np.fmax.reduce(examples[:, at])) for at in model.encoding.slices]
         self.identity = _identity(model)
 
     def _proba_names(self) -> list[str]:
         name = self.model.definition.name
-        if self.task == "regress":
+        if not self.settings.proba:
+            return []
+        if not self.model.has_classes:
             raise Error(f"--proba needs classes, but model {name!r} predicts a number. Fit it with --task classify.")
-        labels = self.model.examples.class_texts
+        labels = self.model.labels.texts
         if len(labels) > results.DENSE_LABELS:
             raise Error(
                 f"--proba adds a column for each of at most {results.DENSE_LABELS:,} labels, but model {name!r} has "
@@ -55,7 +64,7 @@ class Scorer:
         return [f"proba_{label}" for label in labels.to_pylist()]
 
     def check_columns(self, source: str, names: list[str]) -> None:
-        match_features(self.model.definition, names, source)
+        match_inputs(self.model.definition, names, source)
         for added in self.added:
             if taken := find(added, names):
                 raise Error(
@@ -65,44 +74,29 @@ class Scorer:
 
     def batch_rows(self, columns: int) -> int:
         """Large, for the search's sake, but smaller as rows get wider."""
-        listed = 3 * int(self.ks[0]) * self.settings.neighbors
+        listed = 3 * min(int(self.ks[0]), MAX_K) * self.settings.neighbors
         width = columns + len(self.model.encoding.feature_of) + len(self.added) + listed
         return max(1, min(BATCH_ROWS, BATCH_VALUES // width))
 
     def score(self, table: pa.Table, workers: Workers) -> tuple[pa.Table, Counts]:
-        matrix = self.model.ready(workers).matrix(table)
-        added = self._vote(matrix, workers)
+        batch = Batch(self.model.matrix(table), self.ks)
+        columns = results.predict(self.model, batch, workers, self.calibration, self.settings.proba)
+        added = list((columns if self.classes is None else results.with_labels(columns, self.classes)).values())
         if self.settings.neighbors:
-            added.append(self._neighbours(matrix, workers))
+            added.append(self._neighbors(batch, workers))
         counts = Counts(len(table), added[0].null_count)
-        self._count_drift(matrix, counts)
+        self._count_drift(batch.matrix, counts)
         return pa.Table.from_arrays([*table.columns, *added], [*table.schema.names, *self.added]), counts
 
-    def _vote(self, matrix: np.ndarray, workers: Workers) -> list[pa.Array]:
-        """The prediction and the probabilities come from one search."""
-        predictor, examples = self.model.predictor, self.model.examples
-
-        def result(voters: Voters, ks: np.ndarray) -> pa.Array:
-            tally = predictor.tally(self.task, voters, ks)
-            parts = vote.probabilities(voters, tally, len(examples.classes)).T if self.settings.proba else ()
-            return pa.StructArray.from_arrays([from_numpy(column) for column in (*tally[:3], *parts)], self.voted)
-
-        types = [pa.int32() if self.task == "classify" else pa.float64()] + [pa.float64()] * (len(self.voted) - 1)
-        kind = pa.struct(zip(self.voted, types, strict=True))
-        prediction, *rest = predictor.answer(matrix, self.ks, self.task, result, kind, workers).flatten()
-        return [prediction if self.labels is None else self.labels.take(prediction), *rest]
-
-    def _neighbours(self, matrix: np.ndarray, workers: Workers) -> pa.Array:
-        def own(type_: pa.DataType) -> pa.DataType:
-            return pa.string() if pa.types.is_dictionary(type_) else type_
-
-        id_type = pa.int64() if self.model.ids is None else own(self.model.ids.type)
-        fields = {"id": id_type, "label": own(self.model.examples.label.type), "distance": pa.float64()}
-        return results.neighbours(self.model, matrix, self.ks, workers).cast(pa.list_(pa.struct(fields)))
+    def _neighbors(self, batch: Batch, workers: Workers) -> pa.Array:
+        found = results.neighbors(self.model, batch, workers)
+        _, distance, example = found.values.flatten()
+        ids, labels = (column.take(example) for column in (self.model.example_ids, self.model.example_labels))
+        ids, labels = (one.cast(pa.string()) if pa.types.is_dictionary(one.type) else one for one in (ids, labels))
+        return pa.ListArray.from_arrays(found.offsets, struct(id=ids, label=labels, distance=distance), mask=found.is_null())
 
     def _count_drift(self, matrix: np.ndarray, counts: Counts) -> None:
-        encoding = self.model.encoding
-        for feature, at, (least, most) in zip(encoding.features, encoding.places, self.bounds, strict=True):
+        for feature, at, (least, most) in zip(self.model.definition.features, self.model.encoding.slices, self.bounds, strict=False):
             values = matrix[:, at]
             if feature.kind == "category":
                 counts.unseen_categories[feature.name] = int(np.count_nonzero(values == UNSEEN))
@@ -110,13 +104,13 @@ class Scorer:
                 counts.out_of_range[feature.name] = int(np.isfinite(values[(values < least) | (values > most)]).sum())
 
 
-def _labels(con: DuckDBPyConnection, model: Model) -> pa.Array:
+def _classes(con: DuckDBPyConnection, model: Model) -> pa.Array:
     """The classes in the label's own type. The model holds those of the rarer types, such as dates, as text."""
-    classes = model.examples.classes
-    if not pa.types.is_string(classes.type) or model.label_type.startswith(("VARCHAR", "ENUM")):
+    classes, label_type = model.labels.classes, model.rows.types[model.options.label]
+    if not pa.types.is_string(classes.type) or label_type.startswith(("VARCHAR", "ENUM")):
         return classes
     return combine_chunks(
-        con.sql(f"SELECT unnest({literal(classes.to_pylist())})::{model.label_type}").to_arrow_table()[0]
+        con.sql(f"SELECT unnest({literal(classes.to_pylist())})::{label_type}").to_arrow_table()[0]
     )
 
 
@@ -127,10 +121,11 @@ def _identity(model: Model) -> dict[str, Any]:
         **asdict(definition.options),
         "table": f"{definition.table.schema}.{definition.table.name}",
         "features": [asdict(feature) for feature in definition.features],
+        "learned": definition.learned and hashlib.sha256(definition.learned.encode()).hexdigest(),
     }
     return {
         "model": definition.name,
         "definition": described,
         "examples": len(model.examples),
-        "examples_hash": model.fingerprint,
+        "examples_hash": model.rows.fingerprint,
     }

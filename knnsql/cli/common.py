@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from knnsql.cli import flags, printing, signals
-from knnsql.errors import Error
+from knnsql.errors import Error, counted
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection, DuckDBPyRelation
@@ -56,14 +56,24 @@ class Job:
         """Whether a file or a format was asked for, in place of what the command prints for a reader."""
         return bool(self.output) or self.format != "table"
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """As the evaluation functions take them. With --train the options are the model's own, which fit has settled."""
+        return self.judging | ({} if self.train else self.options) | {"model": self.model}
+
+    @property
+    def con(self) -> "DuckDBPyConnection":
+        assert self._con is not None
+        return self._con
+
     def protect(self, given: dict[str, Any]) -> None:
         """Refuse an output that would replace an input. `given` are the command's own parameters."""
-        outputs = self.output, given.get("output"), given.get("summary")
+        outputs = self.output, given.get("output"), given.get("summary"), given.get("rows_file")
         self._written = [path for path in outputs if path and os.path.isfile(os.path.expanduser(path))]
         for output in self._written:
             from knnsql.store.files.overwrite_guard import protect_inputs
 
-            protect_inputs([output], [self.train, self.judging["test"], given.get("source"), self.metrics, self.db])
+            protect_inputs([output], [self.train, self.judging["test"], given.get("source"), given.get("examples"), self.metrics, self.db])
 
     def connect(self, write: bool = False, create: bool = False, memory: bool = False) -> "DuckDBPyConnection":
         """Open the database, with --metrics registered and any --train model fitted as the default.
@@ -73,7 +83,7 @@ class Job:
         """
         from knnsql import api
         from knnsql.cli import database
-        from knnsql.functions.metric_files import register_metrics
+        from knnsql.metric_files import register_metrics
         from knnsql.store.files.overwrite_guard import protect_views
 
         if self.train and self.db == os.environ.get("KNNSQL_DB") and not os.path.exists(self.db or ""):
@@ -96,11 +106,19 @@ class Job:
             register_metrics(con, self.metrics)
         if self.train:
             source = database.attach(con, self.db, self.wait, self.train) if self.db else self.train
-            api.fit(con, self.model or TRAINED, source, reading=self.reading, **self.options)
+            self.fit(self.model or TRAINED, source)
         elif self.model:
             api.session_of(con).preferred = self.model
         protect_views(con, self._written)
         return con
+
+    def fit(self, name: str, source: str, replace: bool = False) -> dict[str, Any]:
+        """Fit a model with the options that were given, and show the progress of a long fit."""
+        from knnsql import api
+
+        with printing.progress("Fitting", self.quiet, total=1) as update:
+            api.session_of(self.con).progress = lambda share: update(completed=share)
+            return api.fit(self.con, name, source, replace=replace, reading=self.reading, **self.options)
 
     def interrupt(self) -> None:
         """Stop the statement that is running, from another thread."""
@@ -128,11 +146,10 @@ class Job:
 
     def show(self, result: "DuckDBPyRelation | Any") -> None:
         """Print a relation or an Arrow table as --format says, or write it to -o."""
-        assert self._con is not None
-        relation = result if hasattr(result, "sql_query") else self._con.from_arrow(result)
+        relation = result if hasattr(result, "sql_query") else self.con.from_arrow(result)
         if self.output:
             rows = printing.write(relation, self.output)
-            log.info("Wrote %s to %s.", printing.counted(rows, "row"), self.output)
+            log.info("Wrote %s to %s.", counted(rows, "row"), self.output)
         else:
             printing.show(relation, self.format)
 
@@ -173,7 +190,7 @@ def command(example: str, *groups: flags.Group, uses: Sequence[str] = ()) -> Cal
 
 
 def _check_training(job: Job, uses: Sequence[str]) -> None:
-    if job.train and "label" not in job.options:
+    if job.train and not {"label", "features"} & job.options.keys():
         raise typer.BadParameter("add --label COLUMN, the column to predict.", param_hint="--train")
     unused = [name for name in job.options if name not in uses]
     if unused and not job.train:

@@ -9,57 +9,35 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from knnsql.cli import drawing, flags
+from knnsql.cli import drawing, flags, printing
 from knnsql.cli.common import Job, command, log
-from knnsql.cli.printing import counted, plain, progress
-from knnsql.errors import Error, require
+from knnsql.cli.printing import plain, progress
+from knnsql.errors import Error, counted, require
 from knnsql.evaluation import DEFAULT_MAX_K
-from knnsql.store.quoting import literal
+from knnsql.store.quoting import call_sql, literal
 
 if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
     from knnsql.evaluation.validation import Validation
-    from knnsql.functions.session import Pin
+    from knnsql.functions.evaluate import Scoring
+    from knnsql.functions.snapshot import Snapshot
 
 MOST_CLASSES_SHOWN = 12
-# A report votes on each row hundreds of times. For this few examples that still ends sooner than numba would compile.
-FEW_EXAMPLES, COMPILING_SECONDS = 100, 4.0
 
 
-class Judging:
-    """A command's connection, and its model as it is now."""
+@contextmanager
+def validating(job: Job, description: str) -> Iterator[tuple["Validation", "Snapshot"]]:
+    """The validation that was asked for, with a progress bar."""
+    from knnsql import api
+    from knnsql.functions.evaluate import planned_validation
 
-    def __init__(self, job: Job) -> None:
-        from knnsql import api
+    con = job.connect()
+    with api.statement_of(con) as statement, progress(description, job.quiet, total=1) as update:
+        validation, snapshot = statement.ask(con, planned_validation(statement, job.arguments))
+        yield replace(validation, advance=lambda part: update(advance=part)), snapshot
 
-        # With --train these are the model's own options, which fit has settled.
-        self.job, self.given = job, job.judging | ({} if job.train else job.options)
-        self.con: DuckDBPyConnection = job.connect()
-        query = "SELECT txid_current(), current_database(), current_schemas(false)"
-        transaction, self.database, self.schemas = self.con.execute(query).fetchall()[0]
-        self.pin: Pin = api.session_of(self.con).pin(transaction, self.database, job.model)
 
-    @contextmanager
-    def trial(self, description: str) -> Iterator["Validation"]:
-        """The trial that was asked for, with a progress bar."""
-        from knnsql.functions import evaluate
-        from knnsql.neighbors.arrays import combine_chunks
-
-        test = None
-        if self.given.get("test") is not None:
-            rows = self.con.sql(evaluate.test_rows_sql(self.pin, self.schemas, self.given["test"]))
-            test = combine_chunks(rows.to_arrow_table()[0])
-        with progress(description, self.job.quiet, total=1) as update:
-            yield replace(evaluate.trial_of(self.pin, self.given, test), advance=lambda part: update(advance=part))
-
-    def shown_as_rows(self, function: str, rows: Sequence[tuple[Any, ...]]) -> bool:
-        """Give the SQL function's rows if a file or a format was asked for."""
-        from knnsql.functions import evaluate
-
-        if self.job.wants_rows:
-            self.job.show(self.con.sql(evaluate.rows_sql(self.pin, function, self.given, literal(json.dumps(rows)))))
-        return self.job.wants_rows
+def _show_rows(job: Job, function: "Scoring", snapshot: "Snapshot", rows: Sequence[tuple[Any, ...]]) -> None:
+    job.show(job.con.sql(function.sql(snapshot, job.arguments, literal(json.dumps(rows)))))
 
 
 @command(
@@ -69,35 +47,51 @@ class Judging:
     flags.RESULT,
     uses=["k"],
 )
-def evaluate(job: Job) -> None:
+def evaluate(
+    job: Job,
+    coverage: flags.Coverage = None,
+    rows_file: Annotated[
+        str | None, typer.Option("--rows", metavar="FILE", help="Write each row with its held-out prediction here.")
+    ] = None,
+) -> None:
     """Say how well a model does on rows that it has not seen, beside the baseline of guessing.
 
     --k tries another k on a stored model. With -o or --format, the result is the rows of knn_evaluate.
+    --rows writes those of knn_cross_predict.
     """
-    from knnsql.evaluation import metrics, scores, wording
-    from knnsql.functions.evaluate import k_of
+    from knnsql.evaluation import calibration, cautions, metrics, wording
+    from knnsql.functions.evaluate import EVALUATE, k_of
+    from knnsql.options import checked_coverage
 
-    run = Judging(job)
-    with run.trial("Evaluating") as trial:
-        k = k_of(trial.model, run.given.get("k"))
-        found = scores.verdicts(trial, k)
-        rows = metrics.evaluate(trial, found, k)
-    trial.warn_of_copies()
-    if run.shown_as_rows("evaluate", rows):
+    with validating(job, "Evaluating") as (validation, snapshot):
+        k = k_of(validation.model, job.arguments)
+        found, rows = calibration.evaluated(validation, k, checked_coverage(coverage))
+        cautions.warn_of_copies(validation)
+    if rows_file:
+        given = {name: value for name, value in job.arguments.items() if name in (*job.judging, "k", "model")}
+        count = printing.write(job.con.sql(call_sql("knn_cross_predict", **given, coverage=coverage)), rows_file)
+        log.info("Wrote %s to %s.", counted(count, "row"), rows_file)
+    if job.wants_rows:
+        _show_rows(job, EVALUATE, snapshot, rows)
         return
-    overall, name = wording.overall(rows), plain(trial.model.definition.name)
-    unscored = f", and {overall['unscored']:,.0f} unscored for lack of a label or a number" * bool(overall["unscored"])
-    print(f"Model {name}, k = {k}, by {trial}: {counted(int(overall['rows'] or 0), 'row')}{unscored}.")
-    drawing.table([("", "model", "baseline"), *wording.beside_baseline(trial, found, overall)])
-    if trial.has_classes:
+    overall, name = wording.overall(rows), plain(validation.model.definition.name)
+    unscored = f", and {overall['unscored']:,.0f} unscored for lack of a label or a prediction" * bool(overall["unscored"])
+    print(f"Model {name}, k = {k or validation.model.options.k}, by {validation}: {counted(int(overall['rows'] or 0), 'row')}{unscored}.")
+    drawing.table([("", "model", "baseline"), *wording.beside_baseline(validation, found, overall)])
+    if validation.has_classes:
         labels = wording.by_label(rows)
         by_class = [(label, *map(wording.percent, values.values())) for label, values in labels.items()]
         drawing.table([("class", "precision", "recall", "f1"), *by_class])
         if len(labels) <= MOST_CLASSES_SHOWN:
-            counts = {cell[:2]: cell.rows for cell in metrics.confusion(trial, found)}
+            counts = {cell[:2]: cell.rows for cell in metrics.confusion(validation, found)}
             lines = [(actual, *(f"{counts.get((actual, other), 0):,}" for other in labels)) for actual in labels]
             drawing.table([("actual \\ predicted", *labels), *lines])
-    print(f"\n{wording.against_baseline(trial, found, overall)[1]}")
+    if coverage is not None:
+        width = f"{wording.amount(overall['width'])}{' labels' * validation.has_classes}"
+        print(f"\nAt a coverage of {coverage:g}, {wording.percent(overall['coverage'])} of the rows are covered. The mean width is {width}.")
+    print(f"\n{wording.against_baseline(validation, found, overall)[1]}")
+    if validation.model.options.metric == "euclidean" and not validation.model.definition.chosen:
+        log.info("A model fitted with --metric learned is often more accurate.")
 
 
 @command("knnsql tune --db bank.duckdb --apply", flags.JUDGING, flags.PREDICTING, flags.RESULT, uses=["objective"])
@@ -112,30 +106,31 @@ def tune(
     """
     from knnsql import api
     from knnsql.evaluation import scores, tuning, wording
-    from knnsql.functions import evaluate
+    from knnsql.functions.evaluate import TUNE, adopt, tune_rows
     from knnsql.options import checked_k
 
     if apply and job.train:
         raise typer.BadParameter("a model from --train is not stored. Use knnsql fit --k auto.", param_hint="--apply")
-    run = Judging(job)
-    definition = run.pin.definition
-    objective = scores.objective_of(definition.options, run.given.get("objective"))
-    with run.trial("Tuning") as trial:
-        candidates = tuning.tune(trial, objective, checked_k("--max-k", max_k))
-    best = tuning.best_of(candidates)
-    if not run.shown_as_rows("tune", candidates):
-        name = wording.objective_name(trial, objective)
-        print(f"Model {plain(definition.name)}: {name} by {trial}, {wording.direction(objective)}.\n")
+    with validating(job, "Tuning") as (validation, snapshot):
+        candidates = tune_rows(validation, job.arguments | {"max_k": checked_k("--max-k", max_k)})
+    definition, best = validation.model.definition, tuning.best_of(candidates)
+    objective = scores.objective_of(definition.options, job.arguments.get("objective"))
+    if job.wants_rows:
+        _show_rows(job, TUNE, snapshot, candidates)
+    else:
+        name = wording.objective_name(validation, objective)
+        print(f"Model {plain(definition.name)}: {name} by {validation}, {wording.direction(objective)}.\n")
         drawing.curve(candidates, lambda score: wording.shown(objective, score))
         print(f"\nBest: k = {best.k} with {best.weights} weights, {name} {wording.shown(objective, best.score)}.")
         for k, weights, score, _ in candidates:
             if (k, weights) == (definition.options.k, definition.options.weights):
                 print(f"Now:  k = {k} with {weights} weights, {name} {wording.shown(objective, score)}.")
-    if tuning.is_at_end(candidates, trial):
+    if tuning.is_at_end(candidates, validation):
         log.warning("The best k lies at the end of the range, so a larger one may be better. Raise --max-k.")
     if apply:
         job.close()  # Readers were welcome during the search; only this step needs the file to itself.
-        evaluate.adopt(api.session_of(job.connect(write=True)), run.database, definition, best.k, best.weights)
+        with api.statement_of(job.connect(write=True)) as statement:
+            adopt(statement, definition, best.k, best.weights)
         log.info("Model %s now has k = %d and %s weights.", definition.name, best.k, best.weights)
 
 
@@ -154,16 +149,10 @@ def report(
         raise Error(f"The report is a web page, but {output} does not end in .html. Name a file such as report.html.")
     require("jinja2", "report")
     require("matplotlib", "report")
-    from knnsql.evaluation.scores import objective_of
     from knnsql.functions.evaluate import k_of
     from knnsql.report.page import page
-    from knnsql.search.kernels import JIT_THRESHOLD
 
-    run = Judging(job)
-    if len(run.pin.model.examples) <= FEW_EXAMPLES:
-        JIT_THRESHOLD["cold"] = COMPILING_SECONDS
-    with outputs.atomic_write(output) as partial, run.trial("Writing the report") as trial:
-        k, objective = k_of(trial.model, run.given.get("k")), run.given.get("objective")
-        text = page(trial, k, objective_of(trial.model.options, objective), positive)
+    with outputs.atomic_write(output) as partial, validating(job, "Writing the report") as (validation, _):
+        text = page(validation, k_of(validation.model, job.arguments), job.arguments.get("objective"), positive)
         Path(partial).write_text(text, "utf-8")
     log.info("Wrote %s.", output)

@@ -2,16 +2,15 @@
 
 import shutil
 import sys
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from knnsql.cli import drawing, flags
-from knnsql.cli.common import Job, command, log
-from knnsql.cli.evaluate import Judging
+from knnsql.cli.common import Job, command
 from knnsql.cli.pairs import picked_sql, typed_sql
-from knnsql.cli.printing import counted, plain, progress
-from knnsql.errors import Error, listed
+from knnsql.cli.printing import plain, progress
+from knnsql.errors import counted
 from knnsql.store.quoting import literal
 
 if TYPE_CHECKING:
@@ -24,30 +23,6 @@ if TYPE_CHECKING:
 MOST_COLUMNS = 20
 
 
-class _Cutoff(NamedTuple):
-    """A decision that flags a row when one class has at least this probability."""
-
-    positive: str
-    threshold: float
-    otherwise: str
-
-    @classmethod
-    def of(cls, model: "Model", positive: str, threshold: float) -> "_Cutoff":
-        if model.options.task != "classify":
-            raise Error(
-                f"--threshold is for classes, but model {model.definition.name!r} does regression. Leave it out."
-            )
-        others = model.examples.class_texts.to_pylist()
-        positive = others.pop(model.examples.code_of(positive))
-        return cls(positive, threshold, others[0] if len(others) == 1 else f"not {positive}")
-
-    def flags(self, probability: float | None) -> bool | None:
-        return None if probability is None else probability >= self.threshold
-
-    def answer(self, probability: float | None) -> str | None:
-        return None if probability is None else self.positive if self.flags(probability) else self.otherwise
-
-
 def _value(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_value, value[:3]))}{', ...' * (len(value) > 3)}]"
@@ -55,17 +30,14 @@ def _value(value: Any) -> str:
 
 
 def _own_values(model: "Model", row: "pa.Table", matrix: "np.ndarray") -> dict[str, Any]:
-    """The row's values as its voters' are shown. A category that no example has is often a typo, so it is named."""
+    """The row's values as its voters' are shown."""
     from knnsql.model.explanation import raw_values
     from knnsql.neighbors.encoding import UNSEEN
 
     own: dict[str, Any] = raw_values(model, matrix)[0].as_py()
-    for feature, place, codes in zip(model.encoding.features, model.encoding.places, model.encoding.codes, strict=True):
-        if feature.kind == "category" and UNSEEN in matrix[0, place]:
+    for feature, at in zip(model.definition.features, model.encoding.slices, strict=False):
+        if feature.kind == "category" and UNSEEN in matrix[0, at]:
             own[feature.name] = row[feature.name][0].as_py()
-            known = listed(["NULL" if code is None else code for code in codes])
-            note = "No example has %s = %s, so it differs from them all. They have %s."
-            log.warning(note, plain(feature.name), plain(_value(own[feature.name])), known)
     return own
 
 
@@ -93,7 +65,7 @@ def _show_voters(model: "Model", own: dict[str, Any], found: dict[str, Any], k: 
         print(f"and {counted(more, 'more voter')}")
     if len(shown) < len(names):
         print(f"The {len(shown)} of {len(names):,} features that differ most are shown. --format json gives them all.")
-    if found["voter_count"] < k and voters and not voters[0]["distance"]:
+    if found["voter_count"] < k and not voters[0]["distance"] and model.options.weights in ("distance", "inverse_square"):
         print(f"With {model.options.weights} weights, examples at distance 0 take the whole vote.")
 
 
@@ -117,9 +89,11 @@ def explain(
 
     With -o or --format, the result is one row: that of knn_explain, and `without`, the answer without each feature.
     """
+    from knnsql import api
     from knnsql.evaluation.wording import amount, percent
-    from knnsql.functions.evaluate import k_of
-    from knnsql.model import explanation, results
+    from knnsql.functions.snapshot import snapshot_of
+    from knnsql.model.explanation import Account
+    from knnsql.model.predictors import Batch
 
     if not (pairs or source):
         raise typer.BadParameter("give the row's features, as in age=42, or --from SOURCE.", param_hint="NAME=VALUE")
@@ -131,38 +105,30 @@ def explain(
         raise typer.BadParameter(
             f"{threshold:g} is not a probability from 0 to 1, such as 0.2.", param_hint="--threshold"
         )
-    run = Judging(job)
-    model, workers = run.pin.model, run.pin.workers()
-    cutoff = None if positive is None or threshold is None else _Cutoff.of(model, positive, threshold)
-    row = picked_sql(run, source, pairs or []) if source else typed_sql(run, pairs or [])
-    typed = run.con.sql(row).to_arrow_table()
-    matrix, k = model.matrix(typed), k_of(model, run.given.get("k"))
-    own = _own_values(model, typed, matrix)
-    (found,) = explanation.explain(model, matrix, model.ks(k), workers).to_pylist()
-    if found is None:
-        cause = "a missing number" + ", or is a zero vector" * (model.options.metric == "cosine")
-        raise Error(f"This row has {cause}, so it gets no answer. Give every number, or fit with --missing impute.")
-    names, without = model.definition.feature_names, []
-    watched = cutoff.positive if cutoff else found["prediction"]
-    # The very number that knn_proba gives, so that a row at the threshold is decided as it is in SQL.
-    risk = dict(results.proba(model, matrix, model.ks(k), workers)[0].as_py()).get(watched, 0.0) if cutoff else None
-    with progress("Ignoring each feature", job.quiet, total=len(names)) as update:
-        for name in names:
-            without.append(explanation.without(model, name, matrix, k, watched, workers))
-            update(advance=1)
+    con = job.connect()
+    with api.statement_of(con) as statement:
+        snapshot = snapshot_of(statement, job.model)
+        row = picked_sql(con, snapshot, source, pairs or []) if source else typed_sql(con, snapshot, pairs or [])
+        model, typed = snapshot.model, con.sql(row).to_arrow_table()
+        k = job.arguments.get("k") or model.options.k
+        batch = Batch(model.matrix(typed), model.ks(k))
+        with progress("Ignoring each feature", job.quiet, total=len(model.definition.features)) as update:
+            account = Account.of(model, batch, positive, threshold, statement.workers, lambda: update(advance=1))
+    found, without, cutoff, watched = account.found, account.without, account.cutoff, account.watched
+    own, risk = _own_values(model, typed, batch.matrix), account.probability
     if job.wants_rows:
-        call = f'knn_explain("knn row", {k}, model := {literal(model.definition.name)})'
+        call = f'knn_explain("knn row", {literal(k if k == "all" else int(batch.ks[0]))}, model := {literal(model.definition.name)})'
         moves = [move._asdict() | ({"flagged": cutoff.flags(move.probability)} if cutoff else {}) for move in without]
         added = f"{literal(moves)} AS without"
         if cutoff:
             added += f", {literal(risk)} AS probability, {literal(cutoff.flags(risk))} AS flagged"
-        job.show(run.con.sql(f'SELECT unnest({call}), {added} FROM ({row}) AS "knn row"'))
+        job.show(con.sql(f'SELECT unnest({call}), {added} FROM ({row}) AS "knn row"'))
         return
 
     label, prediction, voters = plain(model.options.label), found["prediction"], counted(found["voter_count"], "voter")
-    if model.options.task == "regress":
+    if not model.has_classes:
         print(f"{label}: {amount(float(prediction))}, the {model.options.average} of {voters} (k = {k}).")
-        _show_voters(model, own, found, k)
+        _show_voters(model, own, found, int(batch.ks[0]))
         changes = [
             (
                 name,
@@ -177,13 +143,15 @@ def explain(
     total = sum(votes.values()) or 1
     won = f"{percent(votes.get(watched, 0) / total)} of the vote of {voters} (k = {k})"
     if cutoff:
-        prediction, side = cutoff.answer(risk), "reaches" if cutoff.flags(risk) else "is below"
-        without = [move._replace(prediction=cutoff.answer(move.probability)) for move in without]
+        side = "reaches" if cutoff.flags(risk) else "is below"
+        if positive is not None:
+            prediction = cutoff.answer(risk)
+            without = [move._replace(prediction=cutoff.answer(move.probability)) for move in without]
         reason = f"The class {plain(watched)} has {won}, which {side} the threshold of {cutoff.threshold * 100:g}%"
         print(f"{label}: {plain(prediction)}. {reason}.")
     else:
         print(f"{label}: {plain(prediction)}, with {won}.")
-    _show_voters(model, own, found, k)
+    _show_voters(model, own, found, int(batch.ks[0]))
     drawing.table([("tally", "votes", "share"), *((one, amount(n), percent(n / total)) for one, n in votes.items())])
     shares = [
         (name, "n/a" if new is None else new, percent(share), "changes" * (new not in (None, prediction)))

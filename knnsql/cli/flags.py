@@ -69,18 +69,24 @@ RESULT: Group = (
     ),
 )
 JUDGING: Group = tuple(
-    _flag(name, kind | None, None, meaning, metavar=metavar, rich_help_panel="Judging options")
+    _flag(name, kind | None, None, meaning, metavar=metavar, rich_help_panel="Evaluation options")
     for name, kind, metavar, meaning in [
-        ("method", str, "NAME", "How rows are held out: loo, holdout or kfold. Default: loo."),
+        ("method", str, "NAME", "How rows are held out: loo, holdout or kfold. Default: loo, or kfold if the model chose or learned anything."),
         ("test", str, "SOURCE", "Judge on these labelled rows: a table, a view or a file."),
         ("train_fraction", float, "FRACTION", "The share that a holdout trains on. Default: 0.7."),
         ("folds", int, "N", "The number of folds. Default: 5."),
         ("seed", int, "N", "The seed of a holdout or of the folds. Default: 0."),
         ("group_by", str, "COLUMN", "Judge no row by rows that share its value in this column."),
+        ("order_by", str, "COLUMN", "Judge a holdout or each fold by the rows that are earlier in this column."),
     ]
 )
 PREDICTING: Group = (*MODEL, *TRAIN, *METRICS, *READING)
 """All that a command needs to work with either a stored model or one fitted on the spot."""
+
+
+Coverage = Annotated[
+    float | None, typer.Option(metavar="SHARE", help="Add ranges that hold the true label this often, such as 0.9.")
+]
 
 
 def model_options(flags: dict[str, Any]) -> dict[str, Any]:

@@ -61,23 +61,22 @@ def fit(
 
     A model on a table follows that table. A file is first copied into the table NAME_examples.
     """
-    from knnsql import api
     from knnsql.options import Options
     from knnsql.store import files
     from knnsql.store.option_changes import describe_changes, stored_options
 
-    if "label" not in job.options:
+    if not {"label", "features"} & job.options.keys():
         raise typer.BadParameter("name the column to predict, as in --label overdue.", param_hint="--label")
     Options.checked(job.options)
     is_path = files.is_path(source)
     con = job.connect(write=True, create=is_path)
     name = name or (flags.name_from(source) if is_path else source)
     before = stored_options(con, name) if replace else {}
-    found = api.fit(con, name, source, replace=replace, reading=job.reading, **job.options)
+    found = job.fit(name, source, replace)
     if before and (changes := describe_changes(before, stored_options(con, name))):
         log.info("Replacing %s changed %s. Options that are not given take their defaults.", name, "; ".join(changes))
     if job.format == "table":
-        printing.show_facts(found)
+        printing.show_facts({name: value for name, value in found.items() if name != "warnings"})
     else:
         job.show(con.sql(f"SELECT unnest({literal(found)})"))
 

@@ -2,12 +2,17 @@
 
 import re
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import typer
 
-from knnsql.cli.evaluate import Judging
 from knnsql.errors import Error, listed
 from knnsql.store.quoting import identifier, literal
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+    from knnsql.functions.snapshot import Snapshot
 
 
 def _values(pairs: list[str], kind: str, names: Collection[str], where: str) -> dict[str, str]:
@@ -27,25 +32,25 @@ def _values(pairs: list[str], kind: str, names: Collection[str], where: str) -> 
     return given
 
 
-def typed_sql(run: Judging, pairs: list[str]) -> str:
+def typed_sql(con: "DuckDBPyConnection", snapshot: "Snapshot", pairs: list[str]) -> str:
     """A query for the row that has these features. An empty value is a missing one."""
     from knnsql.model.explanation import raw_type
 
-    definition = run.pin.definition
-    given = _values(pairs, "feature", definition.feature_names, f"model {definition.name!r}")
-    if absent := [name for name in definition.feature_names if name not in given]:
+    definition = snapshot.definition
+    given = _values(pairs, "feature", definition.input_names, f"model {definition.name!r}")
+    if absent := [name for name in definition.input_names if name not in given]:
         raise Error(
             f"Model {definition.name!r} also needs {listed(absent)}. "
             f"Add {absent[0]}=VALUE, or {absent[0]}= for a value that is missing."
         )
     fields = []
-    for feature in definition.features:
-        own, text = run.pin.loader.types[feature.name], given[feature.name]
+    for feature in {feature.name: feature for feature in definition.inputs}.values():
+        own, text = snapshot.loader.types[feature.name], given[feature.name]
         # A number is not bent to the column's type, and a category need not be one that its ENUM has.
         rounds = re.match(r"\w*INT(EGER)?\b|DECIMAL", own) and (feature.kind != "category" or "." in text)
         kind = raw_type(feature, own) if rounds or own.startswith("ENUM") else own
         value = f"CAST({literal(text or None)} AS {kind})"
-        if text and run.con.execute(f"SELECT TRY_{value} IS NULL").fetchall()[0][0]:
+        if text and con.execute(f"SELECT TRY_{value} IS NULL").fetchall()[0][0]:
             wanted = f"a list of {feature.length}, as in [1, 2]" if feature.length else f"a {feature.kind}"
             wanted = f"a value of type {own}" if wanted == "a category" else wanted
             raise Error(f"{feature.name!r} is {text!r}, but it must be {wanted}. Correct it, or leave it empty.")
@@ -54,30 +59,29 @@ def typed_sql(run: Judging, pairs: list[str]) -> str:
 
 
 def _has_value(name: str, kind: str, text: str) -> str:
-    from knnsql.store.sources import WHOLE_NUMBERS
+    from knnsql.store.sources import INTEGERS
 
     column, value = identifier(name), literal(text)
     if not text:
         return f"{column} IS NULL"
     equal = f"{column} = TRY(cast_to_type({value}, {column}))"
-    rounds = kind in WHOLE_NUMBERS or kind == "decimal"  # 8.4 must not pick the row of 8
+    rounds = kind in INTEGERS or kind == "decimal"  # 8.4 must not pick the row of 8
     return f"{equal} AND {column}::DOUBLE = TRY_CAST({value} AS DOUBLE)" if rounds else equal
 
 
-def picked_sql(run: Judging, source: str, pairs: list[str]) -> str:
+def picked_sql(con: "DuckDBPyConnection", snapshot: "Snapshot", source: str, pairs: list[str]) -> str:
     """A query for the features of the source's only row that has these values."""
-    from knnsql.functions.tables import source_sql
-    from knnsql.model.model import match_features
+    from knnsql.model.model import match_inputs
     from knnsql.store.sources import column_types
 
-    definition, rows = run.pin.definition, f"FROM {source_sql(run.pin, run.schemas, source)}"
-    kinds = column_types(run.con, rows)
+    definition, rows = snapshot.definition, f"FROM {snapshot.statement.source_sql(source, None, snapshot.wanted())}"
+    kinds = column_types(con, rows)
     given = _values(pairs, "column", kinds, repr(source))
     rows += " WHERE " + (" AND ".join(_has_value(name, kinds[name].id, text) for name, text in given.items()) or "true")
-    [(count,)] = run.con.execute(f"SELECT count(*) {rows}").fetchall()
+    [(count,)] = con.execute(f"SELECT count(*) {rows}").fetchall()
     if count != 1:
         which = f" with {' and '.join(pairs)}" * bool(pairs)
         way_out = "Add NAME=VALUE pairs that tell them apart, such as an id" if count else "Check the values"
         raise Error(f"{source!r} has {count or 'no'} rows{which}, but exactly one is needed. {way_out}.")
-    columns = zip(match_features(definition, kinds, repr(source)), definition.feature_names, strict=True)
+    columns = dict.fromkeys(zip(match_inputs(definition, kinds, repr(source)), definition.input_names, strict=True))
     return f"SELECT {', '.join(f'{identifier(own)} AS {identifier(name)}' for own, name in columns)} {rows}"

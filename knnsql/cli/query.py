@@ -77,7 +77,8 @@ def name_tables(job: Job, con: "DuckDBPyConnection", tables: list[str] | None) -
     from knnsql.functions.file_views import create_view
 
     for name, path in map(_named, tables or []):
-        create_view(con, api.session_of(con), name, path, job.model)
+        with api.statement_of(con) as statement:
+            create_view(con, statement, name, path, job.model)
 
 
 def _named(table: str) -> tuple[str, str]:

@@ -1,3 +1,3 @@
-"""Splits, scores, the choice of k and learnt significance: arrays in, figures out."""
+"""Splits, scores, calibration and all that a model chooses or learns from its examples."""
 
 DEFAULT_MAX_K = 50

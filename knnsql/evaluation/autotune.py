@@ -1,49 +1,105 @@
-"""Settles k := 'auto' and significance := 'auto'."""
+"""What a model chooses from its examples: k, the weighting, the significance or the whole distance."""
 
-import logging
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
-from knnsql.evaluation import feature_weights, tuning
+from knnsql.evaluation import DEFAULT_MAX_K, feature_weights, tuning
+from knnsql.evaluation.cautions import warn_of_copies
+from knnsql.evaluation.external import TestSet
+from knnsql.evaluation.method import Method
 from knnsql.evaluation.scores import objective_of
 from knnsql.evaluation.validation import Validation
-from knnsql.model.model import Model
-from knnsql.options import WEIGHTS
+from knnsql.model.model import Model, check_label
+from knnsql.neighbors.metrics import Learned
+from knnsql.notices import log
 from knnsql.parallel import Workers
 
 # Of more examples than this, a sample is judged, each still by all the others.
 MOST_JUDGED = 100_000
-# The k under which significance is learnt when k is still to be chosen.
+# The k under which significance is learned when k is still to be chosen.
 LEARNING_K = 10
 
+Progress = Callable[[float], None]
 
-def settled(model: Model, workers: Workers, choose_weights: bool = False) -> Model:
-    """The model with no `auto` in its options. With `choose_weights`, the weighting is chosen along with k."""
-    options, objective = model.options, objective_of(model.options)
-    if options.significance == "auto":
-        model = model.with_options(replace(options, significance=_significance(model, objective, workers)), workers)
-    if options.k != "auto":
+
+def validation_of(model: Model, method: Method, workers: Workers, test: TestSet | None = None) -> Validation:
+    """A validation that never flatters: each training part makes the model's choices for itself."""
+    check_label(model.definition)
+    return Validation(model, workers, method, test, choose=chosen_again)
+
+
+def chosen_again(model: Model, workers: Workers) -> Model:
+    return _choose(model, workers, lambda share: None)
+
+
+def chosen_at_fit(model: Model, given: Mapping[str, Any], workers: Workers, progress: Progress) -> Model:
+    """The model with no `auto` in its options, and a record of what was chosen. `given` are the user's own options."""
+    options, learns = model.options, isinstance(model.metric, Learned)
+    chooses_k = options.k == "auto" or (learns and given.get("k") is None)
+    choices = {
+        "metric": learns,
+        "significance": options.significance == "auto",
+        "k": chooses_k,
+        "weights": (learns or chooses_k) and given.get("weights") is None,
+    }
+    definition = replace(model.definition, chosen=tuple(name for name, is_chosen in choices.items() if is_chosen))
+    if (learns or choices["significance"]) and model.examples.matrix.size > 50_000:
+        log.info("Learning the %s of %d features.", "distance" if learns else "significance", len(definition.features))
+    model = _choose(model.redefined(definition, workers), workers, progress)
+    if chooses_k and not learns:
+        warn_of_copies(Validation(model, workers))
+    return model
+
+
+def _choose(model: Model, workers: Workers, progress: Progress) -> Model:
+    chosen, objective = model.definition.chosen, objective_of(model.options)
+    if "metric" in chosen:
+        return _learned(model, workers, progress)
+    if "significance" in chosen:
+        model = model.with_options(workers, significance=None)
+        model = model.with_options(workers, significance=_significance(model, objective, workers))
+    if "k" not in chosen:
         return model
     if len(model.examples) == 1:
-        return model.with_options(replace(model.options, k=1), workers)
-    trial = Validation(model, workers, most=MOST_JUDGED)
-    candidates = tuning.tune(trial, objective, weightings=WEIGHTS if choose_weights else [options.weights])
-    best = tuning.best_of(candidates)
-    return model.with_options(replace(model.options, k=best.k, weights=best.weights), workers)
+        return model.with_options(workers, k=1)
+    max_k = max(DEFAULT_MAX_K, model.options.k if isinstance(model.options.k, int) else 0)
+    weightings = None if "weights" in chosen else [model.options.weights]
+    best = tuning.best_of(tuning.tune(Validation(model, workers, most=MOST_JUDGED), objective, max_k, weightings))
+    return model.with_options(workers, k=best.k, weights=best.weights)
+
+
+def _learned(model: Model, workers: Workers, progress: Progress) -> Model:
+    from knnsql.evaluation.learning import learn
+
+    assert isinstance(model.metric, Learned)
+    definition, examples, width = model.definition, model.examples, model.metric.distance.width
+    given_k = None if "k" in definition.chosen or model.options.k == "all" else model.options.k
+    distance, k = learn(
+        model.metric.inputs(examples.matrix[:, :width]),
+        model.encoding.categories()[:width],
+        model.outcomes,
+        len(model.labels.classes) if model.has_classes else 0,
+        workers,
+        examples.weights,
+        given_k,
+        progress,
+    )
+    values = {"k": min(k, len(examples)), "weights": "exponential"}
+    definition = definition.with_options(**{name: values[name] for name in values.keys() & definition.chosen})
+    learned = json.dumps(distance.to_json(), separators=(",", ":"))
+    return model.redefined(replace(definition, learned=learned, learned_from=len(examples)), workers)
 
 
 def _significance(model: Model, objective: str, workers: Workers) -> dict[str, float]:
     """What the search finds, unless the objective itself is better with every feature alike."""
     options, alike = model.options, dict.fromkeys(model.definition.feature_names, 1.0)
-    k = min(LEARNING_K if options.k == "auto" else options.k, len(model.examples) - 1)
-    if not k:
-        return alike
-    if model.examples.matrix.size > 50_000:
-        logging.getLogger("knnsql").info("Learning the significance of %d features.", len(alike))
-    learnt = feature_weights.learn(model, k, objective, workers)
-    if learnt == alike:
+    k = min(LEARNING_K if "k" in model.definition.chosen or options.k == "all" else options.k, len(model.examples) - 1)
+    if not k or (learned := feature_weights.learn(model, k, objective, workers)) == alike:
         return alike
     before, after = (
         tuning.scored(Validation(one, workers, most=MOST_JUDGED), objective, [(k, options.weights)])[0]
-        for one in (model, model.with_options(replace(options, significance=learnt), workers))
+        for one in (model, model.with_options(workers, significance=learned))
     )
-    return learnt if tuning.loss(objective, after) <= tuning.loss(objective, before) else alike
+    return learned if tuning.loss(objective, after) <= tuning.loss(objective, before) else alike

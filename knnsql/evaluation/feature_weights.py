@@ -4,15 +4,12 @@ Wrong answers change in jumps and are few, so classes are guided by the Brier sc
 gains more than chance would give, which keeps the search from fitting the sample.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
+from knnsql.errors import Error
 from knnsql.evaluation import scores, splits
-from knnsql.evaluation.leave_one_out import Block, Leaving
-from knnsql.evaluation.scores import Predictions
+from knnsql.evaluation.validation import Validation
 from knnsql.model.model import Model
-from knnsql.model.predictor import Predictor
 from knnsql.neighbors.columns import DAY
 from knnsql.neighbors.scaling import statistics
 from knnsql.parallel import Workers
@@ -20,7 +17,8 @@ from knnsql.search.neighbors import TIE
 
 # The sample: examples, values in their matrix, and examples that are judged by the others.
 MOST_EXAMPLES, MOST_VALUES, MOST_JUDGED = 25_000, 1_000_000, 4_000
-# The factors that each round tries on each feature. A leap finds what is only seen at close range.
+# The factors that each round tries on each feature. Large factors come first: a feature may help only once it
+# dominates the distance.
 ROUNDS = ((1024, 16, 1 / 16, 4), (4, 1 / 4), (4, 1 / 4), (2, 1 / 2))
 # No new round begins after this many tries.
 MOST_TRIES = 400
@@ -33,71 +31,67 @@ LIMIT = 2.0**200
 
 class _Search:
     def __init__(self, model: Model, k: int, objective: str, workers: Workers) -> None:
-        self.model, self.workers, self.has_classes = model, workers, model.options.task == "classify"
-        outcome, width = splits.outcomes(model), model.examples.matrix.shape[1]
-        rows, _ = splits.sample(outcome, max(min(MOST_EXAMPLES, MOST_VALUES // width), 1000, 4 * k))
-        self.examples, self.outcome = model.examples.take(rows, self.has_classes), outcome[rows]
-        self.rows, self.times = splits.sample(self.outcome, MOST_JUDGED, favour_rare=True)
-        self.k, self.guide = k, "brier" if self.has_classes else objective
-        self.weight = self.times
-        if self.has_classes:
+        width = model.examples.matrix.shape[1]
+        rows, _ = splits.sample(model.outcomes, max(min(MOST_EXAMPLES, MOST_VALUES // width), 1000, 4 * k))
+        self.model, self.workers = model.trained_on(rows, workers), workers
+        self.k, self.guide = k, "brier" if model.has_classes else objective
+        self.by_class = np.ones(len(self.model.examples))
+        if model.has_classes:
             option = "balanced" if objective == "balanced_error" else model.options.class_weights
-            self.weight = self.times * self.examples.class_weights(option)[self.outcome[self.rows]]
+            self.by_class = self.model.labels.class_weights(option)[self.model.outcomes]
         self.tried: set[bytes] = set()
-        self.stretch = np.ones(len(model.definition.features))
-        self.evidence = max(EVIDENCE, np.sqrt(2 * np.log(len(self.stretch) * sum(map(len, ROUNDS)))))
-        self.losses = self._losses(self.stretch)
+        self.values = np.ones(len(model.definition.features))
+        self.evidence = max(EVIDENCE, np.sqrt(2 * np.log(len(self.values) * sum(map(len, ROUNDS)))))
+        self.losses = self._losses(self.values)
 
-    def _losses(self, stretch: np.ndarray) -> np.ndarray:
+    def _losses(self, values: np.ndarray) -> np.ndarray:
         """Each judged row's weighted loss. They are infinite if cosine would lose examples as zero vectors."""
-        model = self.model
-        options = replace(model.options, significance=dict(zip(model.definition.feature_names, stretch, strict=True)))
-        predictor = Predictor(model.encoding, options, self.examples, model.metric, self.workers)
-        lost = np.full(len(self.outcome), np.inf)
-        if len(predictor.examples) < len(self.examples):
-            return lost[self.rows]
+        significance = dict(zip(self.model.definition.feature_names, values, strict=True))
+        try:
+            model = self.model.with_options(self.workers, significance=significance)
+        except Error:
+            return np.array([np.inf])
+        if len(model.examples) != len(self.model.examples):
+            return np.array([np.inf])
+        validation = Validation(model, self.workers, most=MOST_JUDGED)
+        found, lost = scores.predictions(validation, self.k, scores.OWN), np.zeros(len(model.examples))
+        lost[found.rows] = scores.losses(self.guide, found, 0) * found.weight / found.times
+        rows, stand_ins, times = validation.represented()
+        return lost[stand_ins] * times * self.by_class[rows]
 
-        def judge(block: Block) -> None:
-            found = Predictions.of(block, self.outcome, self.k, scores.OWN)
-            lost[block.rows] = scores.losses(self.guide, found, 0)
-
-        leaving = Leaving(predictor)
-        leaving.judge(self.rows, self.times, self.k, judge, self.workers)
-        return lost[leaving.stand_ins(self.rows)] * self.weight
-
-    def step(self, stretch: np.ndarray, simpler: bool = False) -> bool:
-        """Move to this stretching if it clearly gains or, when it is simpler, if it loses next to nothing."""
-        if not stretch.any() or (stretch.tobytes() in self.tried and not simpler):
+    def step(self, values: np.ndarray, simpler: bool = False) -> bool:
+        """Move to this significance if it clearly gains or, when it is simpler, if it loses next to nothing."""
+        if not values.any() or (values.tobytes() in self.tried and not simpler):
             return False
-        self.tried.add(stretch.tobytes())
-        losses = self._losses(stretch)
+        self.tried.add(values.tobytes())
+        losses = self._losses(values)
         if np.isinf(losses).any():
             return False
         if np.isfinite(self.losses).all():
             unit = max(self.losses.mean(), losses.mean()) or 1
             gains = (self.losses - losses) / unit
             error = gains.std() / len(gains) ** 0.5
-            if gains.mean() <= (-max(error, TOLERANCE / len(stretch)) if simpler else self.evidence * error + TIE):
+            if gains.mean() <= (-max(error, TOLERANCE / len(values)) if simpler else self.evidence * error + TIE):
                 return False
-        self.stretch, self.losses = stretch, losses
+        self.values, self.losses = values, losses
         return True
 
     def times_by(self, feature: int, factor: float) -> np.ndarray:
-        stretch = self.stretch.copy()
-        stretch[feature] = factor and np.clip(stretch[feature] * factor, 1 / LIMIT, LIMIT)
-        return stretch
+        values = self.values.copy()
+        values[feature] = factor and np.clip(values[feature] * factor, 1 / LIMIT, LIMIT)
+        return values
 
     def standardising(self) -> np.ndarray:
         """The powers of two that put unscaled numbers on one scale."""
-        geometry, features = self.model.predictor.geometry, self.model.definition.features
-        deviation = statistics(geometry.imputed(self.examples.matrix), self.workers).deviation
-        stretch = np.ones(len(features))
-        for j, (feature, place) in enumerate(zip(features, self.model.encoding.places, strict=True)):
-            spread = deviation[place].mean() / (DAY if feature.kind == "date" else 1)
+        metric, features = self.model.metric, self.model.definition.features
+        deviation = statistics(metric.scaler.imputed(self.model.examples.matrix[:, : metric.distance.width]), self.workers).deviation
+        values = np.ones(len(features))
+        for j, (feature, at) in enumerate(zip(features, self.model.encoding.slices, strict=False)):
+            spread = deviation[at].mean() / (DAY if feature.kind == "date" else 1)
             if feature.scale == "none" and feature.kind != "category" and spread > 0:
-                power = 1 if geometry.power == np.inf else geometry.power
-                stretch[j] = 2.0 ** np.clip(np.round(-power * np.log2(spread)), -200, 200)
-        return stretch
+                power = 1 if metric.power == np.inf else metric.power
+                values[j] = 2.0 ** np.clip(np.round(-power * np.log2(spread)), -200, 200)
+        return values
 
 
 def learn(model: Model, k: int, objective: str, workers: Workers) -> dict[str, float]:
@@ -116,6 +110,6 @@ def learn(model: Model, k: int, objective: str, workers: Workers) -> dict[str, f
                     while search.step(search.times_by(j, factor)):
                         pass
                     break
-    for j in np.argsort(search.stretch, kind="stable").tolist():
-        search.step(search.times_by(j, 0), simpler=search.stretch[j] * 16 <= search.stretch.max())
-    return dict(zip(names, search.stretch.tolist(), strict=True))
+    for j in np.argsort(search.values, kind="stable").tolist():
+        search.step(search.times_by(j, 0), simpler=search.values[j] * 16 <= search.values.max())
+    return dict(zip(names, search.values.tolist(), strict=True))

@@ -31,47 +31,50 @@ def defined(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def need_classes(trial: Validation, what: str) -> None:
-    if not trial.has_classes:
+def need_classes(validation: Validation, what: str) -> None:
+    if not validation.has_classes:
         raise Error(
-            f"{what} is for classes, but model {trial.model.definition.name!r} does regression. "
+            f"{what} is for classes, but model {validation.model.definition.name!r} does regression. "
             "Use knn_evaluate, or fit with task := 'classify'."
         )
 
 
-def evaluate(trial: Validation, found: Predictions, k: int) -> list[Figure]:
-    rows, baseline = round(found.weight.sum()), guessing(trial, found)
-    if trial.has_classes:
-        classes = len(trial.classes)
+def evaluate(validation: Validation, found: Predictions, k: int | None, **more: float) -> list[Figure]:
+    """`more` are further overall scores."""
+    rows, baseline = round(found.times.sum()), guessing(validation, found)
+    if validation.has_classes:
+        classes = len(validation.classes)
         error = score("error", found, classes)
         scores = {"error": error, "accuracy": 1 - error, "baseline_error": baseline["error"]}
         scores |= {objective: defined(score(objective, found, classes)) for objective in ("balanced_error", "brier")}
-        scores["auc"] = defined(auc(trial, found, k))
+        scores["auc"] = defined(auc(validation, found, k))
     else:
         scores = _of_values(found) | {"baseline_mse": baseline["mse"]}
-    overall = {"rows": rows, "unscored": trial.unscored(rows), **scores}
+    overall = {"rows": rows, "unscored": validation.unscored(rows), **scores, **{name: defined(value) for name, value in more.items()}}
     figures: list[Figure] = [(metric, None, value) for metric, value in overall.items()]
-    return figures + (_by_class(trial.classes, found) if trial.has_classes else [])
+    return figures + (_by_class(validation.classes, found) if validation.has_classes else [])
 
 
-def guesses(trial: Validation, found: Predictions) -> Predictions:
+def guesses(validation: Validation, found: Predictions) -> Predictions:
     """The same rows, answered with their training part's mean, or its commonest class and its classes' shares."""
     predicted, squares = np.empty_like(found.predicted), np.empty(len(found.rows))
-    for own, known in trial.training_outcomes(found.rows):
-        if trial.has_classes:
-            shares = np.bincount(known, minlength=len(trial.classes)) / len(known)
+    outcomes, weights = validation.model.outcomes, validation.model.examples.weights
+    for own, trained in validation.training_parts(found.rows):
+        known, weight = outcomes[trained], None if weights is None else weights[trained]
+        if validation.has_classes:
+            shares = np.bincount(known, weight, len(validation.classes)) / (len(known) if weight is None else weight.sum())
             predicted[own], squares[own] = shares.argmax(), 1 + shares @ shares - 2 * shares[found.actual[own]]
         else:
-            predicted[own] = known.mean()
+            predicted[own] = np.average(known, weights=weight)
     return found._replace(predicted=predicted, squares=squares)
 
 
-def guessing(trial: Validation, found: Predictions) -> dict[str, float | None]:
+def guessing(validation: Validation, found: Predictions) -> dict[str, float | None]:
     """The scores of the guesses."""
-    guessed = guesses(trial, found)
-    if not trial.has_classes:
+    guessed = guesses(validation, found)
+    if not validation.has_classes:
         return _of_values(guessed)
-    error, balanced, brier = (score(name, guessed, len(trial.classes)) for name in ("error", "balanced_error", "brier"))
+    error, balanced, brier = (score(name, guessed, len(validation.classes)) for name in ("error", "balanced_error", "brier"))
     area = 0.5 if np.ptp(found.actual) else None
     return {"error": error, "accuracy": 1 - error, "balanced_error": balanced, "brier": brier, "auc": area}
 
@@ -80,11 +83,14 @@ def _of_values(found: Predictions) -> dict[str, float | None]:
     error, mean = score("mse", found, 0), np.average(found.actual, weights=found.weight)
     variance = score("mse", found._replace(predicted=mean), 0) if np.ptp(found.actual) else 0.0
     r2 = 1 - error / variance if variance else float(error == 0)
+    with np.errstate(all="ignore"):
+        relative = np.abs(found.predicted / found.actual - 1)
     return {
         "mse": error,
         "rmse": math.sqrt(error),
         "mae": score("mae", found, 0),
-        "r2": defined(r2) if found.weight.sum() > 1 else None,
+        "mape": defined(np.average(relative, weights=found.weight)),
+        "r2": defined(r2) if found.times.sum() > 1 else None,
     }
 
 
@@ -97,29 +103,30 @@ def _by_class(classes: list[str], found: Predictions) -> list[Figure]:
     return list(zip(["precision", "recall", "f1"] * len(seen), labels, values, strict=True))
 
 
-def confusion(trial: Validation, found: Predictions) -> list[Cell]:
+def confusion(validation: Validation, found: Predictions) -> list[Cell]:
     """The pairs that occur, in the labels' order."""
-    classes = trial.classes
+    classes = validation.classes
     pairs, pair_of = np.unique(found.actual.astype(np.int64) * len(classes) + found.predicted, return_inverse=True)
-    counted = zip(pairs.tolist(), np.bincount(pair_of, found.weight).tolist(), strict=True)
+    counted = zip(pairs.tolist(), np.bincount(pair_of, found.times).tolist(), strict=True)
     return [Cell(classes[pair // len(classes)], classes[pair % len(classes)], round(count)) for pair, count in counted]
 
 
-def rarest_class(trial: Validation) -> int:
-    sizes = np.bincount(trial.model.examples.codes)
+def rarest_class(validation: Validation) -> int:
+    sizes = np.bincount(validation.model.labels.codes)
     return len(sizes) - 1 - int(sizes[::-1].argmin())
 
 
-def positive_class(trial: Validation, positive: object) -> int:
-    """The class that is named or, of two, the rarer."""
+def positive_class(validation: Validation, positive: object) -> int:
+    """The class that is named, or else the model's own positive class or, of two, the rarer."""
+    positive = validation.model.options.positive if positive is None else positive
     if positive is not None:
-        return trial.model.examples.code_of(positive)
-    if len(trial.model.examples.classes) > 2:
+        return validation.model.labels.code_of(positive)
+    if len(validation.model.labels.classes) > 2:
         raise Error(
-            f"There are {len(trial.model.examples.classes):,} classes, so name the one to flag, "
-            f"as in positive := {trial.classes[0]!r}."
+            f"There are {len(validation.model.labels.classes):,} classes, so name the one to flag, "
+            f"as in positive := {validation.classes[0]!r}."
         )
-    return rarest_class(trial)
+    return rarest_class(validation)
 
 
 def thresholds(found: Predictions, positive: int) -> list[Threshold]:
@@ -130,8 +137,8 @@ def thresholds(found: Predictions, positive: int) -> list[Threshold]:
         for side in (found.actual == positive, found.actual != positive)
     )
     rates = ((counts / counts[0]).tolist() if counts[0] else [None] * len(levels) for counts in (hits, alarms))
-    flagged = hits + alarms
-    return list(map(Threshold, levels.tolist(), map(round, flagged.tolist()), (hits / flagged).tolist(), *rates))
+    flagged = np.bincount(level, found.times)[::-1].cumsum()[::-1]
+    return list(map(Threshold, levels.tolist(), map(round, flagged.tolist()), (hits / (hits + alarms)).tolist(), *rates))
 
 
 def best_possible_error(nearest_error: float, classes: int) -> tuple[float, float]:

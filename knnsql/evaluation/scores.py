@@ -6,34 +6,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knnsql.errors import Error
-from knnsql.evaluation.leave_one_out import Block
+from knnsql.evaluation.leave_one_out import HeldOut
 from knnsql.evaluation.validation import Validation
-from knnsql.model import vote
-from knnsql.options import OBJECTIVES, WEIGHTS, Options, one_of
+from knnsql.options import KERNELS, OBJECTIVES, Options, checked_objective
 from knnsql.search.neighbors import TIE
 
 # Ties can give a row votes for any number of classes. Past k and this many more a row, a block holds none of them.
 SPARE = 32
 # Which probabilities to hold, besides those of one class: each row's of its actual class, or all of them.
 OWN, ALL = -1, -2
-
-
-def _tally(block: Block, k: int, weights: str | None) -> vote.Tally:
-    predictor, ks = block.predictor, np.array([k])
-    rules = predictor.rules._replace(power=WEIGHTS.index(weights or predictor.options.weights))
-    if predictor.options.task == "classify":
-        return vote.classify(block.voters, ks, rules, predictor.class_weights)
-    return vote.regress(block.voters, ks, rules)
+HOLD = {"auc": ALL, "brier": OWN}
 
 
 class Predictions(NamedTuple):
-    """For each judged row, and for each probability above 0 that is held. What was not asked for is empty."""
+    """For each held-out row, and for each probability above 0 that is held. What was not asked for is empty."""
 
     rows: np.ndarray
     actual: np.ndarray
     predicted: np.ndarray
-    weight: np.ndarray  # the rows that it stands for, times any class weight
+    support: np.ndarray
+    nearest: np.ndarray
+    times: np.ndarray  # how many rows it stands for
+    weight: np.ndarray  # that, times any row weight and class weight
     own: np.ndarray  # the probability of its actual class
     squares: np.ndarray  # the squared errors of its probabilities, summed over the classes
     sizes: np.ndarray  # how many of the held probabilities are its
@@ -42,13 +36,14 @@ class Predictions(NamedTuple):
 
     @classmethod
     def of(
-        cls, block: Block, outcome: np.ndarray, k: int, hold: int | None = None, weights: str | None = None
+        cls, validation: Validation, block: HeldOut, k: int, hold: int | None = None, weights: str | None = None
     ) -> "Predictions":
         """A block's vote at one k. `hold` is a class, OWN or ALL; with None there are only predictions."""
-        voters, actual, none = block.voters, outcome[block.rows], np.empty(0, np.int32)
-        tally = _tally(block, k, weights)
-        found = cls(block.rows, actual, tally.prediction, block.times, none, none, none, none, none)
-        if hold is None or block.predictor.options.task != "classify":
+        voters, actual, none = block.voters, validation.outcome[block.rows], np.empty(0, np.int32)
+        tally, row_weights = block.predictor.tally(voters, np.array([k]), weights), validation.row_weights
+        weight = block.times if row_weights is None else block.times * row_weights[block.rows]
+        found = cls(block.rows, actual, tally.prediction, tally.support, tally.nearest, block.times, weight, none, none, none, none, none)
+        if hold is None or not validation.has_classes:
             return found
         voted = np.flatnonzero(tally.parts > 0)
         starts = np.searchsorted(voted, voters.offsets)
@@ -78,13 +73,21 @@ class Predictions(NamedTuple):
         return np.bincount(row, self.probability * (self.code == code), len(self.rows))
 
 
-def verdicts(trial: Validation, k: int, hold: int | None = ALL) -> Predictions:
-    """Every judged row at one k, each counting once."""
-    return Predictions.joined(trial.run(k, lambda block: Predictions.of(block, trial.outcome, k, hold)))
+def predictions(validation: Validation, k: int | None, hold: int | None = ALL) -> Predictions:
+    """Every held-out row at one k, or at the trained model's own."""
+    return Predictions.joined(validation.run(k, lambda block: Predictions.of(validation, block, block.k, hold)))
+
+
+def class_factors(validation: Validation, actual: np.ndarray) -> np.ndarray | float:
+    """In an objective, a row counts by its class's weight."""
+    if not validation.has_classes or validation.model.options.class_weights is None:
+        return 1.0
+    known = validation.model.class_weights
+    return np.concatenate([known, np.ones(len(validation.classes) - len(known))])[actual]
 
 
 def levels_of(probability: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The probabilities that differ by more than rounding, lowest first, and each one's place among them."""
+    """The probabilities that differ by more than rounding, lowest first, and each one's index among them."""
     levels = np.unique(probability)
     levels = levels[np.diff(levels, prepend=-1) > levels * TIE]
     return levels, np.searchsorted(levels, probability, "right") - 1
@@ -92,15 +95,9 @@ def levels_of(probability: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def objective_of(options: Options, given: object = None) -> str:
     """The objective that was asked for, or else the model's own."""
-    suited = OBJECTIVES[options.task]
     if given is None:
-        return options.objective or suited[0]
-    objective: str = one_of(*OBJECTIVES["classify"], *OBJECTIVES["regress"])("objective", given)
-    if objective not in suited:
-        raise Error(
-            f"The objective {objective!r} does not suit the task {options.task!r}. Choose from {', '.join(suited)}."
-        )
-    return objective
+        return options.objective or OBJECTIVES[options.task][0]
+    return checked_objective(options.task, given)
 
 
 def losses(objective: str, found: Predictions, classes: int) -> np.ndarray:
@@ -128,19 +125,19 @@ def mean_of(summed: np.ndarray) -> float:
     return float((lost / weight).mean())
 
 
-def auc(trial: Validation, found: Predictions, k: int, weights: str | None = None) -> float:
+def auc(validation: Validation, found: Predictions, k: int | None, weights: str | None = None) -> float:
     """The chance that a row of a class outranks one of another; past two classes, the mean over each against the rest.
 
     It is NaN when the rows are all of one class.
     """
-    classes = len(trial.classes)
+    classes = len(validation.classes)
     sizes = np.bincount(found.actual, found.weight, classes)
     present = np.flatnonzero(sizes)
     if len(present) < 2:
         return np.nan
     pairs = sizes * (sizes.sum() - sizes)
     if not found.is_whole:
-        return 1 - float((_outranked(trial, found, k, weights)[present] / pairs[present]).mean())
+        return 1 - float((_outranked(validation, found, k, weights)[present] / pairs[present]).mean())
     present = present[1:] if classes == 2 else present
     return float((_outranking(found, sizes)[present] / pairs[present]).mean())
 
@@ -163,31 +160,31 @@ def _outranking(found: Predictions, sizes: np.ndarray) -> np.ndarray:
     return np.bincount(owner, hits * below, len(sizes)) + (sizes - voted_hits) * unvoted_others / 2
 
 
-def _outranked(trial: Validation, found: Predictions, k: int, weights: str | None) -> np.ndarray:
+def _outranked(validation: Validation, found: Predictions, k: int | None, weights: str | None) -> np.ndarray:
     """For each class, the weight of the pairs in which a row of another class outranks one of its own. A tie is half.
 
     A second search sets each block's probabilities against the rows' own, so that none has to be held.
     """
-    classes = len(trial.classes)
+    classes = len(validation.classes)
     keys = found.actual + 1j * found.own  # complex numbers sort by class, and then by probability
     order = np.argsort(keys)
     keys, below = keys[order], np.concatenate([[0], np.cumsum(found.weight[order])])
     sizes, unvoted = (np.bincount(found.actual, found.weight * some, classes) for some in (1, found.own == 0))
     # Every row of another class ties with the unvoted rows. One with votes for the class does better than that.
     pairs, floor = (sizes.sum() - sizes) * unvoted / 2, np.cumsum(sizes) - sizes + unvoted / 2
-    weight, lock = np.zeros(len(trial.outcome)), threading.Lock()
+    weight, lock = np.zeros(len(validation.outcome)), threading.Lock()
     weight[found.rows] = found.weight
 
-    def count(block: Block) -> None:
-        parts = _tally(block, k, weights).parts
+    def count(block: HeldOut) -> None:
+        parts = block.predictor.tally(block.voters, np.array([block.k]), weights).parts
         row, code = np.repeat(block.rows, np.diff(block.voters.offsets)), block.voters.outcome
-        at = np.flatnonzero((parts > 0) & (code != trial.outcome[row]))
+        at = np.flatnonzero((parts > 0) & (code != validation.outcome[row]))
         low, high = (below[np.searchsorted(keys, code[at] + 1j * parts[at] * end)] for end in (1 - TIE, 1 + TIE))
         more = np.bincount(code[at], weight[row[at]] * ((low + high) / 2 - floor[code[at]]), classes)
         with lock:
             pairs[:] += more
 
-    trial.portion(0).run(k, count)
+    validation.portion(0).run(k, count, next_group=weights in KERNELS)
     return pairs
 
 

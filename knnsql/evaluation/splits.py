@@ -1,14 +1,12 @@
 """Seeded, stratified ways to divide the examples. A group, where there are groups, is never divided."""
 
+import zlib
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 
 from knnsql.errors import Error
-from knnsql.model.model import Model
-
-
-def outcomes(model: Model) -> np.ndarray:
-    """Each example's class code or value."""
-    return model.examples.codes if model.options.task == "classify" else model.examples.values
+from knnsql.neighbors.learned import Categories
 
 
 def _shuffled_by_outcome(outcome: np.ndarray, seed: int) -> np.ndarray:
@@ -66,6 +64,39 @@ def holdout(outcome: np.ndarray, groups: np.ndarray | None, train_fraction: floa
     return np.flatnonzero(np.isin(unit_of, order[_evenly(len(order), held)]))
 
 
+def in_order(
+    times: np.ndarray, groups: np.ndarray | None, shares: Iterable[float]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The rows are cut near these shares of them, in order of time. Each later part comes with the rows before it.
+
+    Equal times stay together, a row with none is in no part, and a part is not trained on rows of its own groups.
+    """
+    distinct, sizes = np.unique(times[np.isfinite(times)], return_counts=True)
+    if len(distinct) < 2:
+        raise Error(f"The examples have {len(distinct)} value in order_by, so none is earlier than another. Name another column.")
+    before = np.cumsum(sizes)[:-1]
+    cuts = np.unique([distinct[1 + np.abs(before - share * sizes.sum()).argmin()] for share in shares])
+    for start, stop in zip(cuts, [*cuts[1:], np.inf], strict=True):
+        held_out, earlier = (times >= start) & (times < stop), np.isfinite(times) & (times < start)
+        if groups is not None:
+            earlier &= ~np.isin(groups, groups[held_out])
+        if not earlier.any():
+            raise Error("Every earlier example is in a group with a later one. Leave out group_by or order_by.")
+        yield np.flatnonzero(held_out), np.flatnonzero(earlier)
+
+
+def content_order(matrix: np.ndarray, categories: Categories, *more: np.ndarray) -> np.ndarray:
+    """The rows in order of a hash of their values, which neither their own order nor their categories' codes change."""
+    keys = np.zeros(len(matrix), np.uint64)
+    for column, texts in zip([*matrix.T, *more], [*categories, *[None] * len(more)], strict=True):
+        if texts is not None:
+            column = np.array([*(zlib.crc32(ascii(text).encode()) for text in texts), -1])[column.astype(np.intp)]
+        keys ^= np.where(np.isnan(column), np.nan, column.astype(np.float64) + 0.0).view(np.uint64)
+        keys ^= keys >> np.uint64(32)
+        keys *= np.uint64(0x9E3779B97F4A7C15)
+    return np.argsort(keys)
+
+
 def _evenly(count: int, chosen: int) -> np.ndarray:
     return (2 * np.arange(chosen) + 1) * count // (2 * chosen)
 
@@ -83,6 +114,6 @@ def sample(outcome: np.ndarray, most: int, favour_rare: bool = False) -> tuple[n
     sizes = np.bincount(outcome)
     ascending = np.sort(sizes)
     cap = int(((most - np.cumsum(ascending) + ascending) / np.arange(len(sizes), 0, -1)).max())
-    place_in_class = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    rows = np.sort(order[place_in_class < cap])
+    rank_in_class = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    rows = np.sort(order[rank_in_class < cap])
     return rows, np.maximum(sizes / cap, 1)[outcome[rows]]

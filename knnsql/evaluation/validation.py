@@ -1,6 +1,6 @@
-"""A trial says which rows are judged, and by which examples: leave-one-out, holdout, k-fold or a test source."""
+"""A validation says which rows are held out, and which examples predict them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,129 +8,31 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from knnsql.errors import Error, listed
-from knnsql.evaluation import cautions, splits
-from knnsql.evaluation.leave_one_out import Block, Leaving, Result, strangers
-from knnsql.model.definition import Feature
+from knnsql.errors import Error, counted
+from knnsql.evaluation import splits
+from knnsql.evaluation.external import TestSet, labelled
+from knnsql.evaluation.leave_one_out import Ask, HeldOut, Result, leave_one_out, predict_held_out, representatives
+from knnsql.evaluation.method import Method
+from knnsql.model.definition import Definition
 from knnsql.model.model import Model
-from knnsql.options import MAX_MAGNITUDE, number, one_of
-from knnsql.model.predictor import Predictor
-from knnsql.neighbors.arrays import flags, view
-from knnsql.neighbors.columns import category_key, is_number, numbers
+from knnsql.model.predictors import Batch
+from knnsql.neighbors.columns import is_number, numbers
+from knnsql.neighbors.entries import Groups
+from knnsql.neighbors.features import Feature
+from knnsql.neighbors.ids import Ids
 from knnsql.parallel import Workers
+from knnsql.search.neighbors import ALL
+
+# Makes a model's choices again, from its own examples. It is `autotune.chosen_again`, which itself runs validations.
+Chooser = Callable[[Model, Workers], Model]
 
 
-def _whole(name: str, value: Any, least: int) -> int:
-    if number(name, value) % 1 or float(value) < least:
-        raise Error(f"{name} is {value}, but it must be a whole number, {least} or more.")
-    return int(float(value))
+class Split(NamedTuple):
+    held_out: np.ndarray
+    trains: np.ndarray | None = None  # by default all the other examples
 
-
-class Method(NamedTuple):
-    name: str = "loo"
-    train_fraction: float = 0.7
-    folds: int = 5
-    seed: int = 0
-
-    @classmethod
-    def checked(cls, given: Mapping[str, Any]) -> "Method":
-        """From a user's arguments, where None is one not given. `folds` or `train_fraction` implies its method."""
-        given = {name: value for name, value in given.items() if value is not None}
-        owners = {"test": "test", "folds": "kfold", "train_fraction": "holdout"}
-        implied = next((method for argument, method in owners.items() if argument in given), "loo")
-        name = one_of("loo", "holdout", "kfold", "test")("method", given.get("method", implied))
-        if name == "loo" and "test" in given:
-            name = "test"
-        for argument, method in owners.items():
-            if argument in given and name != method:
-                raise Error(f"{argument} goes with the method {method!r}, but the method is {name!r}. Leave one out.")
-        if name == "test" and "test" not in given:
-            raise Error("The method 'test' needs labelled rows. Name them, as in test := 'recent' or --test FILE.")
-        if name == "test" and "group_by" in given:
-            raise Error("group_by divides the model's own examples, so it cannot go with a test source. Leave one out.")
-        given = cls._field_defaults | given
-        fraction = number("train_fraction", given["train_fraction"])
-        if not 0 < fraction < 1:
-            raise Error(f"train_fraction is {fraction:g}, but it must lie between 0 and 1, as 0.7 does.")
-        return cls(name, fraction, _whole("folds", given["folds"], 2), _whole("seed", given["seed"], 0))
-
-    def __str__(self) -> str:
-        return {
-            "loo": "leave-one-out",
-            "holdout": f"a holdout of {1 - self.train_fraction:.0%}",
-            "kfold": f"{self.folds}-fold cross-validation",
-            "test": "a separate test set",
-        }[self.name]
-
-
-class Test(NamedTuple):
-    """Labelled rows. An outcome is -1 or NaN where there is no label; classes that no example has come last."""
-
-    matrix: np.ndarray
-    outcome: np.ndarray
-    unseen: list[str]
-
-    @classmethod
-    def of(cls, model: Model, matrix: np.ndarray, label: pa.Array) -> "Test":
-        """For classes, `label` is text. Classes and categories that no example has get a warning."""
-        cautions.unseen_categories(model, matrix)
-        if model.options.task == "regress":
-            values = numbers(label, Feature(model.options.label, "number")).astype(np.float64)
-            values[~np.isfinite(values)] = np.nan
-            if (np.abs(values) > MAX_MAGNITUDE).any():
-                raise Error(f"The test source has a label over {MAX_MAGNITUDE:g} in size. Make such values NULL.")
-            return cls(matrix, values, [])
-        texts, encoded = model.examples.class_texts.to_pylist(), label.dictionary_encode(null_encoding="encode")
-        kind = model.examples.classes.type
-        known = {_key(text, kind): code for code, text in enumerate(texts)} | {t: c for c, t in enumerate(texts)}
-        codes, unseen = [], list[str]()
-        for text in encoded.dictionary.to_pylist():
-            key = text if text is None or text in known else _key(text, kind)
-            if key is not None and key not in known:
-                known[key] = len(texts) + len(unseen)
-                unseen.append(key)
-            codes.append(-1 if key is None else known[key])
-        if unseen and not any(0 <= code < len(texts) for code in codes):
-            raise Error(
-                f"The test source has the labels {listed(unseen)}, but the model's classes are {listed(texts)}. "
-                f"Write {model.options.label!r} the same way in both."
-            )
-        outcome = np.array(codes, np.int32)[view(encoded.indices)]
-        if unseen and (complete := model.predictor.queries(matrix)[1]) is not None:
-            # A class that only unscored rows have must not count as one.
-            answered = np.full_like(outcome, -1)
-            answered[complete] = outcome[complete]
-            outcome, new = answered, answered >= len(texts)
-            kept, place = np.unique(outcome[new], return_inverse=True)
-            outcome[new], unseen = len(texts) + place, [unseen[code - len(texts)] for code in kept]
-        cautions.unseen_classes(texts, unseen, outcome)
-        return cls(matrix, outcome, unseen)
-
-
-def _key(text: str, kind: pa.DataType) -> str | None:
-    """What a label is known by among classes of this type, so that 1.0 is the class 1."""
-    if not is_number(kind) or text.lstrip("-").isdigit():
-        return category_key(text)
-    try:
-        if pa.types.is_integer(kind) and float(text) % 1 > 0:
-            raise ValueError
-        return category_key(float(text))
-    except ValueError:
-        raise Error(
-            f"The test source has the label {text!r}, but the model's classes are "
-            f"{'whole ' * pa.types.is_integer(kind)}numbers. Correct it, or make it NULL."
-        ) from None
-
-
-def group_numbers(model: Model) -> np.ndarray:
-    """A number from 0 for each example's group, given a model whose ids are the groups. Each NULL is a group."""
-    assert model.ids is not None
-    if pa.types.is_nested(model.ids.type):
-        raise Error(f"group_by is {model.options.id!r}, which is a list feature. Name a column of single values.")
-    ids = model.ids.dictionary_decode() if pa.types.is_dictionary(model.ids.type) else model.ids
-    codes = view(ids.dictionary_encode(null_encoding="encode").indices)
-    codes = np.where(flags(ids.is_valid()), codes, -1 - np.arange(len(ids)))
-    return np.unique(codes[model.examples.table_rows(np.arange(len(model.examples)))], return_inverse=True)[1]
+    def training(self, examples: int) -> np.ndarray:
+        return np.delete(np.arange(examples), self.held_out) if self.trains is None else self.trains
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,115 +40,166 @@ class Validation:
     model: Model
     workers: Workers
     method: Method = field(default_factory=Method)
-    test: Test | None = None
-    groups: np.ndarray | None = None
+    test: TestSet | None = None
+    choose: Chooser | None = None
     most: int | None = None  # leave-one-out judges a sample of this many rows, by all the examples
     advance: Callable[[float], None] = lambda part: None  # told of each part of a run as it is done
+    given_splits: list[Split] | None = None
+    _change: Callable[[Model], Model | None] | None = None
+    _chosen: dict[int, Definition] = field(default_factory=dict)  # for each split; copies of a validation share it
 
     def __str__(self) -> str:
-        if self.groups is None:
-            return str(self.method)
-        share = " of the groups" * (self.method.name == "holdout")
-        return f"{self.method}{share} with each {self.model.options.id!r} kept together"
+        return str(self.method)
 
-    def of(self, model: Model) -> "Validation":
-        """The same trial of the same examples under other options."""
-        groups = self.groups
-        if groups is not None and len(model.examples) != len(groups):  # cosine leaves out zero vectors
-            groups = group_numbers(model)
-        return replace(self, model=model, groups=groups)
+    @property
+    def refits(self) -> bool:
+        return self.method.name in ("holdout", "kfold")
+
+    def changed(self, change: Callable[[Model], Model | None]) -> "Validation | None":
+        """The same validation of models that are changed once they are trained. None if the change is impossible."""
+        if (model := change(self.model)) is None:
+            return None
+        return replace(self, _change=change) if self.refits else replace(self, model=model)
 
     def portion(self, share: float) -> "Validation":
-        """The same trial, whose run is only this share of the work in hand."""
+        """The same validation, whose run is only this share of the work in hand."""
         return replace(self, advance=lambda part: self.advance(part * share))
-
-    def warn_of_copies(self) -> None:
-        """Rows can meet their own copies unless they come from a test source, or groups keep them together."""
-        if self.test is None and self.groups is None:
-            cautions.copies(self.model)
 
     @property
     def has_classes(self) -> bool:
-        return self.model.options.task == "classify"
+        return self.model.has_classes
 
     @cached_property
     def classes(self) -> list[str]:
-        return self.model.examples.class_texts.to_pylist() + (self.test.unseen if self.test else [])
+        return self.model.labels.texts.to_pylist() + (self.test.unseen if self.test else [])
 
     @cached_property
     def outcome(self) -> np.ndarray:
         """The true class or value of each row that a block may name."""
-        return self.test.outcome if self.test else splits.outcomes(self.model)
+        return self.test.outcome if self.test else self.model.outcomes
+
+    @property
+    def row_weights(self) -> np.ndarray | None:
+        return self.test.weights if self.test else self.model.examples.weights
+
+    def source_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Where these rows are in the test source or the examples' table."""
+        return rows if self.test else self.model.examples.table_rows(rows)
+
+    @property
+    def source_size(self) -> int:
+        return len(self.outcome if self.test else self.model.rows)
 
     @cached_property
-    def _parts(self) -> list[np.ndarray]:
-        """The rows that are judged, in the parts that are held out together."""
-        method, outcome = self.method, self.outcome
-        if method.name == "kfold":
-            return splits.folds(outcome, self.groups, method.folds, method.seed)
-        if method.name == "holdout":
-            return [splits.holdout(outcome, self.groups, method.train_fraction, method.seed)]
-        return [np.flatnonzero(outcome >= 0 if self.has_classes else ~np.isnan(outcome))]
+    def groups(self) -> Groups:
+        if (name := self.method.group_by) is None:
+            return Groups()
+        if pa.types.is_nested(self.model.column(name).type):
+            raise Error(f"group_by is {name!r}, which is a list feature. Name a column of single values.")
+        return self.model.once(("groups", name), lambda: Ids(self.model.column(name)).groups)
 
-    def training_outcomes(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray | slice, np.ndarray]]:
-        """For each part, which of these judged rows are in it, and the outcomes that it was trained on."""
-        known = splits.outcomes(self.model)
-        if self.method.name in ("loo", "test"):
-            yield slice(None), known
+    def _times(self, name: str) -> np.ndarray:
+        column = self.model.column(name)
+        is_date = pa.types.is_date(column.type) or pa.types.is_timestamp(column.type)
+        if not (is_date or is_number(column.type)):
+            raise Error(f"order_by is {name!r}, which is neither a date nor a number. Cast it, or name another column.")
+        return numbers(column, Feature(name, "date" if is_date else "number"), getattr(column.type, "tz", None))
+
+    @cached_property
+    def splits(self) -> list[Split]:
+        method, outcome, group_of = self.method, self.outcome, self.groups.group_of
+        if self.given_splits:
+            return self.given_splits
+        if not self.refits:
+            weights = self.row_weights
+            return [Split(np.flatnonzero(labelled(outcome) & (True if weights is None else weights > 0)))]
+        if method.order_by:
+            shares = [method.train_fraction] if method.name == "holdout" else np.arange(1, method.folds) / method.folds
+            return [Split(*pair) for pair in splits.in_order(self._times(method.order_by), group_of, shares)]
+        if method.name == "kfold":
+            return list(map(Split, splits.folds(outcome, group_of, method.folds, method.seed)))
+        return [Split(splits.holdout(outcome, group_of, method.train_fraction, method.seed))]
+
+    def training_parts(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray | slice, np.ndarray | slice]]:
+        """For each split, which of these held-out rows are in it, and the examples that it was trained on."""
+        if not self.refits:
+            yield slice(None), slice(None)
             return
-        for part in self._parts:
-            yield np.isin(rows, part), np.delete(known, part)
+        for split in self.splits:
+            yield np.isin(rows, split.held_out), split.training(len(self.outcome))
 
     def unscored(self, scored: int) -> int:
-        """Rows with no label or no prediction."""
-        if self.test:
-            return len(self.outcome) - scored
-        return self.model.table_size - len(self.outcome) + sum(map(len, self._parts)) - scored
+        """Rows that should have been scored, but have no label or no prediction."""
+        trained_on = len(self.splits[0].training(len(self.outcome))) if self.method.name == "holdout" else 0
+        return self.source_size - trained_on - scored
 
     @cached_property
     def largest_k(self) -> int:
-        """The fewest examples that any row is judged by."""
-        if self.method.name == "loo":
-            return len(self.outcome) - (1 if self.groups is None else int(np.bincount(self.groups).max()))
-        return len(self.model.examples) - (0 if self.test else max(map(len, self._parts)))
+        """The fewest examples that any row is judged by, leaving aside `same`, `before` and `within`."""
+        examples = len(self.model.examples)
+        if self.refits:
+            return min(len(split.training(examples)) for split in self.splits)
+        if self.test:
+            return examples - (self.test.same_row is not None)
+        return examples - (1 if self.groups.group_of is None else int(np.bincount(self.groups.group_of).max()))
 
-    def run(self, k: int, use: Callable[[Block], Result]) -> list[Result]:
-        """What `use` makes of each block of judged rows, whose voters serve any k up to this one."""
-        self._check(k, self.largest_k)
-        model, total = self.model, sum(map(len, self._parts))
+    @cached_property
+    def _sample(self) -> tuple[np.ndarray, np.ndarray]:
+        return splits.sample(self.outcome, self.most or len(self.outcome), favour_rare=True)
 
-        def counted(block: Block) -> Result:
+    def represented(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each row that is held out, the row that blocks name in its place, and how many rows it stands for."""
+        if self.method.name != "loo":
+            rows = np.concatenate([split.held_out for split in self.splits])
+            return rows, rows, np.ones(len(rows))
+        rows, times = self._sample
+        chosen, kind_of = representatives(self.model, rows, self.groups, self.workers)
+        return rows, chosen[kind_of], times
+
+    def run(self, k: int | None, use: Callable[[HeldOut], Result], next_group: bool = False) -> list[Result]:
+        """What `use` makes of each block of held-out rows. With no k, each trained model uses its own."""
+        total, results = sum(len(split.held_out) for split in self.splits), list[Any]()
+
+        def counting(block: HeldOut) -> Result:
             result = use(block)
             self.advance(block.times.sum() / total)
             return result
 
-        results = []
-        if self.method.name == "loo":
-            rows, times = splits.sample(self.outcome, self.most or total, favour_rare=True)
-            results = Leaving(model.predictor, self.groups).judge(rows, times, k, counted, self.workers)
-        else:
-            matrix = self.test.matrix if self.test else model.examples.matrix
-            for rows in self._parts:
-                predictor = model.predictor if self.test else self._without(rows, k)
-                results += strangers(predictor, matrix, rows, np.ones(len(rows)), k, counted, self.workers)
+        for number, (rows, _) in enumerate(self.splits):
+            if (model := self._trained(number)) is None:
+                continue
+            wanted = k or (ALL if model.options.k == "all" else model.options.k)
+            self._check(wanted, min(self.largest_k, len(model.examples)) if k or not self.refits else len(model.examples))
+            ask = Ask(counting, wanted, self.workers, next_group)
+            if self.method.name == "loo":
+                results += leave_one_out(model, *self._sample, self.groups, ask)
+                continue
+            matrix, same_row = (self.test.matrix, self.test.same_row) if self.test else (self.model.examples.matrix, None)
+            excluded = None if same_row is None else model.example_at(same_row[rows])
+            batch = Batch(matrix.take(rows, axis=0), np.array([wanted]), excluded)
+            results += predict_held_out(model, batch, rows, np.ones(len(rows)), ask)
         if not results:
+            eligible = " and an eligible example" * self.model.definition.has_conditions
             raise Error(
-                f"None of the {len(self.outcome):,} rows to judge has both a label and all its numbers. "
+                f"None of the {len(self.outcome):,} rows to judge has both a label and all its numbers{eligible}. "
                 "Give rows that do, or fit with missing := 'impute'."
             )
         return results
 
-    def _without(self, rows: np.ndarray, k: int) -> Predictor:
-        model = self.model
-        part = model.examples.take(np.delete(np.arange(len(model.examples)), rows), self.has_classes)
-        predictor = Predictor(model.encoding, model.options, part, model.metric, self.workers)
-        self._check(k, len(predictor.examples))
-        return predictor
+    def _trained(self, number: int) -> Model | None:
+        """The model that judges a split. Whatever the whole model chose from its examples, this one chooses anew."""
+        if not self.refits:
+            return self.model
+        model = self.model.trained_on(self.splits[number].training(len(self.outcome)), self.workers)
+        if model.definition.chosen and self.choose:
+            if number not in self._chosen:
+                self._chosen[number] = self.choose(model, self.workers).definition
+            model = model.redefined(self._chosen[number], self.workers)
+        return self._change(model) if self._change else model
 
     def _check(self, k: int, usable: int) -> None:
-        if k > usable:
+        if k > usable and not self.model.definition.has_conditions:
             raise Error(
-                f"k is {k:,}, but under {self} a row is judged by only "
-                f"{usable:,} example{'s' * (usable != 1)}. "
+                f"k is {k:,}, but under {self} a row is judged by only {counted(usable, 'example')}. "
                 + (f"Choose k from 1 to {usable:,}, or add examples." if usable else "Add examples.")
             )

@@ -33,11 +33,11 @@ def percent(value: float | None) -> str:
 
 
 def shown(metric: str, value: float | None) -> str:
-    return percent(value) if metric.endswith(("error", "accuracy")) else amount(value)
+    return percent(value) if metric.endswith(("error", "accuracy", "mape", "coverage")) else amount(value)
 
 
-def objective_name(trial: Validation, objective: str) -> str:
-    weighted = trial.model.options.class_weights is not None and objective in ("error", "brier")
+def objective_name(validation: Validation, objective: str) -> str:
+    weighted = validation.model.options.class_weights is not None and objective in ("error", "brier")
     return "class-weighted " * weighted + NAMES[objective]
 
 
@@ -46,12 +46,12 @@ def direction(objective: str) -> str:
 
 
 def beside_baseline(
-    trial: Validation, found: Predictions, scores: Mapping[str, float | None]
+    validation: Validation, found: Predictions, scores: Mapping[str, float | None]
 ) -> list[tuple[str, str, str]]:
     """Each score's name, its value, and its value for a model that only guesses."""
     return [
         (metric.replace("_", " "), shown(metric, scores[metric]), shown(metric, guess))
-        for metric, guess in guessing(trial, found).items()
+        for metric, guess in guessing(validation, found).items()
     ]
 
 
@@ -67,26 +67,26 @@ def by_label(figures: Sequence[Figure]) -> dict[str, dict[str, float | None]]:
     return found
 
 
-def against_baseline(trial: Validation, found: Predictions, scores: Mapping[str, float | None]) -> tuple[bool, str]:
+def against_baseline(validation: Validation, found: Predictions, scores: Mapping[str, float | None]) -> tuple[bool, str]:
     """Whether the model clearly beats guessing, and a sentence that says by how much."""
-    own, baseline = (scores[name + ("error" if trial.has_classes else "mse")] or 0.0 for name in ("", "baseline_"))
-    guess = "always guessing the " + ("commonest class" if trial.has_classes else "average")
+    own, baseline = (scores[name + ("error" if validation.has_classes else "mse")] or 0.0 for name in ("", "baseline_"))
+    guess = "always guessing the " + ("commonest class" if validation.has_classes else "average")
     auc = scores.get("auc") or 0.0
     ranks = f" It does rank the rows (AUC {auc:.2f}), so a threshold may still serve." * (auc >= 0.7)
     if own >= baseline:
         return False, f"The model is no better than {guess}.{ranks}"
-    chance, guessed = " On this many rows, that could be chance.", guesses(trial, found).predicted
-    if not trial.has_classes:
+    chance, guessed = " On this many rows, that could be chance.", guesses(validation, found).predicted
+    if not validation.has_classes:
         # A paired test of the squared errors, at two standard errors. They are relative so that none overflows.
         misses = ((found.actual - answer) ** 2 / baseline for answer in (guessed, found.predicted))
-        gain, rows = 1 - own / baseline, found.weight.sum()
+        gain, rows = 1 - own / baseline, found.times.sum()
         variance = np.average((np.subtract(*misses) - gain) ** 2, weights=found.weight)
         clear, smaller = bool(gain**2 * (rows - 1) > 4 * variance), percent(1 - (own / baseline) ** 0.5)
         return clear, f"The model's typical miss is {smaller} smaller than that of {guess}.{chance * (not clear)}"
     # McNemar's test, at two standard errors: only the rows where just one of the two is right count.
-    decisive = found.weight[(found.predicted == found.actual) != (found.actual == guessed)].sum()
+    decisive = (found.weight**2 / found.times)[(found.predicted == found.actual) != (found.actual == guessed)].sum()
     clear = bool((baseline - own) * found.weight.sum() > 2 * decisive**0.5)
     doubt = "" if clear else chance + ranks
-    if clear and auc and trial.model.options.objective == "auc":
+    if clear and auc and validation.model.options.objective == "auc":
         doubt = f" Its objective is to rank the rows, and there its AUC is {auc:.2f}, against 0.5."
     return clear, f"The model makes {percent(1 - own / baseline)} fewer mistakes than {guess}.{doubt}"

@@ -3,15 +3,16 @@
 import re
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
+from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.errors import Error, listed
-from knnsql.functions.session import Pin
+from knnsql.functions.binding import Kinds, struct_type
+from knnsql.functions.snapshot import Snapshot
 from knnsql.model.definition import Definition
-from knnsql.model.model import match_features
+from knnsql.model.model import match_inputs
+from knnsql.model.predictors import Batch
 from knnsql.names import find, folded
-from knnsql.store.quoting import identifier
 
 MOST = 16
 # The type of an argument that was not given. No feature can have it.
@@ -23,80 +24,89 @@ _NOT_A_COLUMN = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?|[#$].*|['(\[{].*|\S+\(.*|CA
 _WRAPPED_COLUMN = re.compile(r"COALESCE\((.+), \1\)|struct_extract\(.+, '(.+)'\)", re.S)
 
 
-def given_type(definition: Definition, arguments: Any, added: list[str]) -> str:
-    """The type of a call's arguments as they should reach Python. `added` are the columns that a result would add."""
+def comparable_type(kind: DuckDBPyType) -> str:
+    """The SQL type in which a query's value goes to Arrow."""
+    return "DOUBLE" if kind.id in ("null", '"null"', "uhugeint") else str(kind)
+
+
+def given_type(definition: Definition, arguments: Kinds) -> str:
+    """The type of a call's arguments as they should reach Python. Of a row, only the model's columns do."""
 
     def narrowed(kind: Any) -> str:
         if not str(kind).startswith("STRUCT("):
-            return "DOUBLE" if kind.id in ("null", '"null"', "uhugeint") else str(kind)
+            return comparable_type(kind)
         fields = dict(kind.children)
-        for name in added:
-            if clash := find(name, fields):
-                raise Error(
-                    f"The source already has a column {clash!r}, which the result would add. "
-                    f"Rename it or leave it out, as in SELECT * EXCLUDE ({identifier(clash)})."
-                )
-        return struct({name: fields[name] for name in match_features(definition, fields)})
+        return struct_type({name: narrowed(fields[name]) for name in match_inputs(definition, fields)})
 
-    def struct(fields: dict[str, Any]) -> str:
-        return f"STRUCT({', '.join(f'{identifier(name)} {narrowed(kind)}' for name, kind in fields.items())})"
-
-    return struct({name: kind for name, kind in arguments.children if name == "f1" or str(kind) != ABSENT})
+    return struct_type({n: narrowed(kind) for n, kind in arguments.items() if n == "f1" or str(kind) != ABSENT})
 
 
-def features_and_k(pin: Pin, named_model: bool, names: str, arguments: pa.Array) -> tuple[np.ndarray, pa.Array | None]:
-    """`names` has DuckDB's name for each argument. The last of several arguments is k."""
-    model, columns = pin.model, arguments.flatten()
-    k = columns.pop() if len(columns) > 1 else None
-    fields = columns[0].type.names if len(columns) == 1 and pa.types.is_struct(columns[0].type) else None
-    if fields:
-        columns = columns[0].flatten()
-    key = f"{named_model}{names}{fields}"
-    if key not in pin.orders:
+class Call:
+    """One call of a scalar function. It works out the order of its arguments from its first batch."""
+
+    def __init__(self, snapshot: Snapshot, names_model: bool) -> None:
+        self.snapshot, self.names_model = snapshot, names_model
+        self.orders: dict[tuple[str, int], list[int]] = {}
+
+    def batch(self, names: pa.Array, arguments: pa.Array) -> Batch:
+        """`names` has DuckDB's name for each argument. The last of several arguments is k."""
+        model, columns = self.snapshot.model, arguments.flatten()
+        k = columns.pop() if len(columns) > 1 else None
+        fields = columns[0].type.names if len(columns) == 1 and pa.types.is_struct(columns[0].type) else None
+        if fields:
+            columns = columns[0].flatten()
+        # DuckDB may evaluate equal expressions once, so calls with different arguments can share a handle.
+        if (key := (f"{names[0].as_py()}{fields}", len(columns))) not in self.orders:
+            self.orders[key] = self._order(names[0].as_py(), fields, len(columns), k is not None)
+        return Batch(model.encode([columns[i] for i in self.orders[key]]), model.ks(k))
+
+    def _order(self, names: str, fields: list[str] | None, count: int, has_k: bool) -> list[int]:
         given = [_column_name(name) for name in names.removesuffix(SEPARATOR).split(SEPARATOR)]
-        k_name = "" if k is None else given.pop()
-        if not fields:
-            order = _by_position(pin, named_model, (given + [""] * len(columns))[: len(columns)], k_name)
-        elif fields == [f"element{i + 1}" for i in range(len(fields))]:  # a tuple
-            order = _by_position(pin, named_model, [""] * len(fields), k_name)
+        definition, k_name = self.snapshot.definition, given.pop() if has_k else ""
+        if fields and fields != [f"element{i + 1}" for i in range(count)]:
+            order = [fields.index(name) for name in match_inputs(definition, fields)]
+        elif others := [name for name in definition.input_names if name not in definition.feature_names]:
+            raise Error(
+                f"Model {definition.name!r} also needs {listed(others)}, to tell which examples are eligible. "
+                "Give a row that has them: the table's alias, or a struct."
+            )
         else:
-            order = [fields.index(name) for name in match_features(model.definition, fields)]
+            order = self._by_position([""] * count if fields else (given + [""] * count)[:count], k_name)
+            order = [order[definition.feature_names.index(name)] for name in definition.input_names] if definition.conditions else order
         if not _NOT_A_COLUMN.fullmatch(k_name) and folded(k_name) != "k":
             raise Error(
                 f"The last argument is k, the number of neighbours, but it is the column {k_name!r}. "
                 f"Add k after the features. If that column does hold k, call it k or write {k_name} + 0."
             )
-        pin.orders[key] = order
-    return model.encoding.matrix([columns[i] for i in pin.orders[key]]), k
+        return order
+
+    def _by_position(self, given: list[str], k: str) -> list[int]:
+        model, wanted = self.snapshot.definition.name, self.snapshot.definition.feature_names
+        meant = [find(name, wanted) for name in given]
+        if not self.names_model and set(meant) != set(wanted):
+            for other in self.snapshot.statement.catalog().rows.values():
+                if sorted(map(folded, other.features)) == sorted(map(folded, given)):
+                    raise Error(
+                        f"{listed(given)} are the features of model {other.name!r}, but the default model is {model!r}, "
+                        f"with {listed(wanted)}. Say which you mean, as in model := {other.name!r}."
+                    )
+        if len(given) != len(wanted):
+            raise Error(
+                f"Model {model!r} has {len(wanted)} feature{'s' * (len(wanted) > 1)} ({listed(wanted)}), but the call "
+                f"gives {len(given)}{' and then k' if k else ''}. Give each feature and then k, or the table's alias."
+            )
+        if set(meant) == set(wanted):
+            return [meant.index(name) for name in wanted]
+        for position, (name, expected) in enumerate(zip(meant, wanted, strict=True), 1):
+            if name not in (None, expected):
+                raise Error(
+                    f"Argument {position} is the column {name!r}, but model {model!r} expects {expected!r} there. "
+                    f"Give the features in the order {listed(wanted)}."
+                )
+        return list(range(len(wanted)))
 
 
 def _column_name(name: str) -> str:
     while wrapped := _WRAPPED_COLUMN.fullmatch(name):
         name = wrapped[1] or wrapped[2]
     return name
-
-
-def _by_position(pin: Pin, named_model: bool, given: list[str], k: str) -> list[int]:
-    model, wanted = pin.definition.name, pin.definition.feature_names
-    meant = [find(name, wanted) for name in given]
-    if not named_model and set(meant) != set(wanted):
-        for other in pin.catalog.rows.values():
-            if sorted(map(folded, other.features)) == sorted(map(folded, given)):
-                raise Error(
-                    f"{listed(given)} are the features of model {other.name!r}, but the default model is {model!r}, "
-                    f"with {listed(wanted)}. Say which you mean, as in model := {other.name!r}."
-                )
-    if len(given) != len(wanted):
-        raise Error(
-            f"Model {model!r} has {len(wanted)} feature{'s' * (len(wanted) > 1)} ({listed(wanted)}), but the call "
-            f"gives {len(given)}{' and then k' if k else ''}. Give each feature and then k, or the table's alias."
-        )
-    if set(meant) == set(wanted):
-        return [meant.index(name) for name in wanted]
-    for place, (name, expected) in enumerate(zip(meant, wanted, strict=True), 1):
-        if name not in (None, expected):
-            raise Error(
-                f"Argument {place} is the column {name!r}, but model {model!r} expects {expected!r} there. "
-                f"Give the features in the order {listed(wanted)}."
-            )
-    return list(range(len(wanted)))

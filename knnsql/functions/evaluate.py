@@ -1,181 +1,198 @@
-"""knn_evaluate, knn_confusion, knn_thresholds, knn_tune and knn_importance.
+"""knn_evaluate, knn_confusion, knn_thresholds, knn_tune, knn_importance and knn_cross_predict.
 
-Binding only writes the SQL. The work is one UDF call at run time, which returns its rows as JSON.
+Binding only writes the SQL. The work is one call at run time, and a small result comes back as JSON.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
-
-import pyarrow as pa
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from knnsql.errors import Error
+from knnsql.evaluation import DEFAULT_MAX_K
+from knnsql.evaluation.method import Method
 from knnsql.functions import fit
-from knnsql.functions.scalars import label_type, pinned
-from knnsql.functions.session import Pin, Session, known
-from knnsql.functions.tables import source_sql, wanted_kind
-from knnsql.functions.udfs import on_constants, over_rows, template
+from knnsql.functions.arguments import comparable_type
+from knnsql.functions.binding import KEPT, Binder, Collector, Deferred, Job, Kinds, rows_of, template
+from knnsql.functions.snapshot import Snapshot, snapshot_of
+from knnsql.functions.statement import Statement
+from knnsql.functions.tables import check_names, prediction_sql, prediction_struct, with_columns
 from knnsql.model.definition import Definition
-from knnsql.model.model import Model, match_features
-from knnsql.options import checked_k
-from knnsql.names import find, resolve
-from knnsql.neighbors.arrays import from_texts
+from knnsql.model.model import Model, check_label, match_inputs
+from knnsql.names import find
+from knnsql.options import checked_call_k, checked_coverage, checked_k
 from knnsql.store.catalog import Catalog
-from knnsql.store.loading import Loader
-from knnsql.store.quoting import identifier, literal
-from knnsql.store.sources import column_types
+from knnsql.store.checksums import NUMBER, numbered
+from knnsql.store.loading import arrow_type
+from knnsql.store.quoting import identifier
 from knnsql.store.transactions import transaction
 
 if TYPE_CHECKING:
     from knnsql.evaluation.validation import Validation
 
-_TRIAL = ["test", "train_fraction", "folds", "seed", "group_by", "model"]
-# Each function's parameters, and the type of each of its columns, where None is the label's own.
-FUNCTIONS: dict[str, tuple[list[str], dict[str, str | None]]] = {
-    "evaluate": (["method", "k", *_TRIAL], {"metric": "VARCHAR", "label": "VARCHAR", "value": "DOUBLE"}),
-    "confusion": (["method", "k", *_TRIAL], {"actual": None, "predicted": None, "count": "BIGINT"}),
-    "thresholds": (
-        ["positive", "method", "k", *_TRIAL],
-        {
-            "threshold": "DOUBLE",
-            "flagged": "BIGINT",
-            "precision": "DOUBLE",
-            "recall": "DOUBLE",
-            "false_positive_rate": "DOUBLE",
-        },
-    ),
-    "tune": (
-        ["max_k", "objective", "method", *_TRIAL],
-        {"k": "BIGINT", "weights": "VARCHAR", "score": "DOUBLE", "best": "BOOLEAN"},
-    ),
-    "importance": (
-        ["objective", "method", "k", *_TRIAL],
-        {"feature": "VARCHAR", "score_without": "DOUBLE", "importance": "DOUBLE"},
-    ),
-}
+Rows = Sequence[tuple[Any, ...]]
 
 
-def macros(session: int) -> str:
-    return "".join(
-        template("judge").substitute(
-            function=function,
-            session=session,
-            parameters=", ".join(f"{name} := NULL" for name in parameters),
-            given="{" + ", ".join(f"{literal(name)}: {name}" for name in parameters) + "}",
-        )
-        for function, (parameters, _) in FUNCTIONS.items()
-    )
+class Plan(NamedTuple):
+    snapshot: Snapshot
+    job: "Job[Validation]"
+    judged: str  # SQL for the numbered rows that are judged
 
 
-def test_rows_sql(pin: Pin, schemas: list[str], source: object) -> str:
-    """A query for one list of a test source's features and labels. Only the caller may be able to see the source."""
-    label = pin.definition.options.label
-    return template("test_rows").substitute(
-        pin=pin.number, source=source_sql(pin, schemas, source, {label: wanted_kind(label_type(pin))})
-    )
-
-
-@on_constants("test_type")
-def _test_type(number: int, kind: str) -> str:
-    """The test source's row type with the features and then the label, which for classes becomes text."""
-    pin: Pin = known(number)
-    options = pin.definition.options
-    with pin.session.lock:
-        fields = dict(pin.session.side.sqltype(kind).children)
-    if (label := find(options.label, fields)) is None:
+def _test_types(definition: Definition, kinds: Kinds, added: Sequence[str]) -> dict[str, str]:
+    """The test source's other columns never reach Python."""
+    options = definition.options
+    if (label := find(options.label, kinds)) is None:
         raise Error(
             f"The test source has no column {options.label!r}, so there is nothing to check the predictions against. "
             "Add the true labels, or use knn_predict to label these rows."
         )
-    types = {name: str(fields[name]) for name in match_features(pin.definition, fields, "the test source")}
-    types[label] = "VARCHAR" if options.task == "classify" else str(fields[label])
-    return json.dumps(f"STRUCT({', '.join(f'{identifier(name)} {kind}' for name, kind in types.items())})")
+    check_names(kinds, added)
+    optional = [found for name in (options.id, options.row_weights) if name and (found := find(name, kinds))]
+    types = {name: arrow_type(kinds[name], False) for name in optional}
+    types |= {name: comparable_type(kinds[name]) for name in match_inputs(definition, kinds, "the test source")}
+    return types | {label: "VARCHAR" if definition.has_classes else comparable_type(kinds[label])}
 
 
-def _grouped(pin: Pin, column: object) -> Model:
-    """The model with its groups for ids, so that both come from one scan."""
-    if not isinstance(column, str):
-        raise Error(f"group_by is {column!r}, but it must be a column's name, in quotes.")
-    definition, side = pin.definition, pin.session.side
-    with pin.session.lock:
-        columns = column_types(side, f"FROM {identifier(*definition.table)}")
-        name = resolve("column", column, columns, repr(definition.table.name))
-        options = replace(definition.options, id=find(name, definition.columns) or name)
-        return Loader(side, replace(definition, options=options)).load(pin.model.metric, pin.workers())
+def plan(statement: Statement, given: Mapping[str, Any], added: Sequence[str] = ()) -> Binder[Plan]:
+    """The validation that a function's arguments ask for. With `added` columns, the judged rows are kept as KEPT."""
+    snapshot = snapshot_of(statement, given.get("model"))
+    definition, test = snapshot.definition, None
+    check_label(definition)
+    method = Method.checked(given, definition)
+    if method.columns:
+        snapshot = Snapshot(statement, definition, method.columns)
+        spelled = dict(zip(method.columns, snapshot.loader.extra, strict=True))
+        method = method._replace(group_by=spelled.get(method.group_by or ""), order_by=spelled.get(method.order_by or ""))
+    if added and method.name != "test":
+        check_names(snapshot.loader.present, added)
+        judged, loading = snapshot.kept_rows()
+    else:
+        judged, loading = "", (yield from snapshot.loading())
+    if method.name == "test":
+        judged = numbered(statement.source_sql(given["test"], given.get("reading"), snapshot.wanted(definition.options.label)))
+        row = statement.narrowed(lambda kinds: _test_types(definition, kinds, added))
+        test = Collector(statement, KEPT if added else judged, row)
+
+    def run(values: Sequence[Any]) -> "Validation":
+        from knnsql.evaluation.autotune import validation_of
+        from knnsql.evaluation.external import TestSet
+
+        model = loading.run(values)
+        if test is None:
+            return validation_of(model, method, statement.workers)
+        if (rows := test.table()) is None:
+            raise Error(f"The test source {given['test']!r} has no rows. Give it some labelled rows.")
+        return validation_of(model, method, statement.workers, TestSet.of(model, rows.combine_chunks(), statement.workers))
+
+    return Plan(snapshot, Job(loading.inputs + ([test.sql] if test else []), run), judged)
 
 
-def trial_of(pin: Pin, given: Mapping[str, Any], test: pa.Array | None) -> "Validation":
-    """The trial that a function's arguments ask for. `test` is the result of `test_rows_sql`."""
-    from knnsql.evaluation.validation import Method, Test, Validation, group_numbers
-
-    method, model = Method.checked(given), pin.model
-    if given.get("group_by") is not None:
-        model = _grouped(pin, given["group_by"])
-        return Validation(model, pin.workers(), method, groups=group_numbers(model))
-    if method.name != "test":
-        return Validation(model, pin.workers(), method)
-    if test is None or not len(rows := test.flatten()):
-        raise Error(f"The test source {given['test']!r} has no rows. Give it some labelled rows.")
-    *features, label = rows.flatten()
-    return Validation(model, pin.workers(), method, Test.of(model, model.encoding.matrix(features), label))
+def planned_validation(statement: Statement, given: Mapping[str, Any]) -> Binder[Job[tuple["Validation", Snapshot]]]:
+    """For Python to run."""
+    snapshot, job, _ = yield from plan(statement, given)
+    return Job(job.inputs, lambda values: (job.run(values), snapshot))
 
 
-def k_of(model: Model, given: object) -> int:
-    return int(model.ks(None if given is None else checked_k("k", given))[0])
+def k_of(model: Model, given: Mapping[str, Any]) -> int | None:
+    """The k that was asked for. With none, a model uses its own, which a training part may have chosen."""
+    ks = model.ks(checked_call_k(given.get("k")))
+    return None if given.get("k") is None else int(ks[0])
 
 
-def rows_of(function: str, trial: "Validation", given: Mapping[str, Any]) -> Sequence[tuple[Any, ...]]:
-    from knnsql.evaluation import DEFAULT_MAX_K, metrics, scores, tuning
+def evaluate_rows(validation: "Validation", given: Mapping[str, Any]) -> Rows:
+    from knnsql.evaluation import calibration
 
-    objective = scores.objective_of(trial.model.options, given.get("objective"))
-    if function == "tune":
-        max_k = given.get("max_k")
-        return tuning.tune(trial, objective, DEFAULT_MAX_K if max_k is None else checked_k("max_k", max_k))
-    k = k_of(trial.model, given.get("k"))
-    if function == "importance":
-        return tuning.importance(trial, objective, k)
-    if function == "evaluate":
-        return metrics.evaluate(trial, scores.verdicts(trial, k), k)
-    metrics.need_classes(trial, f"knn_{function}")
-    if function == "confusion":
-        return metrics.confusion(trial, scores.verdicts(trial, k, hold=None))
-    positive = metrics.positive_class(trial, given.get("positive"))
-    return metrics.thresholds(scores.verdicts(trial, k, hold=positive), positive)
+    return calibration.evaluated(validation, k_of(validation.model, given), checked_coverage(given.get("coverage")))[1]
 
 
-def rows_sql(pin: Pin, function: str, given: Mapping[str, Any], answer: str) -> str:
-    """A function's result with its columns' types, from an expression for its rows as JSON."""
-    # A test source may have a class that the examples' ENUM lacks.
-    label = "VARCHAR" if given.get("test") is not None and label_type(pin).startswith("ENUM") else label_type(pin)
-    columns = (
-        f"CAST(cells[{place}] AS {kind or label}) AS {identifier(name)}"
-        for place, (name, kind) in enumerate(FUNCTIONS[function][1].items(), 1)
-    )
-    return template("judged").substitute(answer=answer, columns=", ".join(columns))
+def confusion_rows(validation: "Validation", given: Mapping[str, Any]) -> Rows:
+    from knnsql.evaluation import metrics, scores
+
+    metrics.need_classes(validation, "knn_confusion")
+    return metrics.confusion(validation, scores.predictions(validation, k_of(validation.model, given), hold=None))
 
 
-def adopt(session: Session, database: str, definition: Definition, k: int, weights: str) -> None:
+def threshold_rows(validation: "Validation", given: Mapping[str, Any]) -> Rows:
+    from knnsql.evaluation import metrics, scores
+
+    metrics.need_classes(validation, "knn_thresholds")
+    positive = metrics.positive_class(validation, given.get("positive"))
+    return metrics.thresholds(scores.predictions(validation, k_of(validation.model, given), positive), positive)
+
+
+def tune_rows(validation: "Validation", given: Mapping[str, Any]) -> Any:
+    from knnsql.evaluation import cautions, scores, tuning
+
+    objective = scores.objective_of(validation.model.options, given.get("objective"))
+    max_k = DEFAULT_MAX_K if given.get("max_k") is None else checked_k("max_k", given["max_k"])
+    candidates = tuning.tune(validation, objective, max_k)
+    cautions.warn_of_copies(validation)
+    return candidates
+
+
+def importance_rows(validation: "Validation", given: Mapping[str, Any]) -> Rows:
+    from knnsql.evaluation.importance import default_objective, importance
+
+    objective = default_objective(validation.model.options, given.get("objective"))
+    return importance(validation, objective, k_of(validation.model, given))
+
+
+class Scoring(NamedTuple):
+    """A function whose rows come from a validation."""
+
+    rows: Callable[["Validation", Mapping[str, Any]], Rows]
+    columns: Mapping[str, str | None]  # the SQL type of each, where None is the label's own
+
+    def sql(self, snapshot: Snapshot, given: Mapping[str, Any], rows: str) -> str:
+        """The result with its columns' types, from SQL for its rows as JSON."""
+        label = snapshot.label_type
+        if given.get("test") is not None and label.startswith("ENUM"):  # the source may have a class that it lacks
+            label = "VARCHAR"
+        columns = (
+            f"CAST(cells[{number}] AS {kind or label}) AS {identifier(name)}"
+            for number, (name, kind) in enumerate(self.columns.items(), 1)
+        )
+        return template("json_rows").substitute(rows=rows, columns=", ".join(columns))
+
+    def bind(self, statement: Statement, given: dict[str, Any]) -> Binder[str]:
+        snapshot, job, _ = yield from plan(statement, given)
+        return self.sql(snapshot, given, statement.once(Job(job.inputs, lambda values: json.dumps(self.rows(job.run(values), given)))))
+
+
+def _doubles(*names: str) -> dict[str, str | None]:
+    return dict.fromkeys(names, "DOUBLE")
+
+
+EVALUATE = Scoring(evaluate_rows, {"metric": "VARCHAR", "label": "VARCHAR", "value": "DOUBLE"})
+CONFUSION = Scoring(confusion_rows, {"actual": None, "predicted": None, "count": "BIGINT"})
+THRESHOLDS = Scoring(threshold_rows, {"threshold": "DOUBLE", "flagged": "BIGINT", **_doubles("precision", "recall", "false_positive_rate")})
+TUNE = Scoring(tune_rows, {"k": "BIGINT", "weights": "VARCHAR", "score": "DOUBLE", "best": "BOOLEAN"})
+IMPORTANCE = Scoring(importance_rows, {"feature": "VARCHAR", **_doubles("score_without", "importance", "standard_error")})
+
+
+def bind_cross_predict(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+    from knnsql.evaluation.cross_predict import cross_predict, cross_prediction_fields
+
+    definition, coverage = snapshot_of(statement, given["model"]).definition, checked_coverage(given["coverage"])
+    fields = list(cross_prediction_fields(definition, coverage is not None))
+    snapshot, job, judged = yield from plan(statement, given, fields)
+
+    def run(values: Sequence[Any]) -> Any:
+        validation = job.run(values)
+        return prediction_struct(validation.model, cross_predict(validation, k_of(validation.model, given), coverage))
+
+    predicted, returns = Deferred(Job(job.inputs, run)), "class" if definition.has_classes else "value"
+    call = statement.per_row(returns, rows_of(lambda: predicted.value), NUMBER, after=predicted)
+    return with_columns(judged, call, prediction_sql(snapshot, fields), is_kept=True)
+
+
+def adopt(statement: Statement, definition: Definition, k: int, weights: str) -> None:
     """Store a tuned k and weighting, unless the model is no longer the one that was tuned."""
-    with fit.writing(session, database):
-        catalog = Catalog(session.side, database)
+    with fit.writing(statement):
+        catalog = Catalog(statement.side, statement.database)
         if catalog.definition(definition.name) != definition:
-            raise Error(
-                f"Model {definition.name!r} was changed while it was tuned, so it is left as it is. Tune again."
-            )
-        with transaction(session.side):
-            catalog.save(replace(definition, options=replace(definition.options, k=k, weights=weights)))
-
-
-@on_constants("judge_sql")
-def _judge_sql(session: int, txid: int, database: str, schemas: list[str], function: str, given: Any) -> str:
-    pin = pinned(session, txid, database, given["model"])
-    test = "NULL" if given["test"] is None else f"({test_rows_sql(pin, schemas, given['test'])})"
-    return rows_sql(pin, function, given, f"knn__judge({pin.number}, {literal(json.dumps([function, given]))}, {test})")
-
-
-@over_rows("judge", "VARCHAR", side_effects=True)
-def _judge(number: pa.Array, request: pa.Array, test: pa.Array) -> pa.Array:
-    function, given = json.loads(request[0].as_py())
-    trial = trial_of(known(number[0].as_py()), given, test if test[0].is_valid else None)
-    return from_texts([json.dumps(rows_of(function, trial, given))])
+            raise Error(f"Model {definition.name!r} was changed while it was tuned, so it is left as it is. Tune again.")
+        chosen = tuple(dict.fromkeys([*definition.chosen, "k", "weights"]))
+        with transaction(statement.side):
+            catalog.save(replace(definition.with_options(k=k, weights=weights), chosen=chosen))

@@ -3,44 +3,34 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import fields
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import duckdb
 import pyarrow as pa
 
 from knnsql.errors import Error
-from knnsql.functions.session import Session, known
-from knnsql.functions.udfs import on_constants, over_rows, template
+from knnsql.functions.binding import Binder, Collector, ColumnsOf, Job, Kinds, struct_of, struct_type, template
+from knnsql.functions.statement import Statement, is_query, query_sql
 from knnsql.model.definition import Table
-from knnsql.options import Options
-from knnsql.neighbors.arrays import from_texts
-from knnsql.store import features, files, fitting, sources
+from knnsql.options import NAMES, flag
+from knnsql.store import checksums, features, files, fitting, sources
 from knnsql.store.catalog import Catalog
-from knnsql.store.checksums import checksum_query
+from knnsql.store.fitting import Copied, Followed, Request
 from knnsql.store.quoting import identifier, literal
 from knnsql.store.transactions import transaction
 
+Findings = dict[str, Any]
 _ROWS = "knn__rows"
 
 
-def fit_parameters() -> dict[str, str]:
-    """The pieces of the knn_fit macro that list the options."""
-    names = [option.name for option in fields(Options)]
-    return {
-        "option_parameters": ", ".join(f"{identifier(name)} := NULL" for name in names),
-        "option_values": "{" + ", ".join(f"{literal(name)}: {identifier(name)}" for name in names) + "}",
-    }
-
-
 @contextlib.contextmanager
-def writing(session: Session, database: str, model: str | None = None) -> Iterator[None]:
+def writing(statement: Statement) -> Iterator[None]:
     """One change to the models at a time, so that two never conflict."""
-    with session.lock, session.database.writing:
-        query = f"FROM duckdb_databases() WHERE readonly AND database_name = {literal(database)}"
-        if session.side.execute(query).fetchall():
-            raise Error(f"The database {database!r} is read-only, so its models cannot change. Open it for writing.")
+    with statement.lock, statement.shared.writing:
+        query = f"FROM duckdb_databases() WHERE readonly AND database_name = {literal(statement.database)}"
+        if statement.side.execute(query).fetchall():
+            raise Error(f"The database {statement.database!r} is read-only, so its models cannot change. Open it for writing.")
         try:
             yield
         except duckdb.InterruptException:
@@ -49,123 +39,144 @@ def writing(session: Session, database: str, model: str | None = None) -> Iterat
             raise Error(f"{error}\nNothing was changed.") from error
         except MemoryError:
             raise Error("The examples do not fit in memory. Fit on a view with fewer rows or features.") from None
-        session.unpin(model)
+        statement.transaction.catalogs.clear()  # a transaction sees its own fit, use or drop
 
 
-def fit(session: Session, request: fitting.Request, source: fitting.Followed | str) -> dict[str, Any]:
-    with writing(session, request.database, request.name):
-        model, found = fitting.fit(session.side, request, source, session.database.metric, session.workers())
-        session.database.keep(request.database, request.name, model)
-    return found
+@contextlib.contextmanager
+def registered(statement: Statement, rows: object) -> Iterator[str]:
+    """The name under which the side cursor can read a data frame or an Arrow table meanwhile."""
+    with statement.lock:
+        statement.side.register(_ROWS, rows)
+        try:
+            yield _ROWS
+        finally:
+            statement.side.unregister(_ROWS)
 
 
-def fit_files(session: Session, request: fitting.Request, paths: Any, reading: files.ReadOptions) -> dict[str, Any]:
+def _fit(statement: Statement, request: Request, source: Followed | Copied) -> Findings:
+    function = statement.shared.metric(request.options().metric)
+    with writing(statement):
+        model, found = fitting.fit(statement.side, request, source, function, statement.workers)
+        statement.shared.keep(request.database, request.name, model)
+    if isinstance(source, Copied):
+        statement.transaction.copies.add(model.definition.table)
+    return found | {"warnings": statement.notices.messages}
+
+
+def _fit_rows(statement: Statement, request: Request, rows: object, select: str = "*", categories: Collection[str] = ()) -> Findings:
+    with registered(statement, rows) as name:
+        return _fit(statement, request, Copied(f"SELECT {select} FROM {name}", categories))
+
+
+def _fit_files(statement: Statement, request: Request, paths: Any, reading: files.ReadOptions) -> Findings:
     """Fit on a copy of files, in which ids, codes and classes keep their spellings."""
     options = request.options()
     codes = {options.id: "id"} if options.id else {}
-    codes |= dict.fromkeys([options.label, *(options.features or ())], "any")
-    codes |= dict.fromkeys(options.categorical, "category")
+    codes |= dict.fromkeys(filter(None, [options.label, options.before, *(options.features or ())]), "any")
+    codes |= dict.fromkeys(options.categorical + options.same, "category")
     if options.task == "classify":
         codes[options.label] = "class"
-    with session.lock:
-        return fit(session, request, files.select(session.side, paths, reading, codes, others=None))
+    with statement.lock:
+        return _fit(statement, request, Copied(files.select(statement.side, paths, reading, codes, others=None)))
 
 
-def fit_rows(session: Session, request: fitting.Request, rows: object, select: str = "*") -> dict[str, Any]:
-    """Fit on a copy of a data frame or an Arrow table."""
-    with session.lock:
-        session.side.register(_ROWS, rows)
+def _binds(name: str) -> str:
+    """SQL for whether the caller has such a table."""
+    return f"""NOT starts_with(json_serialize_plan({literal(f"DESCRIBE {name}")})::VARCHAR, '{{"error":true,"error_type":"catalog"')"""
+
+
+def _following(statement: Statement, request: Request, source: str, table: Table, may_differ: bool) -> Binder[Job[Findings]]:
+    with statement.lock:
         try:
-            return fit(session, request, f"SELECT {select} FROM {_ROWS}")
-        finally:
-            session.side.unregister(_ROWS)
-
-
-def followed(
-    session: Session, request: fitting.Request, source: str, schemas: list[str]
-) -> tuple[Table, bool, str] | None:
-    """The committed table of that name, whether it is a view, and SQL for its checksum as the caller sees it."""
-    with session.lock:
-        if not (table := sources.find_table(session.side, source, request.database, schemas)):
-            return None
-        is_view = not sources.is_base_table(session.side, table)
-        try:
-            kinds = sources.column_types(session.side, f"FROM {identifier(*table)}")
+            kinds = sources.column_types(statement.side, f"FROM {identifier(*table)}")
         except duckdb.CatalogException as error:
             raise Error(
                 f"A model cannot follow the view {table.name!r}: {str(error).splitlines()[0]} A view of examples may "
                 "use no temp table, data frame or knn function. Store its rows with CREATE TABLE, and fit on that."
             ) from None
-        features.check_room(session.side, table, kinds, request.options())
+        features.check_room(statement.side, table, kinds, request.options())
     parts = [source] if table.name == source else sources.name_parts(source)
-    return table, is_view, checksum_query(identifier(*parts), is_view, kinds)
+    # Comparing checksums fails under another connection's writes, so it is done only where it can tell something.
+    if len(parts) == 1 and not may_differ:
+        has_clause = re.search(r"\bwith\b", statement.context.text or "", re.IGNORECASE)
+        may_differ = bool(has_clause) or (yield _binds(identifier("temp", "main", *parts)))
+    if not may_differ:
+        return Job([], lambda _: _fit(statement, request, Followed(table)))
+    checksum = f"({checksums.of_all_columns(identifier(*parts))})"
+    return Job([checksum], lambda values: _fit(statement, request, Followed(table, values[0])))
 
 
-@on_constants("fit_sql")
-def fit_sql(
-    number: int, _: int, database: str, schemas: list[str], name: str, source: object, given: Any, replace: object
-) -> str:
-    """The statement that fits. It hands over what only the caller's own transaction can see."""
-    session: Session = known(number)
-    source = sources.check_text(source)
-    if not isinstance(replace, bool):
-        raise Error(f"replace is {replace!r}, but it must be true or false.")
-    request = fitting.Request(database, name, given, replace)
-    request.options()
+def _copying(statement: Statement, request: Request, source: str, in_transaction: bool) -> Binder[Job[Findings]]:
+    """A query, a temp table, a data frame or a WITH clause: only the caller sees its rows."""
     parts = sources.name_parts(source)
-    if found := followed(session, request, source, schemas):
-        table, is_view, checksum = found
-        call = f"knn__fit_table({number}, {literal(json.dumps([request, table, is_view]))}, ({checksum}))"
-    elif files.is_path(source):
-        call = f"knn__fit_file({number}, {literal(json.dumps([request, source]))})"
-    else:
-        call = template("fit_rows").substitute(
-            session=number,
-            request=literal(json.dumps([request, source])),
-            source=identifier(*parts),
-            name=literal(parts[-1]),
-            anywhere=len(parts) > 1 and parts[0].lower() != "temp",
-        )
-    return template("fit").substitute(call=call, findings=literal(json.dumps(fitting.FINDINGS)))
+    rows = query_sql(source) if is_query(source) else identifier(*parts)
+    if in_transaction and not is_query(source) and parts[0].lower() != "temp":
+        stored = identifier(*parts) if len(parts) > 1 else identifier(statement.database, *parts)
+        if (yield _binds(stored)) and not (yield _binds(identifier("temp", "main", parts[-1]))):
+            raise Error(f"The table {source!r} is not committed. {fitting.COMMIT_FIRST}")
+    kinds: Kinds = yield ColumnsOf(rows)
+    if lossy := re.search(r" (BIT|BIGNUM|UHUGEINT|TIME WITH TIME ZONE)(\[\d*\])*[,)]", struct_type(kinds)):
+        raise Error(f"{source!r} has a {lossy[1]} column, which cannot be copied whole. Cast it, or fit on a stored table.")
+    row, likely = struct_of({name: identifier(name) for name in kinds}), features.likely_features(kinds, request.options())
+    collector = Collector(statement, checksums.numbered(rows), row, likely)
 
-
-@on_constants("fit_table", side_effects=True)
-def _fit_table(number: int, text: str, checksum: str) -> str:
-    request, table, is_view = json.loads(text)
-    return json.dumps(fit(known(number), fitting.Request(*request), fitting.Followed(Table(*table), is_view, checksum)))
-
-
-@on_constants("fit_file", side_effects=True)
-def _fit_file(number: int, text: str) -> str:
-    (request, path), session = json.loads(text), known(number)
-    return json.dumps(fit_files(session, fitting.Request(*request), path, session.reading))
-
-
-@over_rows("fit_rows", "VARCHAR", side_effects=True)
-def _fit_rows(number: pa.Array, text: pa.Array, uncommitted: pa.Array, kind: pa.Array, rows: pa.Array) -> pa.Array:
-    (request, source), session = json.loads(text[0].as_py()), known(number[0].as_py())
-    if uncommitted[0].as_py():
-        raise Error(f"The table {source!r} is not committed. {fitting.COMMIT_FIRST}")
-    if lossy := re.search(r" (BIT|BIGNUM|UHUGEINT|TIME WITH TIME ZONE)(\[\d*\])*[,)]", kind[0].as_py()):
-        raise Error(
-            f"{source!r} has a {lossy[1]} column, which cannot be copied whole. Cast it, or fit on a stored table."
-        )
-    with session.lock:
+    def run(_: Any) -> Findings:
+        table = collector.table() or pa.table({name: pa.nulls(0) for name in kinds})
         # Arrow has no ENUM or HUGEINT, so the rows get their SQL types back.
-        select = f"unnest(r::{session.side.sqltype(kind[0].as_py())})"
-        found = fit_rows(session, fitting.Request(*request), pa.table({"r": rows.flatten()}), select)
-    return from_texts([json.dumps(found)])
+        select = ", ".join(f"{identifier(name)}::{kind} AS {identifier(name)}" for name, kind in kinds.items())
+        return _fit_rows(statement, request, table, select)
+
+    return Job([collector.sql], run)
 
 
-@on_constants("change", side_effects=True)
-def _change(number: int, database: str, action: str, name: object) -> str:
-    session: Session = known(number)
+def plan(statement: Statement, name: Any, source: Any, given: dict[str, Any], replace: Any, reading: Any) -> Binder[Job[Findings]]:
+    """The source is text, a path, or a data frame that DuckDB can read."""
+    kind, reading = (yield from statement.transaction_kind()), statement.reading(reading)
+    request = Request(statement.database, name, given, flag("replace", replace), kind == "open", statement.session.progress)
+    request.options()
+    if hasattr(source, "__fspath__"):
+        return Job([], lambda _: _fit_files(statement, request, source, reading))
+    if not isinstance(source, str):
+        from knnsql.store.frames import declared_categories
+
+        return Job([], lambda _: _fit_rows(statement, request, source, categories=declared_categories(source)))
+    if table := statement.table_named(source):
+        may_differ = kind != "automatic" and table not in statement.transaction.copies
+        return (yield from _following(statement, request, source, table, may_differ))
+    if files.is_path(source) and not is_query(source):
+        return Job([], lambda _: _fit_files(statement, request, source, reading))
+    return (yield from _copying(statement, request, source, kind != "automatic"))
+
+
+def bind_fit(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+    options, source = {name: given[name] for name in NAMES}, sources.check_text(given["source"])
+    job = yield from plan(statement, given["name"], source, options, given["replace"] or False, given["reading"])
+    call = statement.once(Job(job.inputs, lambda values: json.dumps(job.run(values))))
+    return template("json_row").substitute(row=call, types=literal(json.dumps(fitting.FINDINGS)))
+
+
+def _changing(statement: Statement, name: object, column: str, drops: bool) -> str:
     if not isinstance(name, str):
         raise Error(f"The model's name is {name!r}, but it must be some text, such as 'risk'.")
-    with writing(session, database, name):
-        catalog = Catalog(session.side, database)
-        with transaction(session.side):
-            if action == "use":
-                return catalog.use(name)
-            session.database.keep(database, name, None)
-            return catalog.drop(name)
+
+    def run(_: Any) -> str:
+        with writing(statement):
+            catalog = Catalog(statement.side, statement.database)
+            if drops and statement.transaction.kind == "open":
+                raise fitting.refuse_in_transaction(f"Dropping the model {catalog.row(name).name!r}")
+            with transaction(statement.side):
+                if drops:
+                    statement.shared.keep(statement.database, name, None)
+                return json.dumps({column: catalog.drop(name) if drops else catalog.use(name)})
+
+    return template("json_row").substitute(row=statement.once(Job([], run)), types=literal(json.dumps({column: "VARCHAR"})))
+
+
+def bind_use(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+    yield from ()
+    return _changing(statement, given["name"], "default_model", drops=False)
+
+
+def bind_drop(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+    yield from statement.transaction_kind()
+    return _changing(statement, given["name"], "dropped", drops=True)

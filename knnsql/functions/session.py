@@ -1,154 +1,78 @@
 """What knnsql keeps for a database and for each connection to it.
 
-A UDF may not query the connection that called it, so each connection has a side cursor, which sees committed rows.
+Each connection has a side cursor, on which Python reads committed rows and stores models.
 """
 
-import secrets
+import contextlib
 import threading
-import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import duckdb
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, unknown
-from knnsql.model.definition import Definition
+from knnsql.functions.handles import new_handle
 from knnsql.model.model import Model
-from knnsql.options import METRICS
 from knnsql.names import find, folded
-from knnsql.parallel import Workers
-from knnsql.search.space import Metric
-from knnsql.store import sources
-from knnsql.store.catalog import Catalog
+from knnsql.options import METRICS
+from knnsql.search.space import MetricFunction
 from knnsql.store.files import ReadOptions
-from knnsql.store.loading import Loader
 from knnsql.store.quoting import literal
-from knnsql.store.transactions import transaction
 
 # Settings of a connection that can change what a view holds, and that the side cursor therefore copies.
 SHARED_SETTINGS = ("TimeZone", "Calendar", "integer_division", "ieee_floating_point_ops", "file_search_path")
 _NO_VARIABLES = """CREATE TEMP MACRO getvariable(name) AS
     error('A view of examples cannot use getvariable, as a model belongs to every connection. Write the value in.')"""
-
-# SQL knows sessions and pins by these numbers. They are random, so that one client cannot guess another's.
-_known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def _numbered(thing: object) -> int:
-    number = secrets.randbits(60)
-    _known[number] = thing
-    return number
-
-
-def known(number: int) -> Any:
-    try:
-        return _known[number]
-    except KeyError:
-        raise Error("This statement outlived its connection or transaction. Run it again.") from None
+CLOCK = "knn__clock.main.knn__tick()"
 
 
 class Database:
     """What the connections to one database share: registered metrics, and the latest version of each model."""
 
     def __init__(self) -> None:
-        self.metrics: dict[str, Metric] = {}
+        self.metrics: dict[str, MetricFunction] = {}
         self.models: dict[tuple[str, str], Model] = {}
-        self.frozen: dict[tuple[str, str], int] = {}  # for models on a read-only table, its database's oid
+        # For a model whose table is known not to change by itself, what was true of the database when it was checked.
+        self.checked_at: dict[tuple[str, str], Hashable] = {}
         self.loading: defaultdict[tuple[str, str], threading.Lock] = defaultdict(threading.Lock)
         self.writing = threading.Lock()
+        # A program that makes every write itself may set this. It counts the writes, and is None during one.
+        self.writes: Callable[[], int | None] = lambda: None
+        self._ticks, self._ticking = 0, threading.Lock()
 
-    def metric(self, name: str) -> Metric | None:
+    def metric(self, name: str, is_registered: bool = False) -> MetricFunction | None:
         """The function of a registered metric, or None for a built-in one."""
-        if name in METRICS:
-            return None
-        if (found := find(name, self.metrics)) is None:
-            error = unknown("metric", name, [*METRICS, *self.metrics])
+        if (found := find(name, self.metrics)) is not None:
+            return self.metrics[found]
+        if is_registered or name not in METRICS:
+            error = unknown("metric", name, [*(one for one in METRICS if one != name), *self.metrics])
             raise Error(f"{error} A metric of your own needs knnsql.register_metric or --metrics, in each process.")
-        return self.metrics[found]
+        return None
 
     def keep(self, database: str, name: str, model: Model | None) -> None:
         key = (database, folded(name))
-        self.frozen.pop(key, None)
+        self.checked_at.pop(key, None)
         self.models.pop(key, None)
         if model:
             self.models[key] = model
 
+    # DuckDB does not tell a function whether a transaction is open. So the side cursor advances a clock in a hidden
+    # database, and the caller reads it: a transaction that BEGIN opened earlier still sees an old time.
 
-class Pin:
-    """One model as one transaction sees it. Binding needs only its types; the examples are read when first used."""
+    @staticmethod
+    def start_clock(side: DuckDBPyConnection) -> None:
+        # This makes BEGIN take its snapshot of every database at once. A locked configuration refuses it.
+        with contextlib.suppress(duckdb.InvalidInputException):
+            side.execute("SET immediate_transaction_mode = true")
+        side.execute(f"ATTACH ':memory:' AS knn__clock (HIDDEN, READ_WRITE); CREATE MACRO {CLOCK} AS 0")
 
-    def __init__(self, session: "Session", catalog: Catalog, name: str | None) -> None:
-        self._session, self.catalog = weakref.ref(session), catalog
-        self.loader = Loader(session.side, catalog.definition(name))
-        self.orders: dict[str, list[int]] = {}  # how calls with these argument names map to the features
-        self.threads = 1
-        self._model: Model | None = None
-        self.number = _numbered(self)
-
-    @property
-    def session(self) -> "Session":
-        session = self._session()
-        assert session
-        return session
-
-    @property
-    def definition(self) -> Definition:
-        return self.loader.definition
-
-    def workers(self) -> Workers:
-        return Workers(self.threads, self.session.stop)
-
-    @property
-    def model(self) -> Model:
-        if self._model is None:
-            with self.session.lock:
-                if self._model is None:
-                    self.threads = self.session.workers().threads
-                    self._model = self._current()
-        return self._model
-
-    def _current(self) -> Model:
-        side, shared = self.session.side, self.session.database
-        database, name = self.catalog.database, self.definition.name
-        key, metric = (database, folded(name)), shared.metric(self.definition.options.metric)
-
-        def kept() -> Model | None:
-            model = shared.models.get(key)
-            if not model or (model.definition, model.metric) != (self.definition, metric):
-                return None
-            if not set(model.encoding.zones) <= {None, self.session.settings.get("TimeZone")}:
-                return None
-            if key in shared.frozen and shared.frozen[key] == self._read_only_oid(is_table=True):
-                return model
-            return model if model.fingerprint == self.loader.fingerprint(model.table_size, self.threads) else None
-
-        seen = shared.models.get(key)
-        if model := kept():
-            return model
-        with shared.loading[key], transaction(side):
-            # Another connection may have loaded it while this one waited, or have fitted it anew.
-            if shared.models.get(key) is not seen and (model := kept()):
-                return model
-            del seen
-            shared.keep(database, name, None)
-            loader = Loader(side, Catalog(side, database).definition(name))
-            if (loader.definition.features, loader.types) != (self.definition.features, self.loader.types):
-                raise Error(f"Model {name!r} or its columns changed as this statement began. Run it again.")
-            model = loader.load(shared.metric(loader.definition.options.metric), self.workers())
-            shared.keep(database, name, model)
-            if (oid := self._read_only_oid(is_table=False)) is not None:
-                shared.frozen[key] = oid
-            return model
-
-    def _read_only_oid(self, is_table: bool) -> int | None:
-        """Nothing can change a base table in a read-only file, so it needs no fingerprint while that stays attached."""
-        side, table = self.session.side, self.definition.table
-        rows = side.execute(
-            "SELECT database_oid FROM duckdb_databases() "
-            f"WHERE readonly AND type = 'duckdb' AND lower(database_name) = lower({literal(table.catalog)})"
-        ).fetchall()
-        return rows[0][0] if rows and (is_table or sources.is_base_table(side, table)) else None
+    def tick(self, side: DuckDBPyConnection) -> int:
+        with self._ticking:
+            self._ticks += 1
+            side.execute(f"CREATE OR REPLACE MACRO {CLOCK} AS {self._ticks}")
+            return self._ticks
 
 
 class Session:
@@ -156,15 +80,14 @@ class Session:
 
     def __init__(self, side: DuckDBPyConnection, database: Database) -> None:
         self.side, self.database = side, database
-        self.number = _numbered(self)
+        self.handle = new_handle(self)
         self.reading = ReadOptions()
         self.preferred: str | None = None  # the model for calls that name none, in place of the stored default
+        self.progress: Callable[[float], None] = lambda share: None  # told how much of a long fit is done
         self.lock = threading.RLock()
         self.stop = threading.Event()
-        self._transaction: int | None = None
-        self._pins: dict[tuple[str, str | None], Pin] = {}
-        self._unpinned: list[Pin] = []  # held only so that a statement under way can still find them
-        self._catalogs: dict[str, Catalog] = {}
+        self.registered_in: int | None = None  # the transaction that was open then, which may be older than the clock
+        self.statement: Any = None  # the latest that called a knn function
         self.given_types: dict[tuple[object, ...], str] = {}  # of recent calls: a wide row's type is slow to parse
         self.settings: dict[str, object] = {}
 
@@ -181,39 +104,14 @@ class Session:
                     self.side.execute(statement)
                 self.settings = settings
 
-    def workers(self) -> Workers:
-        """As many threads as DuckDB has, stopped by the next interrupt."""
-        with self.lock:
-            return Workers(self.side.execute("SELECT current_setting('threads')").fetchall()[0][0], self.stop)
-
     def interrupt(self) -> None:
         stop, self.stop = self.stop, threading.Event()
         stop.set()
         self.side.interrupt()
 
-    def pin(self, transaction_id: int, database: str, name: str | None) -> Pin:
-        name = name or self.preferred
-        with self.lock:
-            if transaction_id != self._transaction:
-                self.release()
-                self._transaction = transaction_id
-            if (database, name) not in self._pins:
-                if database not in self._catalogs:
-                    self._catalogs[database] = Catalog(self.side, database)
-                catalog = self._catalogs[database]
-                own_name = catalog.row(name).name
-                if (database, own_name) not in self._pins:
-                    self._pins[database, own_name] = Pin(self, catalog, own_name)
-                self._pins[database, name] = self._pins[database, own_name]
-            return self._pins[database, name]
-
     def release(self) -> None:
-        """Let go of the versions that the last transaction used."""
-        self._pins, self._unpinned, self._catalogs = {}, [], {}
+        """Let go of the versions of models that the last statement used."""
+        if self.statement:
+            self.statement.release()
 
-    def unpin(self, changed: str | None) -> None:
-        """A transaction sees its own fit, use or drop of a model. A statement under way keeps its pins."""
-        self._unpinned += self._pins.values()
-        kept = [(key, pin) for key, pin in self._pins.items() if key[1]]
-        self._pins = {key: pin for key, pin in kept if changed and folded(pin.definition.name) != folded(changed)}
-        self._catalogs = {}
+    __del__ = release

@@ -1,95 +1,201 @@
-"""The table functions over a source: knn_predict and knn_neighbors."""
+"""The table functions that add columns to a source's rows: knn_predict, knn_neighbors and knn_outliers."""
 
-import functools
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
 
 from knnsql.errors import Error
-from knnsql.functions.arguments import SEPARATOR
-from knnsql.functions.scalars import add_scalar, id_type, label_type, pinned
-from knnsql.functions.session import Pin
-from knnsql.functions.udfs import on_constants, template
+from knnsql.functions.arguments import comparable_type
+from knnsql.functions.binding import Binder, Deferred, Job, Kinds, positions, rows_of, template
+from knnsql.functions.snapshot import Snapshot, snapshot_of
+from knnsql.functions.statement import Statement
 from knnsql.model import results
-from knnsql.model.definition import Definition
-from knnsql.options import checked_k
-from knnsql.store import files, sources
-from knnsql.store.files import wanted_kind
-from knnsql.store.quoting import identifier, literal
+from knnsql.model.model import Model, check_label, match_inputs
+from knnsql.model.predictors import Batch
+from knnsql.names import find
+from knnsql.neighbors.arrays import from_numpy, struct
+from knnsql.options import checked_call_k, checked_coverage, checked_k, flag
+from knnsql.store.checksums import NUMBER
+from knnsql.store.loading import arrow_type
+from knnsql.store.quoting import identifier
 
-NEIGHBOUR_COLUMNS = ["rank", "distance", "neighbor_id", "neighbor_label"]
-_RANK_WITH_TIES = 'rank() OVER (PARTITION BY "knn before" ORDER BY "knn neighbor".distance ASC)'
-_NEIGHBOURS = "STRUCT(distance DOUBLE, id VARCHAR, label VARCHAR)[]"
-
-add_scalar(
-    "predict_classify", "STRUCT(prediction VARCHAR, confidence DOUBLE, nearest_distance DOUBLE)", results.predict
-)
-add_scalar("predict_regress", "STRUCT(prediction DOUBLE, spread DOUBLE, nearest_distance DOUBLE)", results.predict)
-add_scalar("nearest", _NEIGHBOURS, results.neighbours)
-add_scalar("tied", _NEIGHBOURS, functools.partial(results.neighbours, with_ties=True))
+OUTLIERS_K = 20
+_ANSWER = identifier("knn answer")
 
 
-def wanted_features(definition: Definition, types: dict[str, str]) -> dict[str, str]:
-    return {feature.name: wanted_kind(types[feature.name]) for feature in definition.features}
+def check_names(source: Collection[str], added: Collection[str]) -> None:
+    for name in added:
+        if clash := find(name, source):
+            raise Error(
+                f"The source already has a column {clash!r}, which the result would add. "
+                f"Rename it or leave it out, as in SELECT * EXCLUDE ({identifier(clash)})."
+            )
 
 
-def source_sql(pin: Pin, schemas: list[str], source: object, wanted: dict[str, str] | None = None) -> str:
-    """What follows FROM. A name that is no committed table or file is left to the caller, who may have such a CTE."""
-    source = sources.check_text(source)
-    session, parts = pin.session, sources.name_parts(source)
-    if len(parts) == 1 and not files.is_path(source):
-        return identifier(*parts)
-    with session.lock:
-        if table := sources.find_table(session.side, source, pin.catalog.database, schemas):
-            return identifier(*table)
-        if files.is_path(source):
-            wanted = wanted_features(pin.definition, pin.loader.types) | (wanted or {})
-            return f"({files.select(session.side, source, session.reading, wanted)})"
-    return identifier(*parts)
+def with_columns(source: str, answer: str, columns: Mapping[str, str], is_kept: bool = False) -> str:
+    """The source's rows, followed by columns that are made from each row's answer. A kept source is numbered."""
+    added = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in columns.items())
+    return template("kept_rows" if is_kept else "rows").substitute(source=source, answer=answer, columns=added)
 
 
-def _answer(udf: str, pin: Pin, k: object, added: list[str]) -> str:
-    """The call that answers each row of the source, which is known as "knn source"."""
-    model = literal(pin.definition.name)
-    given = '"knn source"' if k is None else f'"knn source", k := {checked_k("k", k)}'
-    names = literal(SEPARATOR + ("" if k is None else "k"))
-    return (
-        f"knn__{udf}(knn__token({model}), {names}, knn__given(struct_pack(f1 := {given}), {model}, {literal(added)}))"
+def batch_of(model: Model, k: Any, rows: pa.Array, exclude_self: bool, numbers: pa.Array | None = None) -> Batch:
+    """`rows` is a struct with the model's inputs. To exclude itself, a row has its id there, or else its number."""
+    table = pa.RecordBatch.from_struct_array(rows)
+    batch = Batch(model.matrix(table), model.ks(k) if not isinstance(k, np.ndarray) else k)
+    if not exclude_self:
+        return batch
+    if model.options.id and (name := find(model.options.id, table.schema.names)):
+        return batch._replace(excluded=model.ids.find(table[name]), groups=model.ids.groups)
+    if numbers is None:
+        raise no_id(model.options.id)
+    return batch._replace(excluded=model.example_at(positions(numbers)))
+
+
+def no_id(id_column: str | None) -> Error:
+    lack = f"the source has no column {id_column!r}" if id_column else "the examples have no id column"
+    return Error(
+        f"exclude_self tells a row from its duplicates by its id, but {lack}. Give both sides one and name it with "
+        "id := '…', or make the examples' own table the source."
     )
 
 
-@on_constants("predict_sql")
-def _predict_sql(
-    session: int, transaction: int, database: str, schemas: list[str], model: str | None, source: str, k: object
-) -> str:
-    pin = pinned(session, transaction, database, model)
-    task = pin.definition.options.task
-    added = results.predicted_columns(task)
-    return template("predict").substitute(
-        source=source_sql(pin, schemas, source),
-        answer=_answer(f"predict_{task}", pin, k, added),
-        prediction_type=label_type(pin) if task == "classify" else "DOUBLE",
-        support=added[1],
-    )
+class _Queries(NamedTuple):
+    """A source whose rows are put to a model."""
+
+    source: str
+    arguments: list[str]  # the row, and perhaps its number
+    loading: Job[Model]
+    exclude_self: bool
+
+    def batch(self, model: Model, k: Any, rows: pa.Array, numbers: pa.Array | None = None) -> Batch:
+        return batch_of(model, k, rows, self.exclude_self, numbers)
+
+    def sql(self, answer: str, columns: Mapping[str, str]) -> str:
+        return with_columns(self.source, answer, columns, is_kept=len(self.arguments) > 1)
 
 
-@on_constants("neighbors_sql")
-def _neighbors_sql(
-    session: int,
-    transaction: int,
-    database: str,
-    schemas: list[str],
-    model: str | None,
-    source: str,
-    k: object,
-    with_ties: object,
-) -> str:
-    if not isinstance(with_ties, bool):
-        raise Error(f"with_ties is {with_ties!r}, but it must be true or false.")
-    pin = pinned(session, transaction, database, model)
-    return template("neighbors").substitute(
-        source=source_sql(pin, schemas, source),
-        answer=_answer("tied" if with_ties else "nearest", pin, k, NEIGHBOUR_COLUMNS),
-        rank=_RANK_WITH_TIES if with_ties else '"knn place"',
-        # Without ties, the windows are running counts, which keep the rows in order with no sort.
-        order='ORDER BY "knn before" ASC, "knn place" ASC' if with_ties else "",
-        id_type=id_type(pin),
-        label_type=label_type(pin),
-    )
+def _queries(snapshot: Snapshot, given: Mapping[str, Any], added: Collection[str]) -> Binder[_Queries]:
+    statement, definition = snapshot.statement, snapshot.definition
+    exclude_self = flag("exclude_self", given.get("exclude_self") or False)
+    id_column = definition.options.id if exclude_self else None
+    source = statement.source_sql(given["source"], given["reading"], snapshot.wanted(id_column))
+
+    def choose(kinds: Kinds) -> dict[str, str]:
+        check_names(kinds, added)
+        types = {name: comparable_type(kinds[name]) for name in match_inputs(definition, kinds, "the source")}
+        if id_column and not (found := find(id_column, kinds)):
+            raise no_id(id_column)
+        return {found: arrow_type(kinds[found], False)} | types if id_column and found else types
+
+    if not exclude_self or id_column:
+        return _Queries(source, [statement.narrowed(choose)], (yield from snapshot.loading()), exclude_self)
+    if statement.table_named(given["source"]) != definition.table and source != snapshot.loader.source:
+        raise no_id(None)
+    source, loading = snapshot.kept_rows()
+    return _Queries(source, [statement.narrowed(choose), NUMBER], loading, exclude_self)
+
+
+def prediction_sql(snapshot: Snapshot, fields: Collection[str]) -> dict[str, str]:
+    """The SQL for each field of an answer, with labels in their own type."""
+    label = snapshot.label_type
+    types = {"prediction": label, "plausible": f"{label}[]"} if snapshot.definition.has_classes else {}
+    return {name: f"CAST({_ANSWER}.{name} AS {types[name]})" if name in types else f"{_ANSWER}.{name}" for name in fields}
+
+
+def prediction_struct(model: Model, columns: dict[str, pa.Array]) -> dict[str, pa.Array]:
+    return results.with_labels(columns, model.labels.texts) if model.has_classes else columns
+
+
+def bind_predict(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+    snapshot, workers = snapshot_of(statement, given["model"]), statement.workers
+    definition, k, coverage = snapshot.definition, checked_call_k(given["k"]), checked_coverage(given["coverage"])
+    check_label(definition)
+    fields = results.prediction_fields(definition, coverage is not None)
+    queries = yield from _queries(snapshot, given, fields)
+
+    def prepare(values: Any) -> tuple[Model, np.ndarray, Any]:
+        model = queries.loading.run(values)
+        if coverage is None:
+            return model, model.ks(k), None
+        from knnsql.evaluation.calibration import calibrate
+
+        return model, model.ks(k), calibrate(model, None if k is None else int(model.ks(k)[0]), coverage, workers)
+
+    def answer(*arguments: pa.Array) -> pa.Array:
+        model, ks, calibration = prepared.value
+        return struct(**prediction_struct(model, results.predict(model, queries.batch(model, ks, *arguments), workers, calibration)))
+
+    prepared = Deferred(Job(queries.loading.inputs, prepare))
+    call = statement.per_row("class" if definition.has_classes else "value", answer, *queries.arguments, after=prepared)
+    return queries.sql(call, prediction_sql(snapshot, fields))
+
+
+def neighbor_sql(listed: str) -> tuple[str, dict[str, str], str]:
+    """From SQL for a list of neighbours: the answer, its first columns, and SQL for the example.
+
+    A row with no neighbour keeps one row of NULLs.
+    """
+    return f"unnest(coalesce({listed}, [NULL]))", {name: f"{_ANSWER}.{name}" for name in ("rank", "distance")}, f"{_ANSWER}.example"
+
+
+def bind_neighbors(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+    snapshot, with_ties = snapshot_of(statement, given["model"]), flag("with_ties", given["with_ties"] or False)
+    options, kinds, k = snapshot.definition.options, snapshot.loader.kinds, checked_call_k(given["k"])
+    added = ["rank", "distance", "neighbor_id", *["neighbor_label"] * bool(options.label)]
+    queries = yield from _queries(snapshot, given, added)
+    loaded = Deferred(queries.loading)
+
+    def answer(*arguments: pa.Array) -> pa.Array:
+        return results.neighbors(loaded.value, queries.batch(loaded.value, k, *arguments), statement.workers, with_ties)
+
+    call, columns, example = neighbor_sql(statement.per_row("neighbors", answer, *queries.arguments, after=loaded))
+    id_kind = kinds[options.id] if options.id else statement.side.sqltype("BIGINT")
+    columns["neighbor_id"] = statement.taken(id_kind, lambda: loaded.value.example_ids, example)
+    if options.label:
+        columns["neighbor_label"] = statement.taken(kinds[options.label], lambda: loaded.value.example_labels, example)
+    return queries.sql(call, columns)
+
+
+def bind_outliers(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+    from knnsql.neighbors.outliers import OutlierFactor, Scores
+
+    snapshot, workers = snapshot_of(statement, given["model"]), statement.workers
+    k = OUTLIERS_K if given["k"] is None else checked_k("k", given["k"])
+    columns = {name: f"{_ANSWER}.{name}" for name in Scores._fields}
+
+    def factor_of(model: Model) -> OutlierFactor:
+        if k >= len(model.examples) and not model.definition.has_conditions and (given["k"] or len(model.examples) < 2):
+            raise Error(
+                f"k is {k:,}, but each example of model {model.definition.name!r} has only "
+                f"{len(model.examples) - 1:,} others. Choose a smaller k, or add examples."
+            )
+        radius = np.inf if model.options.within is None else model.options.within
+        return model.once(("outliers", k), lambda: OutlierFactor(model.index(workers), model.examples.matrix, k, radius, workers))
+
+    def arrow(scores: Scores) -> dict[str, pa.Array]:
+        return {name: from_numpy(values, ~np.isnan(values)) for name, values in scores._asdict().items()}
+
+    if given["source"] is not None:
+        queries = yield from _queries(snapshot, given, columns)
+        ready = Deferred(Job(queries.loading.inputs, lambda values: (model := queries.loading.run(values), factor_of(model))))
+
+        def answer(rows: pa.Array) -> pa.Array:
+            model, factor = ready.value
+            return struct(**arrow(factor.of(model.matrix(pa.RecordBatch.from_struct_array(rows)), workers)))
+
+        return queries.sql(statement.per_row("outlier", answer, *queries.arguments, after=ready), columns)
+
+    def of_table(values: Any) -> dict[str, pa.Array]:
+        """A row that is no example, for lack of a label, is judged by all the examples."""
+        model = loading.run(values)
+        factor, example = factor_of(model), model.example_at(np.arange(len(model.rows)))
+        scores = np.array(factor.of_examples)[:, example]
+        scores[:, example < 0] = factor.of(model.rows.matrix[example < 0], workers)
+        return arrow(Scores(*scores))
+
+    check_names(snapshot.loader.present, columns)
+    source, loading = snapshot.kept_rows()
+    scored = Deferred(Job(loading.inputs, of_table))
+    return with_columns(source, statement.per_row("outlier", rows_of(lambda: scored.value), NUMBER, after=scored), columns, True)

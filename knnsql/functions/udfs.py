@@ -1,75 +1,107 @@
-"""The Python functions behind the macros. They are stateless and belong to the database, not to a connection.
+"""The Python functions behind the macros. They are stateless, and belong to the database and not to a connection."""
 
-A UDF whose arguments are all constant runs while its statement is bound. That is how a macro learns a model's
-types, and how Python writes a table function's SQL.
-"""
-
-import functools
+import json
+import re
 from collections.abc import Callable
 from decimal import Decimal
-from importlib import resources
-from string import Template
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
-from knnsql.neighbors.arrays import combine_chunks, from_numpy, from_texts
+from knnsql.errors import Error
+from knnsql.functions import scalars
+from knnsql.functions.binding import RETURN_TYPES
+from knnsql.functions.declarations import SCALAR_FUNCTIONS, TABLE_FUNCTIONS
+from knnsql.functions.handles import lookup_handle
+from knnsql.functions.snapshot import snapshot_of
+from knnsql.functions.statement import Context, Statement
+from knnsql.neighbors.arrays import combine_chunks, in_plain_layout
 
-PREFIX = "knn__"
+_CONSTANT = r"'(?:[^']|'')*'|[-+]?[\d.]+(?:e[-+]?\d+)?"
+_MIXED_MARKS = re.compile(rf"missing_values\"?\s*(?::=|=>?)\s*\[((?:\s*(?:{_CONSTANT})\s*,?)+)\s*\]", re.IGNORECASE)
 
 
 class Udf(NamedTuple):
-    function: Callable[..., pa.Array]
+    function: Callable[..., Any]  # of *arguments alone, or DuckDB would take its annotations for SQL types
     returns: str
-    side_effects: bool
+    takes_arrow: bool = False  # or else plain Python values, which costs a third as much for one row
+    side_effects: bool = False  # without any, DuckDB may call one whose arguments are constant while it plans
 
 
-UDFS: dict[str, Udf] = {}
-
-
-def over_rows(name: str, returns: str, side_effects: bool = False) -> Callable[[Any], Any]:
-    """Make knn__<name> of a function from Arrow arrays to an Arrow array."""
-
-    def add(function: Callable[..., pa.Array]) -> Callable[..., pa.Array]:
-        def call(*columns: pa.ChunkedArray) -> pa.Array:
-            return function(*map(combine_chunks, columns))
-
-        UDFS[PREFIX + name] = Udf(call, returns, side_effects)
-        return function
-
-    return add
-
-
-def plain(value: pa.Scalar) -> Any:
+def _plain(value: Any) -> Any:
     """A SQL constant as JSON would have it."""
-    if value.is_valid and pa.types.is_struct(value.type):
-        return {name: plain(item) for name, item in value.items()}
-    if value.is_valid and pa.types.is_map(value.type):
-        return {str(plain(pair["key"])): plain(pair["value"]) for pair in value.values}
-    if value.is_valid and pa.types.is_nested(value.type):
-        return [plain(item) for item in value.values]
-    python = value.as_py()
-    if isinstance(python, Decimal):
-        return float(python)
-    return python if isinstance(python, bool | int | float | None) else str(python)
+    if isinstance(value, dict):
+        return {str(_plain(name)): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Decimal):
+        return float(value)
+    return value if isinstance(value, bool | int | float | None) else str(value)
 
 
-def on_constants(name: str, returns: str = "VARCHAR", side_effects: bool = False) -> Callable[[Any], Any]:
-    """Make knn__<name> of a function from plain values to text or, for BIGINT, a whole number."""
-
-    def add(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*columns: pa.Array) -> pa.Array:
-            results = [function(*(plain(column[i]) for column in columns)) for i in range(len(columns[0]))]
-            return from_texts(results) if returns == "VARCHAR" else from_numpy(np.array(results, np.int64))
-
-        over_rows(name, returns, side_effects)(call)
-        return function
-
-    return add
+def _mixed_marks(statement: Statement) -> list[str]:
+    """DuckDB cannot make a list of [-9999, '?'], so its items are read from the statement's text."""
+    if statement.is_dry:
+        return []
+    if len(lists := set(_MIXED_MARKS.findall(statement.context.text or ""))) != 1:
+        raise Error("missing_values mixes numbers and text. Write them all as text, as in ['-9999', '?'].")
+    items = re.findall(_CONSTANT, lists.pop(), re.IGNORECASE)
+    return [item[1:-1].replace("''", "'") if item[0] == "'" else item for item in items]
 
 
-@functools.cache
-def template(name: str) -> Template:
-    """A file of the macros folder. What fills its $places must be quoted already."""
-    return Template((resources.files(__package__) / "macros" / f"{name}.sql").read_text("utf-8"))
+def _begin(*arguments: Any) -> str:
+    session, _, *values = arguments
+    owner, size = lookup_handle(session), len(Context._fields)
+    owner.adopt(values[size:])
+    Statement.begin(owner, Context(*values[:size]))
+    return str(session)
+
+
+def _bind(*values: Any) -> str:
+    session, function, arguments = values
+    statement, given = lookup_handle(int(session)).statement, _plain(arguments)
+    if given.pop("missing_values_type", "").endswith("[]") and given["missing_values"] is None:
+        given["missing_values"] = _mixed_marks(statement)
+    if function in TABLE_FUNCTIONS:
+        binder = TABLE_FUNCTIONS[function].bind(statement, given)
+    elif function in SCALAR_FUNCTIONS:
+        binder = scalars.bind_own_rows(statement, SCALAR_FUNCTIONS[function], given["model"])
+    else:
+        binder = scalars.bind_choice(statement, given)
+    return str(statement.notices.during(statement.bind, binder))
+
+
+def _of_statement(function: Callable[..., str]) -> Udf:
+    """A UDF of a session, its transaction and some constants, from a function of the session's statement and those."""
+
+    def call(*values: Any) -> str:
+        statement = lookup_handle(values[0]).statement
+        return str(statement.notices.during(function, statement, *values[2:]))
+
+    return Udf(call, "VARCHAR")
+
+
+def _call(*values: Any) -> Any:
+    return lookup_handle(values[0])(*values[1:])
+
+
+def _per_row(*columns: pa.ChunkedArray) -> pa.Array:
+    return lookup_handle(columns[0][0].as_py())(*(in_plain_layout(combine_chunks(column)) for column in columns[1:]))
+
+
+def _distance(*columns: pa.ChunkedArray) -> pa.Array:
+    return scalars.distance(lookup_handle(columns[0][0].as_py()), *(in_plain_layout(combine_chunks(c)) for c in columns[1:]))
+
+
+UDFS = {
+    "begin": Udf(_begin, "VARCHAR"),
+    "bind": Udf(_bind, "VARCHAR"),
+    "call": Udf(_call, "VARCHAR"),
+    "run": Udf(_call, "VARCHAR", side_effects=True),
+    "committed": _of_statement(lambda s, name, model: scalars.committed_handle(s, SCALAR_FUNCTIONS[name], model)),
+    "result_type": _of_statement(lambda s, name, model: json.dumps(SCALAR_FUNCTIONS[name].result_type(snapshot_of(s, model)))),
+    "map_key": _of_statement(lambda s, model: scalars.map_key(snapshot_of(s, model).label_type)),
+    "given_type": _of_statement(scalars.given_type),
+    "distance": Udf(_distance, "DOUBLE", takes_arrow=True),
+    **{name: Udf(_per_row, returns, takes_arrow=True) for name, returns in RETURN_TYPES.items()},
+}

@@ -1,8 +1,10 @@
-"""What is stored about a model: where its examples are, its features and its options."""
+"""What is stored about a model: where its examples are, its features, its options and what it learned."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
+from knnsql.neighbors.features import Feature
 from knnsql.options import Options
 
 
@@ -13,31 +15,47 @@ class Table(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Feature:
-    name: str
-    kind: Literal["number", "date", "category"]
-    length: int | None = None  # of a list column
-    scale: str = "none"
-
-    @property
-    def width(self) -> int:
-        return self.length or 1
-
-
-@dataclass(frozen=True)
 class Definition:
-    """Every `auto` in the options is settled, except `scale`, which each feature settles for itself."""
+    """Every `auto` in the options is settled, except `scale` and `missing`, which each feature settles for itself."""
 
     name: str
     table: Table
     features: tuple[Feature, ...]
     options: Options
+    conditions: tuple[Feature, ...] = ()  # the columns of `same`, and then that of `before`
+    chosen: tuple[str, ...] = ()  # the options that were chosen from the examples: k, weights, significance, metric
+    learned: str | None = None  # the learned distance, as JSON
+    learned_from: int | None = None  # how many examples there were then
+    registered_metric: bool = False
+    trims_labels: bool = True  # whether text labels that differ only in their spaces are one class
 
-    @property
+    @cached_property
     def feature_names(self) -> list[str]:
         return [feature.name for feature in self.features]
 
-    @property
+    @cached_property
+    def inputs(self) -> tuple[Feature, ...]:
+        """What a query must give, in the order of the matrix. A column may be both a feature and a condition."""
+        return self.features + self.conditions
+
+    @cached_property
+    def input_names(self) -> list[str]:
+        return [feature.name for feature in self.inputs]
+
+    @cached_property
     def columns(self) -> list[str]:
         """Every column that the model reads, once each."""
-        return list(dict.fromkeys([*self.feature_names, self.options.label, *filter(None, [self.options.id])]))
+        options = self.options
+        return list(dict.fromkeys([*self.input_names, *filter(None, [options.label, options.id, options.row_weights])]))
+
+    @property
+    def has_classes(self) -> bool:
+        return self.options.task == "classify"
+
+    @property
+    def has_conditions(self) -> bool:
+        """Whether a query may have fewer than k eligible examples."""
+        return bool(self.conditions) or self.options.within is not None
+
+    def with_options(self, **changes: Any) -> "Definition":
+        return replace(self, options=replace(self.options, **changes))

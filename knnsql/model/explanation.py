@@ -1,23 +1,24 @@
 """Why a row got its answer: the tally, and the nearest voters with their raw values and each feature's part."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error
-from knnsql.model import results
-from knnsql.model.ballots import Voters
-from knnsql.model.definition import Feature
+from knnsql.model import results, vote
 from knnsql.model.model import Model
+from knnsql.model.predictors import Batch
 from knnsql.model.results import REAL, TEXT
-from knnsql.neighbors.arrays import flags, from_numpy, from_texts, lists, struct, view
+from knnsql.model.vote import Tally, Voters
+from knnsql.neighbors.arrays import flags, from_numpy, from_texts, lists, starts_of, struct, view
 from knnsql.neighbors.columns import DAY
 from knnsql.neighbors.encoding import CHUNK_VALUES
-from knnsql.parallel import Interrupted, Workers
-from knnsql.search.space import FAR, inverse_lengths
+from knnsql.neighbors.features import Feature
+from knnsql.neighbors.index import Block
+from knnsql.parallel import Workers
+from knnsql.search.neighbors import TIE
 
 MOST_VOTERS = 100
 
@@ -29,80 +30,99 @@ def ignoring(model: Model, names: Collection[str], least: int, workers: Workers)
     """The model with some features switched off. None if cosine then has fewer than `least` vectors that are not 0."""
     significance = {**(model.options.significance or {}), **dict.fromkeys(names, 0.0)}
     try:
-        other = model.with_options(replace(model.options, significance=significance), workers)
-    except Interrupted:
-        raise
+        other = model.with_options(workers, significance=significance)
     except Error:
         return None
-    if other.examples is not model.examples and model.options.task == "classify":
-        # Leaving out zero vectors may lose a class, and so change the codes.
-        least = least if other.examples.classes == model.examples.classes else len(other.examples) + 1
+    if model.has_classes and other.examples is not model.examples and other.labels.classes != model.labels.classes:
+        return None  # leaving out zero vectors has lost a class, and so changed the codes
     return other if len(other.examples) >= min(least, len(model.examples)) else None
 
 
 class Move(NamedTuple):
-    """A row's answer when one feature is ignored and, for classes, the probability then of the answer that it had."""
+    """A row's answer when one feature is ignored and, for classes, the probability then of the class in question."""
 
     feature: str
     prediction: Any
     probability: float | None
 
 
-def without(model: Model, name: str, row: np.ndarray, k: int, answer: str, workers: Workers) -> Move:
-    other, ks = ignoring(model, [name], k, workers), np.array([k])
-    if other is None:
-        return Move(name, None, None)
-    if model.options.task == "regress":
-        return Move(name, results.regress(other, row, ks, workers)[0].as_py(), None)
-    prediction, shares = (ask(other, row, ks, workers)[0].as_py() for ask in (results.classify, results.proba))
-    return Move(name, prediction, None if shares is None else dict(shares).get(answer, 0.0))
+class Cutoff(NamedTuple):
+    """A decision that flags a row when one class has at least this probability."""
+
+    positive: str
+    threshold: float
+    otherwise: str
+
+    @classmethod
+    def of(cls, model: Model, positive: object, threshold: float) -> "Cutoff":
+        if not model.has_classes:
+            raise Error(f"--threshold is for classes, but model {model.definition.name!r} does regression. Leave it out.")
+        others = model.labels.texts.to_pylist()
+        label = others.pop(model.labels.code_of(positive))
+        return cls(label, threshold, others[0] if len(others) == 1 else f"not {label}")
+
+    def flags(self, probability: float | None) -> bool | None:
+        return None if probability is None else probability >= self.threshold - TIE
+
+    def answer(self, probability: float | None) -> str | None:
+        return None if probability is None else self.positive if self.flags(probability) else self.otherwise
 
 
-def _voted(model: Model, voters: Voters, ks: np.ndarray) -> pa.Array:
-    predictor, examples, task = model.predictor, model.examples, model.options.task
-    voters = voters._replace(outcome=(examples.codes if task == "classify" else examples.values).take(voters.entry))
-    tally, queries = predictor.tally(task, voters, ks), len(voters.offsets) - 1
-    query = np.repeat(np.arange(queries), np.diff(voters.offsets))
+class Account(NamedTuple):
+    """All that can be said of one row's answer."""
+
+    found: dict[str, Any]  # as `explain` gives it
+    cutoff: Cutoff | None  # the one that was asked for, or else the model's own
+    watched: str  # the cutoff's class, or else the answer
+    probability: float | None  # of that class
+    without: list[Move]
+
+    @classmethod
+    def of(
+        cls, model: Model, row: Batch, positive: object, threshold: float | None, workers: Workers, advance: Callable[[], None]
+    ) -> "Account":
+        if threshold is None:
+            positive, threshold = model.options.positive, model.options.threshold
+        cutoff = None if threshold is None else Cutoff.of(model, positive, threshold)
+        if (found := explain(model, row, workers)[0].as_py()) is None:
+            cause = "a missing number" + ", or is a zero vector" * (model.options.metric == "cosine")
+            cause += ", or no eligible example" * model.definition.has_conditions
+            raise Error(f"This row has {cause}, so it gets no answer. Give every number, or fit with --missing impute.")
+        watched, moves = cutoff.positive if cutoff else found["prediction"], []
+
+        def answered_by(other: Model | None) -> tuple[Any, float | None]:
+            if other is None or not model.has_classes:
+                return other and results.regress(other, row, workers)[0].as_py(), None
+            prediction, shares = (ask(other, row, workers)[0].as_py() for ask in (results.classify, results.proba))
+            return prediction, None if shares is None else dict(shares).get(watched, 0.0)
+
+        for name in model.definition.feature_names:
+            moves.append(Move(name, *answered_by(ignoring(model, [name], int(row.ks[0]), workers))))
+            advance()
+        return cls(found, cutoff, watched, answered_by(model)[1], moves)
+
+
+def _voted(model: Model, examples: np.ndarray, voters: Voters, tally: Tally, rules: vote.Rules) -> pa.Array:
+    queries = len(voters.offsets) - 1
+    query, power = voters.per_entry(np.arange(queries)), {vote.DISTANCE: 1, vote.INVERSE_SQUARE: 2}.get(rules.weights, 0)
     with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
-        unit = np.where(tally.nearest > 0, tally.nearest, 1.0)[query] ** predictor.rules.power
+        unit = np.where(tally.nearest > 0, tally.nearest, 1.0)[query] ** power
         votes = np.where(tally.votes > 0, tally.votes / unit, 0.0)
     leads = (np.diff(voters.distance, prepend=-1.0) != 0) | (np.diff(query, prepend=-1) != 0)
-    place = np.arange(len(query)) - voters.offsets[query]
+    position = np.arange(len(query)) - voters.offsets[query]
     rank = np.maximum.accumulate(np.arange(len(query)) * leads) - voters.offsets[query] + 1
-    shown = np.flatnonzero((tally.votes > 0) & (place < MOST_VOTERS))
-    columns = (from_numpy(column[shown]) for column in (voters.entry, rank, voters.distance, votes))
-    listed = lists(np.searchsorted(shown, voters.offsets), pa.StructArray.from_arrays(list(columns), _VOTER.names))
-    prediction, totals = from_numpy(tally.prediction), pa.nulls(queries, _VOTED.field("votes").type)
-    if task == "classify":
-        _, first, pair_of = np.unique(query * len(examples.classes) + voters.outcome, True, True)
+    shown = np.flatnonzero((tally.votes > 0) & (position < MOST_VOTERS))
+    columns = [from_numpy(column[shown]) for column in (examples, rank, voters.distance, votes)]
+    listed = lists(np.searchsorted(shown, voters.offsets), pa.StructArray.from_arrays(columns, _VOTER.names))
+    prediction, totals = results.voted(tally, tally.prediction), pa.nulls(queries, _VOTED.field("votes").type)
+    if model.has_classes:
+        _, first, pair_of = np.unique(query * len(model.labels.classes) + voters.outcome, True, True)
         by_class = np.zeros(len(query))
         by_class[first] = np.bincount(pair_of, votes)
-        prediction = examples.class_texts.take(prediction)
-        totals = results.probability_map(model, voters, tally._replace(parts=by_class))
-    count = from_numpy(np.bincount(query[tally.votes > 0], minlength=queries))
-    return struct(prediction=prediction.cast(TEXT), votes=totals, count=count, voters=listed)
-
-
-def _parts(model: Model, queries: np.ndarray, examples: np.ndarray) -> np.ndarray:
-    """Each feature's share of the sum inside each distance, or of the largest term under chebyshev.
-
-    The result has a row for each feature.
-    """
-    geometry = model.predictor.geometry
-    x, a = (geometry.imputed(matrix).astype(np.float64, copy=False) for matrix in (queries, examples))
-    with np.errstate(over="ignore"):
-        if geometry.cosine:
-            x, a = (np.clip((matrix - geometry.origin) * geometry.weights, -FAR, FAR) for matrix in (x, a))
-            x, a = x * inverse_lengths(x)[:, None], a * inverse_lengths(a)[:, None]
-        gaps = np.abs((x - a).T, order="C")  # NumPy works along long rows far faster than along short ones
-        if not geometry.cosine:
-            gaps[geometry.categories] = gaps[geometry.categories] > 0
-            gaps = np.minimum(gaps * geometry.weights[:, None], FAR)
-    widest = gaps.max(axis=0)
-    terms = (gaps / np.where(widest > 0, widest, 1)) ** geometry.power
-    if len(terms) > len(places := model.encoding.places):
-        terms = np.array([terms[place].sum(axis=0) for place in places])
-    return terms / np.maximum(terms.sum(axis=0), 1)
+        prediction = model.labels.texts.take(prediction)
+        totals = results.probability_map(model.labels, voters, tally._replace(parts=by_class))
+    columns = [prediction.cast(TEXT), totals, from_numpy(tally.voter_count), listed]
+    return pa.StructArray.from_arrays(columns, _VOTED.names, mask=from_numpy(tally.voter_count == 0))
 
 
 def raw_type(feature: Feature, sql_type: str) -> str:
@@ -113,23 +133,23 @@ def raw_type(feature: Feature, sql_type: str) -> str:
     return kind + "[]" * bool(feature.length)
 
 
-def _categories(codes: Iterable[str | None], values: np.ndarray) -> pa.Array:
+def _categories(keys: Iterable[str | None], values: np.ndarray) -> pa.Array:
     """Codes as their text. A missing category is NULL, and so is an unseen one."""
-    known, coded = [*codes, None], from_numpy(values.astype(np.int32)).dictionary_encode()
+    known, coded = [*keys, None], from_numpy(values.astype(np.int32)).dictionary_encode()
     texts = [known[code] for code in view(coded.dictionary).tolist()]
-    places, present = view(coded.indices), np.array([text is not None for text in texts], bool)
-    return from_texts([text or "" for text in texts]).take(from_numpy(places, present[places]))
+    index, present = view(coded.indices), np.array([text is not None for text in texts], bool)
+    return from_texts([text or "" for text in texts]).take(from_numpy(index, present[index]))
 
 
 def raw_values(model: Model, matrix: np.ndarray) -> pa.Array:
     """Rows of a matrix as a struct of their features' values, each of its `raw_type`."""
     columns, encoding = [], model.encoding
-    for feature, place, codes in zip(encoding.features, encoding.places, encoding.codes, strict=True):
-        kind, values = raw_type(feature, model.types[feature.name]).rstrip("[]"), matrix[:, place].ravel()
+    for feature, at, vocabulary in zip(model.definition.features, encoding.slices, encoding.vocabularies, strict=False):
+        kind, values = raw_type(feature, model.rows.types[feature.name]).rstrip("[]"), matrix[:, at].ravel()
         present = np.isfinite(values)
         values = np.where(present, values, 0).astype(np.float64, copy=False)
         if kind == "VARCHAR":
-            column = _categories(codes, values)
+            column = _categories(vocabulary.codes, values)
         elif kind == "DATE":
             column = from_numpy((values // DAY).astype(np.int32), present).view(pa.date32())
         elif kind == "TIMESTAMP":
@@ -140,35 +160,42 @@ def raw_values(model: Model, matrix: np.ndarray) -> pa.Array:
     return pa.StructArray.from_arrays(columns, model.definition.feature_names)
 
 
-def explain(model: Model, matrix: np.ndarray, ks: np.ndarray, workers: Workers) -> pa.Array:
-    """A struct of `prediction`, `votes`, `voter_count` and `voters`. A voter's `features` and `parts` are structs."""
-    voted = model.predictor.answer(matrix, ks, "tied", lambda *block: _voted(model, *block), _VOTED, workers)
-    prediction, votes, count, listed = voted.flatten()
-    answered = flags(voted.is_valid())
-    if model.options.task == "regress" and model.predictor.places.point_of is not None:
-        prediction = results.regress(model, matrix, ks, workers).cast(TEXT)  # pooled twins round differently
-    sizes = np.where(answered, view(listed.value_lengths()), 0)
-    example, rank, distance, vote = listed.flatten().flatten()
-    rows, query, names = view(example), np.repeat(np.arange(len(matrix)), sizes), model.definition.feature_names
+def _parts(model: Model, queries: np.ndarray, query: np.ndarray, raw: np.ndarray, workers: Workers) -> pa.Array:
+    """Each feature's share of each distance, for the pairs of queries[query] and raw."""
+    step, width = max(1, CHUNK_VALUES // raw.shape[1]), model.metric.distance.width
+    shares: list[Any] = workers.map(
+        lambda at: model.metric.parts(queries[query[at : at + step], :width], raw[at : at + step, :width]),
+        range(0, len(raw), step),
+    )
+    if not shares or shares[0] is None:
+        return pa.nulls(len(raw), pa.map_(TEXT, REAL))
+    return pa.StructArray.from_arrays([from_numpy(part) for part in np.hstack(shares)], model.definition.feature_names)
 
-    raw, parts = model.examples.matrix.take(rows, axis=0), pa.nulls(len(rows), pa.map_(TEXT, REAL))
-    if len(rows) and not model.metric:
-        step = max(1, CHUNK_VALUES // matrix.shape[1])
-        shares = workers.map(
-            lambda at: _parts(model, matrix.take(query[at : at + step], axis=0), raw[at : at + step]),
-            range(0, len(rows), step),
-        )
-        parts = pa.StructArray.from_arrays([from_numpy(part) for part in np.hstack(shares)], names)
+
+def explain(model: Model, batch: Batch, workers: Workers) -> pa.Array:
+    """A struct of `prediction`, `votes`, `voter_count` and `voters`. A voter's `features` and `parts` are structs."""
+    predictor = model.predictor(workers, by_example=True)
+    index, query = predictor.index, predictor.query(batch)
+
+    def use(block: Block) -> pa.Array:
+        voters = predictor.voters(block, query)
+        return _voted(model, block.listing.entry, voters, predictor.tally(voters, batch.ks_of(block.rows)), predictor.rules)
+
+    voted = index.answer(use, _VOTED, query, predictor.entries, workers, merges_rows=len(batch.ks) == 1)
+    (prediction, votes, count, listed), answered = voted.flatten(), flags(voted.is_valid())
+    if not model.has_classes and (index.points.counts is not None or index.farthest.distance < np.inf):
+        prediction = results.regress(model, batch, workers).cast(TEXT)  # pools round differently
+    sizes = np.where(answered, view(listed.value_lengths()), 0)
+    example, rank, distance, votes_given = listed.flatten().flatten()
+    raw = model.examples.matrix.take(view(example), axis=0)
     voters = struct(
         rank=rank,
-        id=model.ids_of(rows).cast(TEXT),
-        label=model.label_texts(rows),
+        id=model.example_ids.take(example).cast(TEXT),
+        label=model.example_labels.take(example).cast(TEXT),
         distance=distance,
-        vote=vote,
+        vote=votes_given,
         features=raw_values(model, raw),
-        parts=parts,
+        parts=_parts(model, batch.matrix, np.repeat(np.arange(len(sizes)), sizes), raw, workers),
     )
-    columns = [prediction, votes, count, lists(np.concatenate([[0], np.cumsum(sizes)]), voters)]
-    return pa.StructArray.from_arrays(
-        columns, ["prediction", "votes", "voter_count", "voters"], mask=from_numpy(~answered)
-    )
+    columns, names = [prediction, votes, count, lists(starts_of(sizes), voters)], ["prediction", "votes", "voter_count"]
+    return pa.StructArray.from_arrays(columns, [*names, "voters"], mask=from_numpy(~answered))

@@ -1,171 +1,242 @@
 """One version of a model: a definition with the examples that its table held at one moment. It needs no database."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import json
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from knnsql.errors import Error, listed, unknown
-from knnsql.model.definition import Definition, Feature
-from knnsql.model.examples import Examples
-from knnsql.options import MAX_K, Options, checked_k
-from knnsql.model.predictor import Predictor
+from knnsql.errors import Error, counted, listed, unknown
+from knnsql.model import gaps
+from knnsql.model.definition import Definition
+from knnsql.model.examples import Examples, Rows
+from knnsql.model.labels import Labels
+from knnsql.model.predictors import Classifier, Predictor, Regressor
 from knnsql.names import find
-from knnsql.neighbors.arrays import combine_chunks, flags, from_numpy
+from knnsql.neighbors.arrays import Column, flags, from_numpy
 from knnsql.neighbors.columns import numbers
 from knnsql.neighbors.encoding import Encoding
-from knnsql.parallel import Interrupted, Workers
-from knnsql.search.space import Metric
+from knnsql.neighbors.features import Feature
+from knnsql.neighbors.ids import Ids
+from knnsql.neighbors.index import NeighborIndex
+from knnsql.neighbors.metrics import Distance, Metric, metric_class
+from knnsql.options import MAX_K, Options, checked_k
+from knnsql.parallel import Workers
+from knnsql.search.neighbors import ALL
+from knnsql.search.space import MetricFunction
+
+Built = TypeVar("Built")
 
 
-def match_features(definition: Definition, names: Iterable[str], where: str = "the row") -> list[str]:
-    """For each feature, the one of `names` that holds it."""
+def match_inputs(definition: Definition, names: Iterable[str], where: str = "the row") -> list[str]:
+    """For each feature and then each condition, the one of `names` that holds it."""
     names = list(names)
     exact, matched = set(names), []
-    for feature in definition.feature_names:
-        name = feature if feature in exact else find(feature, names)
+    for wanted in definition.input_names:
+        name = wanted if wanted in exact else find(wanted, names)
         if name is None:
-            needs = f"Model {definition.name!r} needs the features {listed(definition.feature_names)}."
-            raise Error(f"{needs} {unknown('column', feature, names, where)}")
+            needs = f"Model {definition.name!r} needs the columns {listed(dict.fromkeys(definition.input_names))}."
+            raise Error(f"{needs} {unknown('column', wanted, names, where)}")
         matched.append(name)
     return matched
 
 
-@contextmanager
-def _among_examples(definition: Definition) -> Iterator[None]:
-    """Examples are read on behalf of a query, so a message must say that the bad value is not the query's."""
-    try:
-        yield
-    except Interrupted:
-        raise
-    except Error as error:
-        raise Error(f"Among the examples in {definition.table.name!r}: {error}") from None
+def check_label(definition: Definition) -> None:
+    if not definition.options.label:
+        raise Error(
+            f"Model {definition.name!r} has no label, so it can only find neighbours, as knn_neighbors and "
+            "knn_outliers do. To predict, fit it with label := '…'."
+        )
 
 
 @dataclass(eq=False)
 class Model:
-    """It can be pickled: the copy builds its own index."""
+    """Build one with `of`. It can be pickled: the copy builds its own index."""
 
     definition: Definition
-    types: Mapping[str, str]  # the SQL type of each column that it reads
-    fingerprint: str  # of those columns' types and rows
-    table_size: int
-    encoding: Encoding
-    labelled: Examples  # before zero vectors are left out
-    ids: pa.Array | None  # for each row of the table
-    metric: Metric | None
-    _predictor: Predictor | None = field(default=None, repr=False)
+    rows: Rows
+    usable: Examples  # what the metric was fitted to
+    metric: Metric
+    examples: Examples  # the usable ones, less any zero vectors under cosine
+    _built: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+    _lock: Any = field(default_factory=threading.RLock, init=False, repr=False)
 
     @classmethod
-    def load(
+    def of(
         cls,
         definition: Definition,
-        parts: Iterable[pa.Table],
-        size: int,
-        types: Mapping[str, str],
-        metric: Metric | None,
+        rows: Rows,
+        function: MetricFunction | None,
         workers: Workers,
+        usable: Examples | None = None,
+        same_classes: bool = False,
     ) -> "Model":
-        """From a table of `size` rows, whole or in parts. The caller sets the fingerprint."""
-        options, encoding = definition.options, Encoding(definition.features)
-        kept: dict[str, list[pa.Array]] = {name: [] for name in (options.label, options.id) if name}
-        done = 0
-        for part in parts:
-            with _among_examples(definition):
-                block = encoding.learn([part[name] for name in definition.feature_names], workers)
-            if not done:
-                matrix = block if len(block) == size else np.empty((size, block.shape[1]), block.dtype)
-            if block is not matrix:
-                matrix[done : done + len(block)] = block
-            done += len(block)
-            for name, chunks in kept.items():
-                chunks.append(
-                    pa.concat_arrays([combine_chunks(part[name])])
-                )  # a copy, which lets go of the other columns
-        columns = {name: combine_chunks(pa.chunked_array(chunks)) for name, chunks in kept.items()}
-        with _among_examples(definition):
-            examples = Examples.usable(matrix, columns[options.label], encoding, options, workers)
-        model = cls(definition, types, "", size, encoding, examples, columns.get(options.id or ""), metric)
-        return model.ready(workers)
+        """`function` is that of a registered metric. With `usable`, only those rows are examples."""
+        examples = usable = rows.usable(definition) if usable is None else usable
+        if len(usable):
+            learned = definition.learned and json.loads(definition.learned)
+            distance = Distance(definition.features, definition.options, rows.encoding, function, learned)
+            matrix = usable.matrix[:, : distance.width]
+            metric = metric_class(definition.options.metric, definition.registered_metric)(distance, matrix, workers)
+            if metric.may_be_undefined and (undefined := metric.undefined(metric.points(matrix))) is not None:
+                examples = usable.take(np.flatnonzero(~undefined), same_classes)
+        if not len(examples):
+            raise gaps.no_examples(definition, rows)
+        return cls(definition, rows, usable, metric, examples)
 
-    def ready(self, workers: Workers) -> "Model":
-        if self._predictor is None and len(self.labelled):
-            self._predictor = Predictor(self.encoding, self.options, self.labelled, self.metric, workers)
-        if self._predictor is None or not len(self._predictor.examples):
-            cause = f"each of its {self.table_size:,} rows lacks a label or a number"
-            if self.options.metric == "cosine":
-                cause += ", or is a zero vector"
-            raise Error(
-                f"Model {self.definition.name!r} has no usable examples: in {self.definition.table.name!r}, "
-                + (f"{cause}. Exclude the columns with gaps, or use missing := 'impute'." if self.table_size else "")
-                + ("" if self.table_size else "there are no rows. Add some examples.")
-            )
-        return self
+    def redefined(self, definition: Definition, workers: Workers) -> "Model":
+        """The same usable examples under another definition. If the distance is the same, so is the index."""
+        old, new = ((d.features, d.options.significance, d.learned) for d in (self.definition, definition))
+        if old != new:
+            return Model.of(definition, self.rows, self.function, workers, self.usable)
+        other = replace(self, definition=definition)
+        other._built = {key: built for key, built in self._built.items() if key == "index"}
+        return other
 
-    def with_options(self, options: Options, workers: Workers) -> "Model":
-        """The same examples under other options. The features, the label, `metric` and `missing` must not change."""
-        old = self.options
-        same_space = (options.significance, options.p) == (old.significance, old.p)
-        predictor = self.predictor.with_vote(options) if same_space else None
-        return replace(self, definition=replace(self.definition, options=options), _predictor=predictor).ready(workers)
+    def with_options(self, workers: Workers, **changes: Any) -> "Model":
+        """The features, the label, `metric` and `missing` must not change."""
+        return self.redefined(self.definition.with_options(**changes), workers)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_predictor": None}
+    def trained_on(self, rows: np.ndarray, workers: Workers) -> "Model":
+        """A model of some of the examples, with their own scaling and class weights. Class codes stay as they are."""
+        part = self.examples.take(rows, self.has_classes)
+        return Model.of(self.definition, self.rows, self.function, workers, part, self.has_classes)
+
+    def subset(self, rows: np.ndarray) -> "Model":
+        """A model of some of the examples, with the scaling and class weights of all."""
+        part = replace(self, examples=self.examples.take(rows, self.has_classes))
+        if self.has_classes:
+            part._built["class_weights"] = self.class_weights
+        return part
+
+    def once(self, key: Hashable, build: Callable[[], Built]) -> Built:
+        """Something that follows from this version of the model. The first thread to ask builds it."""
+        if key not in self._built:
+            with self._lock:
+                if key not in self._built:
+                    self._built[key] = build()
+        built: Built = self._built[key]
+        return built
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.definition, self.rows, self.usable, self.metric, self.examples)
 
     @property
     def options(self) -> Options:
         return self.definition.options
 
     @property
-    def predictor(self) -> Predictor:
-        return self._predictor or self.ready(Workers()).predictor
+    def encoding(self) -> Encoding:
+        return self.rows.encoding
 
     @property
-    def examples(self) -> Examples:
-        return self.predictor.examples
+    def function(self) -> MetricFunction | None:
+        return self.metric.distance.function
 
     @property
-    def label_type(self) -> str:
-        return self.types[self.options.label]
+    def has_classes(self) -> bool:
+        return self.definition.has_classes
 
-    def ids_of(self, examples: np.ndarray) -> pa.Array:
-        rows = self.examples.table_rows(examples)
-        return from_numpy(rows.astype(np.int64) + 1) if self.ids is None else self.ids.take(from_numpy(rows))
+    @property
+    def labels(self) -> Labels:
+        check_label(self.definition)
+        assert self.examples.labels
+        return self.examples.labels
 
-    def label_texts(self, examples: np.ndarray) -> pa.Array:
-        if self.options.task == "classify":  # codes lie closer together in memory than texts
-            return self.examples.class_texts.take(from_numpy(self.examples.codes.take(examples)))
-        return self.examples.label.take(from_numpy(examples)).cast(pa.string())
+    @property
+    def outcomes(self) -> np.ndarray:
+        """Each example's class code or value."""
+        return self.labels.codes if self.has_classes else self.labels.values
+
+    @property
+    def class_weights(self) -> np.ndarray:
+        return self.once("class_weights", lambda: self.labels.class_weights(self.options.class_weights))
+
+    def index(self, workers: Workers) -> NeighborIndex:
+        return self.once("index", lambda: NeighborIndex(self.metric, self.examples.matrix, workers))
+
+    def predictor(self, workers: Workers, has_classes: bool | None = None, by_example: bool = False) -> Predictor:
+        """For the model's own task, unless `has_classes` says which."""
+        has_classes = self.has_classes if has_classes is None else has_classes
+
+        def build() -> Predictor:
+            check_label(self.definition)
+            if has_classes:
+                return Classifier(self.index(workers), self.examples, self.options, self.class_weights, by_example)
+            return Regressor(self.index(workers), self.examples, self.options, by_example)
+
+        return self.once(("predictor", has_classes, by_example), build)
+
+    def column(self, name: str) -> pa.Array:
+        """The examples' values in the id column, or in another that was read with them."""
+        column, kept = self.rows.columns[name], self.examples.kept
+        return column if kept is None else self.once(("column", name), lambda: column.take(from_numpy(kept)))
+
+    @property
+    def example_ids(self) -> pa.Array:
+        """Each example's value in the id column, or else its row number."""
+        if self.options.id:
+            return self.column(self.options.id)
+        return self.once("numbers", lambda: from_numpy(self.examples.table_rows(np.arange(len(self.examples))) + 1))
+
+    @property
+    def example_labels(self) -> pa.Array:
+        """Each example's label, as its class is spelled."""
+        if not self.has_classes:
+            return self.labels.array
+        return self.once("labels", lambda: self.labels.classes.take(from_numpy(self.labels.codes)))
+
+    @property
+    def ids(self) -> Ids:
+        """The examples, grouped by their ids."""
+        return self.once("ids", lambda: Ids(self.column(self.options.id or "")))
+
+    def example_at(self, rows: np.ndarray) -> np.ndarray:
+        """The example in each of these rows of the table, or -1."""
+        if (kept := self.examples.kept) is None:
+            return rows
+        found = np.minimum(np.searchsorted(kept, rows), len(kept) - 1)
+        return np.where(kept[found] == rows, found, -1)
+
+    def encode(self, columns: Sequence[Column]) -> np.ndarray:
+        """Queries as a matrix, from a column for each input. It warns of values that are missing or unseen."""
+        matrix = self.encoding.transform(columns)
+        if any(column.null_count or pa.types.is_floating(column.type) for column in columns) or self.encoding.marks:
+            gaps.warn_of_queries(self.definition, self.encoding.gaps(matrix))
+        return matrix
 
     def matrix(self, table: pa.Table | pa.RecordBatch, where: str = "the row") -> np.ndarray:
-        """The features of a table's rows, matched by name."""
-        return self.encoding.matrix(
-            [table[name] for name in match_features(self.definition, table.schema.names, where)]
-        )
+        """Like `encode`, with a table's columns matched by name."""
+        return self.encode([table[name] for name in match_inputs(self.definition, table.schema.names, where)])
 
-    def ks(self, k: pa.Array | float | None = None) -> np.ndarray:
+    def ks(self, k: pa.Array | float | str | None = None) -> np.ndarray:
         """A checked k for each row, or one for all. It is the model's own if none is given, and 0 for a NULL."""
         if not isinstance(k, pa.Array):
             return np.array([self._checked(self.options.k if k is None else k)])
         if k.null_count == len(k):
             return np.zeros(1, np.int64)
+        if k.type == pa.string() and k.unique().to_pylist() == ["all"]:
+            return self.ks("all")
         values = numbers(k, Feature("k", "number"))
-        raw = values.tobytes()
-        if not k.null_count and raw[values.itemsize :] == raw[: -values.itemsize]:  # all equal, and no GIL to win back
+        raw = values.tobytes()  # Comparing bytes keeps the GIL; NumPy would release it and wait to get it back.
+        if not k.null_count and raw[values.itemsize :] == raw[: -values.itemsize]:
             return np.array([self._checked(float(values[0]))])
         given = flags(k.is_valid())
         for value in np.unique(values[given])[: MAX_K + 1]:
             self._checked(float(value))
         return np.where(given, values, 0).astype(np.int64)
 
-    def _checked(self, value: float) -> int:
+    def _checked(self, value: float | str) -> int:
+        if str(value).lower() == "all":
+            Options.checked({"k": "all", "within": self.options.within})
+            return ALL
         k, usable = checked_k("k", value), len(self.examples)
-        if k > usable:
+        if k > usable and not self.definition.has_conditions:
             raise Error(
-                f"k is {k:,}, but model {self.definition.name!r} has {usable:,} usable example{'s' * (usable > 1)}. "
+                f"k is {k:,}, but model {self.definition.name!r} has {counted(usable, 'usable example')}. "
                 f"Choose k from 1 to {usable:,}, or add examples to {self.definition.table.name!r}."
             )
         return k

@@ -1,60 +1,115 @@
-"""The vote. A voter's vote is share x weight x class weight; class, probabilities and explanation all come from it."""
+"""The vote. A voter's vote is share × weight × row weight × class weight; every answer and explanation comes from it."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from knnsql.model.ballots import Voters
+from knnsql.neighbors.arrays import starts_of
 from knnsql.options import TIES, WEIGHTS, Options
-from knnsql.search.kernels import Kernel, helper
+from knnsql.search.helpers import helper
+from knnsql.search.kernels import Kernel
 from knnsql.search.neighbors import TIE, sort_by_key
 from knnsql.search.space import count_of
 
-ALL, FIRST = TIES.index("all"), TIES.index("first")
+ALL_TIES, FIRST = TIES.index("all"), TIES.index("first")
+UNIFORM, DISTANCE, INVERSE_SQUARE, EXPONENTIAL, TRIANGULAR, GAUSSIAN = range(len(WEIGHTS))
 
 
 class Rules(NamedTuple):
     ties: int
-    power: int  # a neighbour's weight is 1 / distance ** power
+    weights: int
     median: bool
+    positive: int = -1  # the class that the threshold is for, or -1
+    threshold: float = 0.0
 
     @classmethod
     def of(cls, options: Options) -> "Rules":
         return cls(TIES.index(options.ties), WEIGHTS.index(options.weights), options.average == "median")
 
 
+class Voters(NamedTuple):
+    """Query i has the entries offsets[i]:offsets[i + 1], nearest first. An entry is one example, or a pool of them."""
+
+    offsets: np.ndarray
+    distance: np.ndarray
+    outcome: np.ndarray  # a class code, or a value
+    counts: np.ndarray  # examples in the entry, or 0 if they are excluded; empty when each has one
+    mass: np.ndarray  # the sum of their row weights; empty when there are none
+    variance: np.ndarray  # of the values that `outcome` is the mean of; empty when each entry has one
+
+    def per_entry(self, values: np.ndarray) -> np.ndarray:
+        return np.repeat(values, np.diff(self.offsets))
+
+    def examples(self) -> np.ndarray:
+        """How many examples each query has."""
+        return np.diff(starts_of(self.counts)[self.offsets] if len(self.counts) else self.offsets)
+
+    def take(self, entries: np.ndarray, offsets: np.ndarray) -> "Voters":
+        return Voters(offsets, *(column.take(entries) if len(column) else column for column in self[1:]))
+
+
 class Tally(NamedTuple):
     """The result for each query, and the votes behind it for each entry of the voters."""
 
     prediction: np.ndarray  # a class code or a value; -1 or NaN with no voter
-    support: np.ndarray  # the winner's probability, or the voters' standard deviation
+    support: np.ndarray  # the prediction's probability, or the voters' standard deviation
     nearest: np.ndarray  # the nearest voter's distance
-    votes: np.ndarray  # by entry, times nearest ** power, so that no weight overflows
+    voter_count: np.ndarray
+    votes: np.ndarray  # by entry; weights of 1/d and 1/d² are relative to the nearest voter's, so that none overflows
     parts: np.ndarray  # by entry: its class's probability at the class's first entry, and 0 at the others
 
 
 @helper
-def _weigh(voters: Voters, i: int, k: int, rules: Rules, votes: np.ndarray) -> float:
-    """Give query i's entries count x share x weight, and return the nearest voter's distance."""
-    at, stop, left, nearest = voters.offsets[i], voters.offsets[i + 1], k, np.nan
-    if stop - at == k and not len(voters.count) and not rules.power:  # the usual case: k voters, all alike
+def _next_distance(voters: Voters, start: int, stop: int, k: int) -> float:
+    """Of the nearest example beyond the tie group of the k-th, or infinity."""
+    seen, last = 0, -1.0
+    for at in range(start, stop):
+        if count_of(voters.counts, at):
+            if seen >= k and voters.distance[at] > last:
+                return voters.distance[at]
+            seen, last = seen + count_of(voters.counts, at), voters.distance[at]
+    return np.inf
+
+
+@helper
+def _weight(weights: int, distance: float, nearest: float, beyond: float) -> float:
+    if weights >= TRIANGULAR:
+        u = distance / beyond
+        return 1 - u if weights == TRIANGULAR else math.exp(-2 * u * u)
+    if weights == UNIFORM or distance <= nearest:
+        return 1.0
+    if weights == EXPONENTIAL:
+        return math.exp(nearest - distance)
+    return nearest / distance if weights == DISTANCE else (nearest / distance) * (nearest / distance)
+
+
+@helper
+def _weigh(voters: Voters, i: int, k: int, rules: Rules, tally: Tally) -> None:
+    """Give each of query i's entries share × weight × mass, and note the nearest voter and the number of voters."""
+    at, stop, left, nearest, votes = voters.offsets[i], voters.offsets[i + 1], k, np.nan, tally.votes
+    if 0 < stop - at <= k and not len(voters.counts) + len(voters.mass) and rules.weights == UNIFORM:  # the usual case
         for entry in range(at, stop):
             votes[entry] = 1.0
-        return voters.distance[at]
+        tally.nearest[i], tally.voter_count[i] = voters.distance[at], stop - at
+        return
+    beyond, voted = _next_distance(voters, at, stop, k) if rules.weights >= TRIANGULAR else np.inf, 0
     while at < stop:
-        distance, end, tied = voters.distance[at], at + 1, count_of(voters.count, at)
+        distance, end, tied = voters.distance[at], at + 1, count_of(voters.counts, at)
         while rules.ties != FIRST and end < stop and voters.distance[end] == distance:
-            tied += count_of(voters.count, end)
+            tied += count_of(voters.counts, end)
             end += 1
-        if left == k and tied:
-            nearest = distance
-        vote = 0.0 if left <= 0 else 1.0 if tied <= left or rules.ties == ALL else left / tied
-        if rules.power and distance > nearest:
-            vote *= nearest / distance if rules.power == 1 else (nearest / distance) * (nearest / distance)
+        vote = 0.0
+        if left > 0 and tied:
+            nearest = distance if left == k else nearest
+            vote = 1.0 if tied <= left or rules.ties == ALL_TIES else left / tied
+            vote *= _weight(rules.weights, distance, nearest, beyond)
+            voted += tied * (vote > 0)
         for entry in range(at, end):
-            votes[entry] = vote * count_of(voters.count, entry)
+            count = count_of(voters.counts, entry)
+            votes[entry] = vote * (voters.mass[entry] if len(voters.mass) and count else count)
         at, left = end, left - tied
-    return nearest
+    tally.nearest[i], tally.voter_count[i] = nearest, voted
 
 
 @helper
@@ -68,13 +123,28 @@ def _settle_draw(voters: Voters, i: int, rules: Rules, votes: np.ndarray, totals
     return winner
 
 
-@Kernel
-def _classify(
+@helper
+def _by_threshold(voters: Voters, i: int, rules: Rules, votes: np.ndarray, totals: np.ndarray, everything: float) -> int:
+    """The positive class if its probability reaches the threshold, or else the likeliest other."""
+    own, most = totals[rules.positive], 0.0
+    if own / everything >= rules.threshold - TIE:
+        return rules.positive
+    totals[rules.positive] = -1.0
+    for at in range(voters.offsets[i], voters.offsets[i + 1]):
+        most = max(most, totals[voters.outcome[at]])
+    winner = _settle_draw(voters, i, rules, votes, totals, most)
+    totals[rules.positive] = own
+    return winner
+
+
+@helper
+def count_classes(
     voters: Voters, ks: np.ndarray, rules: Rules, class_weights: np.ndarray, totals: np.ndarray, tally: Tally
 ) -> None:
+    """`totals` is scratch space: a zero for each class."""
     votes, code = tally.votes, voters.outcome
     for i in range(len(voters.offsets) - 1):
-        tally.nearest[i] = _weigh(voters, i, ks[i] if len(ks) > 1 else ks[0], rules, votes)
+        _weigh(voters, i, ks[i] if len(ks) > 1 else ks[0], rules, tally)
         # Unsigned, so that compiled code has no negative index to wrap around.
         entries = range(np.uintp(voters.offsets[i]), np.uintp(voters.offsets[i + 1]))
         everything = most = 0.0
@@ -89,7 +159,9 @@ def _classify(
         for at in entries:
             behind = -int(totals[np.uintp(code[at])] * (1 + TIE) < most)
             winner, last = min(winner, code[at] | (behind & 0x7FFFFFFF)), max(last, code[at] | behind)
-        if everything and winner != last:
+        if everything and rules.positive >= 0:
+            winner = _by_threshold(voters, i, rules, votes, totals, everything)
+        elif everything and winner != last:
             winner = _settle_draw(voters, i, rules, votes, totals, most)
         tally.prediction[i] = winner if everything else -1
         tally.support[i] = totals[winner] / everything if everything else np.nan
@@ -116,11 +188,12 @@ def _median(voters: Voters, start: int, stop: int, total: float, tally: Tally, o
     return values[size - 1]
 
 
-@Kernel
-def _regress(voters: Voters, ks: np.ndarray, rules: Rules, order: np.ndarray, tally: Tally) -> None:
+@helper
+def average_values(voters: Voters, ks: np.ndarray, rules: Rules, order: np.ndarray, tally: Tally) -> None:
+    """`order` is scratch space: an integer for each entry."""
     votes, value = tally.votes, voters.outcome
     for i in range(len(voters.offsets) - 1):
-        tally.nearest[i] = _weigh(voters, i, ks[i] if len(ks) > 1 else ks[0], rules, votes)
+        _weigh(voters, i, ks[i] if len(ks) > 1 else ks[0], rules, tally)
         start, stop = voters.offsets[i], voters.offsets[i + 1]
         while start < stop and votes[start] == 0:
             start += 1
@@ -141,26 +214,29 @@ def _regress(voters: Voters, ks: np.ndarray, rules: Rules, order: np.ndarray, ta
         tally.prediction[i] = _median(voters, start, stop, total, tally, order) if rules.median else mean
 
 
-def _blank(voters: Voters, prediction: type) -> Tally:
-    queries, entries = len(voters.offsets) - 1, len(voters.distance)
-    return Tally(np.empty(queries, prediction), np.empty(queries), np.empty(queries), *np.empty((2, entries)))
+_count_classes, _average_values = Kernel(count_classes), Kernel(average_values)
+
+
+def empty_tally(queries: int, entries: int, prediction: type) -> Tally:
+    by_query = np.empty(queries, prediction), np.empty(queries), np.empty(queries), np.empty(queries, np.int64)
+    return Tally(*by_query, np.empty(entries), np.empty(entries))
 
 
 def classify(voters: Voters, ks: np.ndarray, rules: Rules, class_weights: np.ndarray) -> Tally:
     """`ks` is int64, one for each query or one for all. Voters beyond a query's k-th place get no vote."""
-    tally = _blank(voters, np.int32)
-    _classify(2 * len(voters.distance), voters, ks, rules, class_weights, np.zeros(len(class_weights)), tally)
+    tally = empty_tally(len(voters.offsets) - 1, len(voters.distance), np.int32)
+    _count_classes(2 * len(voters.distance), voters, ks, rules, class_weights, np.zeros(len(class_weights)), tally)
     return tally
 
 
 def regress(voters: Voters, ks: np.ndarray, rules: Rules) -> Tally:
-    tally = _blank(voters, np.float64)
-    _regress(2 * len(voters.distance), voters, ks, rules, np.empty(len(voters.distance), np.int32), tally)
+    tally = empty_tally(len(voters.offsets) - 1, len(voters.distance), np.float64)
+    _average_values(2 * len(voters.distance), voters, ks, rules, np.empty(len(voters.distance), np.int32), tally)
     return tally
 
 
 def probabilities(voters: Voters, tally: Tally, classes: int) -> np.ndarray:
-    """A row for each query and a column for each class."""
+    """A row for each query, and a column for each class."""
     queries = len(voters.offsets) - 1
-    cells = np.repeat(np.arange(queries) * classes, np.diff(voters.offsets)) + voters.outcome
-    return np.bincount(cells, tally.parts, queries * classes).reshape(queries, classes)
+    cells = voters.per_entry(np.arange(queries) * classes) + voters.outcome
+    return np.bincount(cells, tally.parts, queries * classes).astype(float, copy=False).reshape(queries, classes)

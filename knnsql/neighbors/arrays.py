@@ -26,9 +26,21 @@ def combine_chunks(column: Column) -> pa.Array:
     return pa.concat_arrays(column.chunks) if column.num_chunks else pa.nulls(0, column.type)
 
 
+def _is_unusual(kind: pa.DataType) -> bool:
+    return "_view" in (text := str(kind)) or "extension<" in text
+
+
+def table_in_plain_layout(table: pa.Table) -> pa.Table:
+    if not any(map(_is_unusual, table.schema.types)):
+        return table
+    return pa.table([in_plain_layout(combine_chunks(column)) for column in table.columns], table.schema.names)
+
+
 def in_plain_layout(array: pa.Array) -> pa.Array:
     """An array without the view and extension types that DuckDB writes under some of its Arrow settings."""
     kind = array.type
+    if not _is_unusual(kind):
+        return array
     if pa.types.is_struct(kind):
         fields = [in_plain_layout(field) for field in array.flatten()]
         return pa.StructArray.from_arrays(fields, kind.names, mask=array.is_null())
@@ -74,8 +86,9 @@ def from_texts(texts: Sequence[str]) -> pa.Array:
     )
 
 
-def lists(offsets: np.ndarray, items: pa.Array) -> pa.Array:
-    return pa.ListArray.from_arrays(from_numpy(offsets.astype(np.int32)), items)
+def lists(offsets: np.ndarray, items: pa.Array, valid: np.ndarray | None = None) -> pa.Array:
+    mask = None if valid is None or valid.all() else from_numpy(~valid)
+    return pa.ListArray.from_arrays(from_numpy(offsets.astype(np.int32)), items, mask=mask)
 
 
 def struct(**fields: pa.Array) -> pa.Array:

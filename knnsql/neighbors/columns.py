@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from knnsql.errors import Error
 from knnsql.names import tidied
-from knnsql.neighbors.features import Feature
 from knnsql.neighbors.arrays import PLAIN, flags, from_numpy, view
+from knnsql.neighbors.features import Feature
 
 # Dates are held as whole microseconds, so that subtracting two is exact. Scaling turns them into days.
 DAY = 86_400_000_000

@@ -4,12 +4,12 @@ import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error
-from knnsql.neighbors.features import Feature
-from knnsql.options import Options, check_width
 from knnsql.neighbors.arrays import flags, from_numpy, view
 from knnsql.neighbors.columns import is_list
 from knnsql.neighbors.encoding import Encoding
+from knnsql.neighbors.features import Feature
 from knnsql.neighbors.metrics import Distance, Haversine, power_of
+from knnsql.options import Options, check_width
 from knnsql.parallel import Workers
 from knnsql.search.brute_force import call_metric
 from knnsql.search.space import MetricFunction, inverse_norms, pair_distances, space_of

@@ -1,15 +1,17 @@
 """The neighbour index: examples in, and for any query, blocks of its neighbours out. It knows nothing of labels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
-from knnsql.neighbors.arrays import starts_of
+from knnsql.neighbors.arrays import distinct_rows, from_numpy, in_row_order, starts_of
 from knnsql.neighbors.eligibility import Eligibility
 from knnsql.neighbors.entries import NO_COUNTS, Entries, Groups, Listing
-from knnsql.neighbors.metrics import Distance, Metric
+from knnsql.neighbors.features import Feature
+from knnsql.neighbors.metrics import Metric
 from knnsql.neighbors.points import UniquePoints
 from knnsql.parallel import Workers
 from knnsql.search.index import Index
@@ -44,9 +46,16 @@ class Block(NamedTuple):
     removed: np.ndarray = NO_COUNTS
 
 
-def incomplete_rows(distance: Distance, gaps: np.ndarray | None) -> np.ndarray | None:
+class Farthest(NamedTuple):
+    """The distance of rows that share no category, and a radius that leaves out only those."""
+
+    distance: float = np.inf
+    radius: float = np.inf
+
+
+def incomplete_rows(features: Sequence[Feature], gaps: np.ndarray | None) -> np.ndarray | None:
     """The rows with a gap that is not filled in, or None. `gaps` comes from the encoding."""
-    required = [j for j, feature in enumerate(distance.features) if feature.missing == "null"]
+    required = [j for j, feature in enumerate(features) if feature.missing == "null"]
     return rows if gaps is not None and (rows := gaps[:, required].any(axis=1)).any() else None
 
 
@@ -54,7 +63,7 @@ class NeighborIndex:
     def __init__(self, metric: Metric, matrix: np.ndarray, workers: Workers) -> None:
         """`matrix` has the examples, at least one, each with a point. After the features come the conditions."""
         self.metric, distance = metric, metric.distance
-        self._width = sum(feature.width for feature in distance.features)
+        self._width = distance.width
         self.eligibility = None
         if matrix.shape[1] > self._width:
             self.eligibility = Eligibility(matrix[:, self._width :], has_time=bool(distance.options.before))
@@ -62,6 +71,8 @@ class NeighborIndex:
         groups = self.eligibility.group if self.eligibility else None
         space = metric.space(self.points.points, workers, counts=self.points.counts, groups=groups)
         self.searcher = Index(space, distance.function)
+        # Whether queries have been repeating or having very many neighbours, so that it pays to answer equal ones once.
+        self._is_crowded = True
 
     @cached_property
     def examples(self) -> Entries:
@@ -69,17 +80,20 @@ class NeighborIndex:
         return Entries.by_example(self.points)
 
     @cached_property
-    def farthest(self) -> float | None:
-        """If all features are categories and all examples are eligible, the distance of rows that share none."""
+    def farthest(self) -> Farthest:
+        """It is finite if all features are categories, all examples are eligible, and filters can tell the radius."""
         space = self.searcher.space
         if self.eligibility or (space.caps == FAR).any() or not space.caps.any():
-            return None
-        return float(pair_distances(space, np.full((1, len(space.caps)), -1.0), np.zeros(1, np.intp))[0])
+            return Farthest()
+        rows = np.full((2, len(space.caps)), -1.0)
+        rows[1, space.caps.argmin()] = space.points[0, space.caps.argmin()]
+        farthest, second = pair_distances(space, rows, np.zeros(2, np.intp)).tolist()
+        return Farthest(farthest, (farthest + second) / 2) if second < 0.999 * farthest else Farthest()
 
     def prepared(self, query: Query) -> tuple[np.ndarray, Queries]:
         """The rows that have a distance to anything, and those rows as search takes them."""
         metric, matrix, rows = self.metric, query.matrix, np.arange(len(query.matrix))
-        if (incomplete := incomplete_rows(metric.distance, metric.distance.encoding.gaps(matrix))) is not None:
+        if (incomplete := incomplete_rows(metric.distance.features, metric.distance.encoding.gaps(matrix))) is not None:
             rows, matrix = rows[~incomplete], matrix[~incomplete]
         points = metric.points(matrix[:, : self._width])
         if (undefined := metric.undefined(points)) is not None:
@@ -99,6 +113,29 @@ class NeighborIndex:
 
         pieces = workers.spans(len(rows), self.searcher.prepare(len(rows), workers), PIECE)
         return [result for results in workers.map(piece, pieces) for result in results]
+
+    def answer(
+        self,
+        use: Callable[[Block], pa.Array],
+        kind: pa.DataType,
+        query: Query,
+        entries: Entries,
+        workers: Workers,
+        merges_rows: bool = True,
+    ) -> pa.Array:
+        """Like `map`, as one array with NULL for a row in no block. With `merges_rows`, equal rows may be asked once."""
+        size, index, listed = len(query.matrix), None, list[int]()
+        if merges_rows and self._is_crowded and query.excluded is None and size > 1:
+            matrix, index = distinct_rows(query.matrix)
+            query = query._replace(matrix=matrix)
+
+        def part(block: Block) -> tuple[np.ndarray, pa.Array]:
+            listed.append(len(block.listing.entry))
+            return block.rows, use(block)
+
+        answers = in_row_order(self.map(part, query, entries, workers), len(query.matrix), kind)
+        self._is_crowded = sum(listed) > (64 + 4 * query.k) * len(answers) or 2 * len(answers) < size
+        return answers if index is None or len(answers) == size else answers.take(from_numpy(index))
 
     def _blocks(
         self, query: Query, rows: np.ndarray, queries: Queries, entries: Entries, workers: Workers

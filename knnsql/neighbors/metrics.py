@@ -9,6 +9,7 @@ from knnsql.errors import Error, listed
 from knnsql.names import words
 from knnsql.neighbors.encoding import Encoding, row_chunks
 from knnsql.neighbors.features import Feature
+from knnsql.neighbors.learned import LearnedDistance
 from knnsql.neighbors.scaling import Scaler, statistics
 from knnsql.options import Options
 from knnsql.parallel import Workers
@@ -27,6 +28,11 @@ class Distance(NamedTuple):
     function: MetricFunction | None = None  # of a registered metric
     learned: Any = None  # what a learned metric stored
 
+    @property
+    def width(self) -> int:
+        """How many columns of a matrix are features."""
+        return sum(feature.width for feature in self.features)
+
 
 class Metric:
     """A distance fitted to some examples. Unless a subclass says otherwise, it is Euclidean between its points."""
@@ -34,6 +40,7 @@ class Metric:
     takes_categories = False
     scales = True  # whether `scale` and `significance` apply
     flags_gaps = False  # whether missing := 'auto' keeps the rows with gaps
+    may_be_undefined = False
     power = 2.0
 
     def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
@@ -119,6 +126,8 @@ def _active(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
 class Cosine(Metric):
     """1 − cos of the scaled vectors. A zero vector is missing."""
 
+    may_be_undefined = True
+
     def points(self, matrix: np.ndarray) -> np.ndarray:
         scaler = self.scaler
         points = _active(scaler.transform(matrix), scaler.weights)
@@ -170,7 +179,7 @@ class Haversine(Metric):
         self._degrees(matrix)
 
     def _degrees(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        matrix = self.scaler.fill(matrix)
+        matrix = self.scaler.fill(matrix) * self.scaler.weights
         latitude = matrix[:, self.latitude]
         if len(matrix) and abs(worst := latitude[np.abs(latitude).argmax()]) > 90:
             raise Error(
@@ -200,7 +209,7 @@ class Mahalanobis(Metric):
 
     def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
         super().__init__(distance, matrix, workers)
-        matrix = self.scaler.fill(matrix)
+        matrix = self.scaler.fill(matrix) * (self.scaler.weights > 0)
         _, _, self.mean, deviation = statistics(matrix, workers)
         # The rank is judged on the correlations, so that a feature's unit does not decide whether it counts.
         deviation = np.where(deviation > 0, deviation, 1.0)
@@ -217,14 +226,52 @@ class Mahalanobis(Metric):
         return np.clip(np.einsum("ij,jk->ik", self.scaler.fill(matrix) - self.mean, self.whitening), -1e150, 1e150)
 
 
+class Learned(Metric):
+    """Euclidean in the coordinates that fit learned. Until it has, there are only `inputs`."""
+
+    takes_categories = flags_gaps = True
+    scales = False
+
+    def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
+        super().__init__(distance, matrix, workers)
+        if distance.learned:
+            self.learned = LearnedDistance.from_json(distance.learned)
+            self._transform = self.learned.bind(distance.encoding.categories()[: distance.width])
+
+    def inputs(self, matrix: np.ndarray) -> np.ndarray:
+        """Raw rows as they are learned from. A gap stays NaN, as does all of a feature that is switched off."""
+        scaler, width = self.scaler, self.distance.width
+        filled = np.where(np.isfinite(matrix), matrix, scaler.medians).astype(np.float64, copy=False)
+        filled[:, scaler.flagged] = np.where(np.isfinite(matrix), matrix, np.nan)[:, scaler.flagged]
+        filled[:, scaler.weights[:width] == 0] = np.nan
+        return filled
+
+    def points(self, matrix: np.ndarray) -> np.ndarray:
+        chunks = [matrix[start : start + 4096] for start in range(0, len(matrix) or 1, 4096)]
+        return np.concatenate([self._transform(self.inputs(chunk)) for chunk in chunks])
+
+    def parts(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        """A score is made from many columns. Its term goes to those that differ, by their weight in the distance."""
+        terms, x, a = (self.points(x) - self.points(a)).T ** 2, self.inputs(x).T, self.inputs(a).T
+        sources = self.learned.sources()
+        own, shared = np.zeros(x.shape), np.zeros(x.shape[1])
+        for term, columns in zip(terms, sources, strict=True):
+            (own[columns[0]] if len(columns) == 1 else shared)[:] += term
+        claims = ((x != a) & ~(np.isnan(x) & np.isnan(a))) * (self.learned.shares[:, None] + 1e-12)
+        own += shared * claims / np.maximum(claims.sum(axis=0), 1e-300)
+        by_feature = np.add.reduceat(own, [at.start for at in self.distance.encoding.slices[: len(self.distance.features)]])
+        return by_feature / np.maximum(by_feature.sum(axis=0), 1e-300)
+
+
 METRIC_CLASSES: dict[str, type[Metric]] = {
     **dict.fromkeys(["euclidean", "manhattan", "chebyshev", "minkowski", "hamming"], Minkowski),
     "cosine": Cosine,
     "haversine": Haversine,
     "mahalanobis": Mahalanobis,
+    "learned": Learned,
 }
 
 
-def metric_class(name: str) -> type[Metric]:
+def metric_class(name: str, is_registered: bool) -> type[Metric]:
     """A registered metric is given the scaled points as they are."""
-    return METRIC_CLASSES.get(name, Metric)
+    return Metric if is_registered else METRIC_CLASSES[name]

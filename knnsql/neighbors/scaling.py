@@ -46,8 +46,13 @@ def statistics(matrix: np.ndarray, workers: Workers) -> Statistics:
 
 
 def robust_scale(column: np.ndarray) -> tuple[float, float]:
-    """The median, and the interquartile range in the units of a standard deviation."""
-    low, median, high = np.quantile(np.sort(column.astype(np.float64)), [0.25, 0.5, 0.75], overwrite_input=True)
+    """The median, and the interquartile range in the units of a standard deviation, of the values that are there."""
+    values = np.sort(column[np.isfinite(column)].astype(np.float64, copy=False))
+    if not len(values):
+        return 0.0, 0.0
+    below, share = np.divmod(np.array([0.25, 0.5, 0.75]) * (len(values) - 1), 1)
+    lower, upper = values[below.astype(np.intp)], values.take(below.astype(np.intp) + 1, mode="clip")
+    low, median, high = (lower + (upper - lower) * share).tolist()
     return median, (high - low) / NORMAL_IQR
 
 
@@ -82,7 +87,7 @@ class Scaler:
             origin = np.select([scaling == "none", scaling == "minmax"], [origin, low], mean)
             scale = np.select([scaling == "none", scaling == "minmax"], [scale, high - low], deviation)
             robust = np.flatnonzero(scaling == "robust").tolist()
-            for j, (median, size) in zip(robust, workers.map(robust_scale, [filled[:, j] for j in robust]), strict=True):
+            for j, (median, size) in zip(robust, workers.map(robust_scale, [matrix[:, j] for j in robust]), strict=True):
                 if size:
                     origin[j], scale[j] = median, size
             scale[(scaling != "none") & (low == high)] = np.inf
@@ -113,6 +118,8 @@ class Scaler:
 
 def _median(feature: Feature, column: np.ndarray) -> float:
     present = column[np.isfinite(column)].astype(np.float64, copy=False)
+    if not len(present) and feature.missing == "flag":
+        return 0.0
     if not len(present):
         raise Error(f"{feature.name!r} has no value in any example, so it has no median to impute. Exclude it.")
     return float(np.median(present))

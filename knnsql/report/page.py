@@ -9,9 +9,12 @@ import jinja2
 import numpy as np
 
 from knnsql import __version__
-from knnsql.evaluation import DEFAULT_MAX_K, metrics, scores, tuning, wording
+from knnsql.evaluation import DEFAULT_MAX_K, autotune, cautions, importance, metrics, scores, tuning, wording
 from knnsql.evaluation.scores import Predictions
-from knnsql.evaluation.tuning import Candidate, Importance
+from knnsql.evaluation.tuning import Candidate
+from knnsql.evaluation.importance import Importance
+from knnsql.evaluation.method import Method
+from knnsql.search.kernels import JIT_THRESHOLD
 from knnsql.evaluation.validation import Validation
 from knnsql.report import charts
 from knnsql.report.regions import regions
@@ -19,53 +22,71 @@ from knnsql.search.neighbors import TIE
 
 # The choice of k and the features' worth take many runs, so of more rows than this they judge a sample.
 MOST_JUDGED = 50_000
+# A report votes on each row hundreds of times. For this few examples that still ends sooner than numba would compile.
+FEW_EXAMPLES, COMPILING_SECONDS = 100, 4.0
 MOST_CLASSES, MOST_FEATURES, MOST_DOTS, MOST_THRESHOLDS = 12, 15, 5_000, 9
 
 
-def page(trial: Validation, k: int, objective: str, positive: str | None = None) -> str:
+def page(validation: Validation, given_k: int | None, given_objective: object, positive: str | None = None) -> str:
     """The whole report as HTML. `positive` is the class whose threshold is shown; by default the rarest."""
-    model, name = trial.model, wording.objective_name(trial, objective)
+    model = validation.model
+    if len(model.examples) <= FEW_EXAMPLES:
+        JIT_THRESHOLD["cold"] = COMPILING_SECONDS
+    objective, k = scores.objective_of(model.options, given_objective), int(model.ks(given_k)[0])
+    smooth = importance.default_objective(model.options, given_objective)
+    name, smooth_name = (wording.objective_name(validation, one) for one in (objective, smooth))
+    positive = model.options.positive if positive is None else positive
     if positive is not None:
-        metrics.need_classes(trial, "--positive")
+        metrics.need_classes(validation, "--positive")
     flagged = None
-    if trial.has_classes:
-        flagged = metrics.rarest_class(trial) if positive is None else metrics.positive_class(trial, positive)
-    found = scores.verdicts(trial.portion(0.1), k)
-    rows = metrics.evaluate(trial, found, k)
+    if validation.has_classes:
+        flagged = metrics.rarest_class(validation) if positive is None else metrics.positive_class(validation, positive)
+    found = scores.predictions(validation.portion(0.1), given_k)
+    rows = metrics.evaluate(validation, found, given_k)
     if flagged is not None and not found.is_whole:
-        found = scores.verdicts(trial.portion(0), k, hold=flagged)
+        found = scores.predictions(validation.portion(0), given_k, hold=flagged)
     overall = wording.overall(rows)
-    sampled = replace(trial, most=MOST_JUDGED)
-    candidates = tuning.tune(sampled.portion(0.4), objective, max(DEFAULT_MAX_K, min(2 * k, 200)))
-    worth = [row for row in tuning.importance(sampled.portion(0.4), objective, k) if row.importance is not None]
+    sampled = replace(validation, most=MOST_JUDGED)
+    # A k that is chosen on the test rows would flatter itself there.
+    tuned = sampled
+    if validation.test:
+        own = autotune.validation_of(model, Method.checked({}, model.definition), validation.workers)
+        tuned = replace(own, most=MOST_JUDGED, advance=validation.advance)
+    candidates = tuning.tune(tuned.portion(0.4), objective, max(DEFAULT_MAX_K, min(2 * k, 200)))
+    cautions.warn_of_copies(tuned)
+    worth = [row for row in importance.importance(sampled.portion(0.4), smooth, given_k) if row.importance is not None]
     if objective == "mse":
-        name, (candidates, worth) = "typical miss", _roots(candidates, worth)
+        name = smooth_name = "typical miss"
+        candidates, worth = _roots(candidates, worth)
     names, values = [row.feature for row in worth], [row.importance for row in worth]
     ranked = list(dict.fromkeys(names + model.definition.feature_names))
-    mapped = regions(model, ranked, k, trial.workers)
-    classes = model.examples.class_texts.to_pylist() if trial.has_classes else None
-    parts = _of_values(trial, found) if flagged is None else _of_classes(trial, found, rows, flagged)
+    mapped = regions(model, ranked, k, validation.workers)
+    classes = model.labels.texts.to_pylist() if validation.has_classes else None
+    parts = _of_values(validation, found) if flagged is None else _of_classes(validation, found, rows, flagged)
     return _template().render(
         version=__version__,
         today=datetime.date.today(),
         model=model,
         options=model.options,
-        trial=trial,
-        k=k,
+        validation=validation,
+        k=given_k or model.options.k,
+        tuned=tuned,
+        smooth=smooth,
+        smooth_name=smooth_name,
         overall=overall,
-        verdict=wording.against_baseline(trial, found, overall),
-        beside=wording.beside_baseline(trial, found, overall),
+        verdict=wording.against_baseline(validation, found, overall),
+        beside=wording.beside_baseline(validation, found, overall),
         objective=objective,
         objective_name=name,
         direction=wording.direction(objective),
-        sample=MOST_JUDGED if trial.method.name == "loo" and len(model.examples) > MOST_JUDGED else None,
+        sample=MOST_JUDGED if validation.method.name == "loo" and len(model.examples) > MOST_JUDGED else None,
         best=tuning.best_of(candidates),
         in_use=next((one for one in candidates if one[:2] == (k, model.options.weights)), None),
-        at_end=tuning.is_at_end(candidates, trial),
+        at_end=tuning.is_at_end(candidates, tuned),
         by_k=charts.by_k(candidates, objective, name, (k, model.options.weights)),
         worth=worth,
         most_features=MOST_FEATURES,
-        importance=worth and charts.importance(names[:MOST_FEATURES], values[:MOST_FEATURES], objective, name),
+        importance=worth and charts.importance(names[:MOST_FEATURES], values[:MOST_FEATURES], smooth, smooth_name),
         mapped=mapped,
         decision_map=mapped and charts.decision_map(mapped, classes, model.options.label),
         **parts,
@@ -74,10 +95,10 @@ def page(trial: Validation, k: int, objective: str, positive: str | None = None)
 
 def _roots(candidates: list[Candidate], worth: list[Importance]) -> tuple[list[Candidate], list[Importance]]:
     """Squared errors in the label's own units, which a reader can picture."""
-    pairs = ((name, without or 0.0, rise or 0.0) for name, without, rise in worth)
+    rows = ((name, without or 0.0, rise or 0.0, error) for name, without, rise, error in worth)
     return (
         [candidate._replace(score=candidate.score**0.5) for candidate in candidates],
-        [Importance(name, without**0.5, without**0.5 - max(without - rise, 0) ** 0.5) for name, without, rise in pairs],
+        [Importance(name, without**0.5, without**0.5 - max(without - rise, 0) ** 0.5, error and error / (2 * without**0.5 or 1)) for name, without, rise, error in rows],
     )
 
 
@@ -95,12 +116,12 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def _of_values(trial: Validation, found: Predictions) -> dict[str, Any]:
+def _of_values(validation: Validation, found: Predictions) -> dict[str, Any]:
     chances = found.weight / found.weight.sum()
     some: Any = slice(None)
     if len(chances) > MOST_DOTS:
         some = np.random.default_rng(0).choice(len(chances), MOST_DOTS, replace=False, p=chances)
-    scatter = charts.predicted_against_actual(found.actual[some], found.predicted[some], trial.model.options.label)
+    scatter = charts.predicted_against_actual(found.actual[some], found.predicted[some], validation.model.options.label)
     return {"scatter": scatter, "dots": MOST_DOTS if len(chances) > MOST_DOTS else None}
 
 
@@ -110,8 +131,8 @@ def _rounded_down(share: float) -> float:
     return float(np.floor(share * scale + 1e-6) / scale)
 
 
-def _of_classes(trial: Validation, found: Predictions, rows: list[metrics.Figure], flagged: int) -> dict[str, Any]:
-    cells, by_label = metrics.confusion(trial, found), wording.by_label(rows)
+def _of_classes(validation: Validation, found: Predictions, rows: list[metrics.Figure], flagged: int) -> dict[str, Any]:
+    cells, by_label = metrics.confusion(validation, found), wording.by_label(rows)
     sizes = Counter[str]()
     for cell in cells:
         sizes[cell.actual] += cell.rows
@@ -128,17 +149,18 @@ def _of_classes(trial: Validation, found: Predictions, rows: list[metrics.Figure
         picked = [(_rounded_down(row.threshold), row) for row in thresholds if row.threshold]
 
     # The bound is for the plain rule that asks one nearest neighbour, taken at random from any that tie.
-    plain = replace(trial.model.options, class_weights=None, ties="share")
-    nearest = scores.verdicts(trial.of(trial.model.with_options(plain, trial.workers)).portion(0.1), 1, scores.OWN)
+    plain = validation.changed(lambda model: model.with_options(validation.workers, class_weights=None, ties="share"))
+    assert plain
+    nearest = scores.predictions(plain.portion(0.1), 1, scores.OWN)
     nearest_error = float(np.average(1 - nearest.own, weights=nearest.weight))
     return {
         "by_label": by_label,
         "sizes": sizes,
         "counts": {cell[:2]: cell.rows for cell in cells} if len(by_label) <= MOST_CLASSES else None,
         "mistakes": sorted((c for c in cells if c.actual != c.predicted), key=lambda c: -c.rows)[:MOST_CLASSES],
-        "positive": trial.classes[flagged],
+        "positive": validation.classes[flagged],
         "thresholds": picked,
-        "trade_off": charts.trade_off(thresholds, trial.classes[flagged], end),
+        "trade_off": charts.trade_off(thresholds, validation.classes[flagged], end),
         "nearest_error": nearest_error,
-        "bound": metrics.best_possible_error(nearest_error, len(trial.classes)),
+        "bound": metrics.best_possible_error(nearest_error, len(validation.classes)),
     }

@@ -35,7 +35,7 @@ def parse(call: Call, sql: str, write: bool) -> list[Statement]:
 
 def stream(call: Call, script: list[Statement], parameters: Iterable[pa.RecordBatch]) -> Generator[Any, None, None]:
     """A query's schema, and then its batches as the client takes them."""
-    if not rules.is_plain_query(script):
+    if not statements.is_plain_query(script):
         raise Error("This ticket is not for a query. Use the ticket that the server gave out.")
     values = next(_rows(call, script[0], parameters), None)
     return call.stream(_relation(call, script[0].query, values).to_arrow_reader(BATCH_ROWS))
@@ -66,7 +66,7 @@ def result_schema(call: Call, script: list[Statement], strict: bool) -> pa.Schem
     last = script[-1]
     if not statements.gives_rows(last):
         return pa.schema([])
-    is_query = rules.is_plain_query(script) and last.type == StatementType.SELECT
+    is_query = statements.is_plain_query(script) and last.type == StatementType.SELECT
     query, is_call = re.subn(r"(?i)^\s*CALL\b", "FROM", last.query)
     if is_query or (is_call and len(script) == 1):
         try:

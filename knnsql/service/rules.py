@@ -5,7 +5,7 @@ and refuse what DuckDB would allow, such as COPY to a file from a read-only data
 """
 
 from functools import cache
-from itertools import dropwhile, pairwise
+from itertools import dropwhile
 
 import duckdb
 from duckdb import Statement, StatementType
@@ -17,7 +17,6 @@ from knnsql.store import statements
 _REFUSED = {"attach", "detach", "connect", "disconnect", "install", "load", "set", "reset", "use", "prepare", "execute"}
 _SERVER_FUNCTIONS = ("knn__", "_external_resource", "_grammar_extension")
 _CREATE_MODIFIERS = {"or", "replace", "persistent", "temporary", "temp"}
-_RUNNING_SQL_TEXT = {"query", "json_execute_serialized_sql"}
 
 
 def needs_write(what: str) -> Refused:
@@ -47,13 +46,6 @@ def check(script: list[Statement], write: bool, in_transaction: bool = False) ->
         raise Error("A temporary object lasts for one request. Send it together with the query that uses it.")
 
 
-def is_plain_query(script: list[Statement]) -> bool:
-    """Whether a request is one query that changes nothing, so that it can wait until its rows are fetched."""
-    [first, *rest] = script
-    is_query = first.type == StatementType.SELECT or statements.is_pivot(first)
-    return not rest and is_query and statements.only_reads(first) and not _copies(statements.words(first.query))
-
-
 def _check_server_state(statement: Statement, words: list[str]) -> None:
     words = statements.unexplained(words) or words
     is_secret = words[0] == "create" and next(dropwhile(_CREATE_MODIFIERS.__contains__, words[1:]), "") == "secret"
@@ -74,7 +66,7 @@ def _built_in() -> set[str]:
 
 
 def _check_read_only(statement: Statement, words: list[str]) -> None:
-    if _copies(words) or "export" in words and "database" in words:
+    if statements.copies(words) or "export" in words and "database" in words:
         raise needs_write("to write a file")
     called = statements.called(statement.query)
     for name in called & statements.WRITING_FUNCTIONS:
@@ -82,11 +74,5 @@ def _check_read_only(statement: Statement, words: list[str]) -> None:
     if not statements.only_reads(statement):
         raise needs_write(f"this {words[0].upper()} statement")
     names = called | ({words[1].strip('"')} if words[0] == "pragma" else set())
-    for name in names & _RUNNING_SQL_TEXT:
+    for name in names & statements.RUNNING_SQL_TEXT:
         raise needs_write(f"{name}(), whose text could hold a write")
-
-
-def _copies(words: list[str]) -> bool:
-    """COPY may stand in a WITH clause or under EXPLAIN ANALYZE. Elsewhere the word is a name."""
-    starts = (word for before, word in pairwise(["(", *statements.unexplained(words)]) if before in ("(", ")"))
-    return "to" in words and "copy" in starts

@@ -21,6 +21,7 @@ from knnsql.service.protocol import decode, encode, pack, unpack
 from knnsql.service.results import ResultStore
 from knnsql.service.sandbox import lock_down
 from knnsql.service.status import StatusError
+from knnsql.store import statements
 from knnsql.service.transport import Client
 
 REQUEST_BYTES = 2 * 2**20
@@ -193,7 +194,7 @@ class Server:
             parameters = ipc.batches_from(handle.parameters)
             if script[0].named_parameters and not handle.parameters:
                 raise Error("The statement has parameters, but no values came with it. Prepare it and bind them.")
-            if rules.is_plain_query(script) and (not handle.parameters or sum(map(len, parameters)) == 1):
+            if statements.is_plain_query(script) and (not handle.parameters or sum(map(len, parameters)) == 1):
                 call.logged = False
                 return None
             return execution.execute(call, script, parameters)
@@ -204,7 +205,7 @@ class Server:
             call.logged = False
             script = execution.parse(call, handle.query, self._config.write)
         # Binding may fail for lack of the parameters' values, and that must not abort the client's transaction.
-        is_complete = rules.is_plain_query(script) and not script[0].named_parameters
+        is_complete = statements.is_plain_query(script) and not script[0].named_parameters
         with self._pool.call(client.context, handle.query, handle.transaction_id if is_complete else b"") as call:
             call.logged = False
             columns = execution.result_schema(call, script, strict=is_complete)

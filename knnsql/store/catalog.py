@@ -1,6 +1,8 @@
 """The table knn_models: a row for each model's definition. docs/storage.md describes the format."""
 
+import functools
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -8,12 +10,13 @@ import duckdb
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, listed
-from knnsql.model.definition import Definition, Feature, Table
-from knnsql.options import Options
+from knnsql.model.definition import Definition, Table
 from knnsql.names import find, resolve
+from knnsql.neighbors.features import Feature
+from knnsql.options import FORMAT_1_METRICS, Options
 from knnsql.store.quoting import identifier, literal
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _COLUMNS = {
     "name": "VARCHAR NOT NULL",
@@ -29,6 +32,10 @@ _COLUMNS = {
 }
 
 
+# The fields of a definition that `layout` holds as they are.
+_DETAILS = ("chosen", "learned_from", "trims_labels", "registered_metric", "learned")
+
+
 class Row(NamedTuple):
     name: str
     is_default: bool
@@ -36,10 +43,23 @@ class Row(NamedTuple):
     table_schema: str
     table_name: str
     label: str
-    features: list[str]
+    features: Sequence[str]
     layout: str
     options: str
     format_version: int
+
+
+@functools.lru_cache(maxsize=64)
+def _definition(row: Row, database: str) -> Definition:
+    options = Options.checked({**json.loads(row.options), "label": row.label, "features": row.features})
+    layout = json.loads(row.layout)
+    if row.format_version == 1:  # it had only the features, one rule for their gaps, and labels that match exactly
+        layout = {"features": [{**details, "missing": options.missing} for details in layout], "trims_labels": False}
+        layout |= {"conditions": [], "chosen": [], "registered_metric": options.metric not in FORMAT_1_METRICS}
+    features = tuple(Feature(name, **details) for name, details in zip(row.features, layout.pop("features"), strict=True))
+    layout |= {"conditions": tuple(Feature(**one) for one in layout["conditions"]), "chosen": tuple(layout["chosen"])}
+    table = Table(row.table_catalog or database, row.table_schema, row.table_name)
+    return Definition(row.name, table, features, options, **layout)
 
 
 class Catalog:
@@ -60,7 +80,7 @@ class Catalog:
             newest = max((row[names.index("format_version")] for row in rows), default=0)
             if isinstance(newest, int) and newest > FORMAT_VERSION:
                 raise Error(
-                    f"knn_models has format version {newest}, but this knnsql knows only version {FORMAT_VERSION}. "
+                    f"knn_models has format version {newest}, but this knnsql knows only versions up to {FORMAT_VERSION}. "
                     "Upgrade knnsql to use this database. Nothing was changed."
                 )
         if names != list(_COLUMNS):
@@ -75,7 +95,8 @@ class Catalog:
         if not self.rows:
             raise Error(
                 f"There is no model {'' if name is None else f'{name!r} '}in the database {self.database!r}. "
-                "Fit one, as in CALL knn_fit('risk', 'borrowers', label := 'overdue')."
+                "Fit one, as in CALL knn_fit('risk', 'borrowers', label := 'overdue'). If this is IMPORT DATABASE, move "
+                "the views that call knn functions from schema.sql to the end of load.sql, which fills knn_models."
             )
         if name is not None:
             return self.rows[resolve("model", name, self.rows)]
@@ -89,15 +110,11 @@ class Catalog:
     def definition(self, name: str | None) -> Definition:
         row = self.row(name)
         try:
-            layout = zip(row.features, json.loads(row.layout), strict=True)
-            features = tuple(Feature(name, **details) for name, details in layout)
-            options = Options.checked({**json.loads(row.options), "label": row.label, "features": row.features})
-        except (TypeError, ValueError) as error:
+            return _definition(row._replace(features=tuple(row.features), is_default=False), self.database)
+        except (TypeError, ValueError, KeyError) as error:
             raise Error(
                 f"The row of model {row.name!r} in knn_models is damaged ({error}). Fit it again with replace := true."
             ) from None
-        table = Table(row.table_catalog or self.database, row.table_schema, row.table_name)
-        return Definition(row.name, table, features, options)
 
     @staticmethod
     def no_rows() -> str:
@@ -111,7 +128,11 @@ class Catalog:
         if old is not None:
             self._delete(old)
         options, table = asdict(definition.options), definition.table
-        layout = [{"kind": f.kind, "length": f.length, "scale": f.scale} for f in definition.features]
+        layout = {
+            "features": [{name: value for name, value in asdict(feature).items() if name != "name"} for feature in definition.features],
+            "conditions": list(map(asdict, definition.conditions)),
+            **{name: getattr(definition, name) for name in _DETAILS},
+        }
         row = Row(
             definition.name,
             not self.rows or (old is not None and self.rows[old].is_default),

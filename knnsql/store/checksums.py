@@ -3,10 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from duckdb.sqltypes import DuckDBPyType
-
-from knnsql.names import find
-from knnsql.store.quoting import identifier, literal
+from knnsql.store.quoting import identifier
 from knnsql.store.sources import NUMBERS
 
 NUMBER = identifier("knn number")
@@ -16,27 +13,31 @@ def numbered(source: str) -> str:
     return f"(SELECT row_number() OVER () AS {NUMBER}, * FROM {source})"
 
 
-def hashable(name: str, kind: Any) -> str:
-    """DuckDB's hash follows collations, and confuses some intervals and 128-bit numbers, so those go as bytes."""
+def _hashable(name: str, kind: Any) -> str:
+    """DuckDB's hash follows collations, and confuses some intervals and 128-bit numbers, so those go as bytes.
+
+    A NULL list adds nothing to a hash, so a list's length goes too.
+    """
+    column, is_list = identifier(name), kind.id in ("list", "array")
     while kind.id in ("list", "array"):
         kind = dict(kind.children)["child"]
     small_decimal = kind.id == "decimal" and dict(kind.children)["precision"] <= 18
     plain = kind.id in (NUMBERS - {"hugeint", "uhugeint", "decimal"}) | {"boolean", "enum", "date"}
-    exact = plain or small_decimal or kind.id.startswith("timestamp")
-    return identifier(name) if exact else f"encode({identifier(name)}::VARCHAR)"
+    if plain or small_decimal or kind.id.startswith("timestamp"):
+        return f"len({column}), {column}" if is_list else column
+    return f"encode({column}::VARCHAR)"
 
 
-def summed(row_hash: str, rows: str) -> str:
-    """SQL for the sum of the rows' hashes, modulo 2^64, as text."""
-    return f"SELECT (coalesce(sum({row_hash}), 0) % {1 << 64})::VARCHAR FROM {rows}"
+def row_hash(kinds: Mapping[str, Any]) -> str:
+    """Of a numbered row's columns, in this order. DuckDB only XORs in the last one, so the hash is hashed again."""
+    return f"hash(hash({NUMBER}, {', '.join(_hashable(name, kind) for name, kind in kinds.items())}))"
 
 
-def checksum_query(source: str, is_view: bool, kinds: Mapping[str, DuckDBPyType]) -> str:
-    """A checksum that differs between a transaction that has changed the source and one that has not."""
-    if is_view:  # it may give its rows in another order each time
-        return summed("hash(*COLUMNS(*))", source)
-    lists = [name for name, kind in kinds.items() if kind.id in ("list", "array")]
-    if lists and len(lists) < len(kinds) and not find("rowid", kinds):
-        # Lists are slow to hash, and DuckDB changes one only by giving its row a new rowid.
-        return summed(f"hash(rowid, *COLUMNS(lambda name: name NOT IN {literal(lists)}))", source)
-    return summed("hash(*COLUMNS(*))", numbered(source))
+def summed(value: str, rows: str) -> str:
+    """SQL for a sum over the rows, modulo 2^64, as text."""
+    return f"SELECT (coalesce(sum({value}), 0) % {1 << 64})::VARCHAR FROM {rows}"
+
+
+def of_all_columns(source: str) -> str:
+    """SQL for a checksum that the order of the rows does not change."""
+    return summed("hash(hash(*COLUMNS(*)))", source)

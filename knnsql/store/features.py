@@ -1,165 +1,253 @@
 """Which of a table's columns a new model uses, and as what."""
 
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 from duckdb import DuckDBPyConnection
 from duckdb.sqltypes import DuckDBPyType
 
-from knnsql.errors import Error
-from knnsql.model.definition import Definition, Feature, Table
-from knnsql.model.model import Model
-from knnsql.options import METRICS, Options, check_width
-from knnsql.names import find, folded, resolve
+from knnsql.errors import Error, listed
+from knnsql.model.definition import Definition, Table
+from knnsql.names import find, folded, resolve, words
+from knnsql.neighbors.features import Feature
+from knnsql.neighbors.metrics import find_axes, metric_class
+from knnsql.options import Options, check_width
 from knnsql.store.memory import check_size
-from knnsql.store.quoting import identifier
-from knnsql.store.sources import NUMBERS, WHOLE_NUMBERS, column_types, from_clause
+from knnsql.store.quoting import identifier, literal
+from knnsql.store.sources import INTEGERS, NUMBERS, TEXTS, element_of, from_clause, is_date, is_list
 
-# With fewer rows than this, unique values are no sign of an identifier.
+# With fewer rows than this, distinct values are no sign of an identifier.
 IDENTIFIER_ROWS = 20
-# Unique whole numbers are "nearly consecutive" when their range is at most this times their count.
+# Text is an identifier, or free text, when more than this share of its values are distinct.
+DISTINCT_SHARE = 0.9
+# Unique integers are "nearly consecutive" when their range is at most this times their count.
 IDENTIFIER_SPREAD = 1.25
-_TEXTS = {"varchar", "uuid", "blob"}
-_NAMED_ID = re.compile(r"(^|_)id$|^unnamed: 0$")
-_NUMBER_AS_TEXT = re.compile(r"\s*[-+]?[$€£]?\s*(\d[\d,. ]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£]?\s*")
+# What pandas, Polars and R call the row numbers that they save. The second kind could also be a real feature's name.
+_ROW_NUMBERS = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|row[._ ]?names")
+_PERHAPS_ROW_NUMBERS = re.compile(r"index|level_0|row_nr|column0+|c0|\.\.\.1|")
+_BY_NAME, _UNIQUE, _DISTINCT = "an identifier by its name", "an identifier: all unique", "text that hardly repeats"
 
 
-def _identifiers_and_empties(con: DuckDBPyConnection, source: str, kinds: dict[str, DuckDBPyType]) -> dict[str, str]:
-    """The columns to leave out, each with the reason."""
+def is_named_as_identifier(name: str) -> bool:
+    return words(name)[-1:] == ["id"] or bool(_ROW_NUMBERS.fullmatch(folded(name)))
 
-    def aggregated(names: list[str], *aggregates: str) -> dict[str, list[float]]:
-        select = ", ".join(f"[{', '.join(aggregates).format(identifier(name))}]::DOUBLE[]" for name in names)
-        values = con.execute(f"SELECT {select} FROM {source}").fetchall()[0] if names else []
+
+class Columns:
+    """The columns of a table or a query, which follows FROM as `source`."""
+
+    def __init__(self, con: DuckDBPyConnection, source: str, kinds: Mapping[str, DuckDBPyType]) -> None:
+        self.con, self.source, self.kinds = con, source, kinds
+
+    @cached_property
+    def _first(self) -> Any:
+        """A value, or some repeats, in the first rows settle most columns without a scan."""
+        plain = ", ".join(identifier(name) for name, kind in self.kinds.items() if not is_list(kind))
+        return self.con.sql(f"SELECT {plain or 0} FROM {self.source} LIMIT 500").to_arrow_table(500)
+
+    def aggregated(self, names: Collection[str], *aggregates: str) -> dict[str, list[float]]:
+        lists = (f"[{', '.join(aggregates).replace('$column', identifier(name))}]::DOUBLE[]" for name in names)
+        values = self.con.execute(f"SELECT {', '.join(lists)} FROM {self.source}").fetchall()[0] if names else []
         return dict(zip(names, values, strict=True))
 
-    reasons = {name: "an identifier by its name" for name in kinds if _NAMED_ID.search(folded(name))}
-    # A value, or a repeat, in the first rows settles most columns without a scan.
-    first = con.sql(f"FROM {source} LIMIT 500").to_arrow_table(500)
-    blank = [name for name in kinds if name not in reasons and first[name].null_count == len(first)]
-    reasons |= {name: "empty" for name, (count,) in aggregated(blank, "count({0})").items() if not count}
+    def list_length(self, name: str) -> int | None:
+        column = identifier(name)
+        lengths = self.con.execute(f"SELECT len({column}) FROM {self.source} WHERE len({column}) > 0 LIMIT 1").fetchall()
+        return lengths[0][0] if lengths else None
 
-    def unique_at_first(types: set[str]) -> list[str]:
-        columns = {n: first[n].drop_null() for n, kind in kinds.items() if n not in reasons and kind.id in types}
-        return [name for name, column in columns.items() if len(set(column.to_pylist())) == len(column)]
+    def _first_values(self, name: str) -> list[Any]:
+        return [value for value in self._first[name].to_pylist() if value is not None and value == value]
 
-    spans = aggregated(unique_at_first(WHOLE_NUMBERS), "count({0})", "max({0})::DOUBLE - min({0})::DOUBLE + 1")
-    suspects = unique_at_first(_TEXTS) + [n for n, (count, span) in spans.items() if span <= count * IDENTIFIER_SPREAD]
-    counts = aggregated(suspects, "count({0})", "count(DISTINCT {0})")
-    return reasons | {n: "an identifier: all unique" for n, (a, b) in counts.items() if IDENTIFIER_ROWS <= a == b}
+    def empty(self, names: Collection[str]) -> list[str]:
+        plain = [name for name in names if not is_list(self.kinds[name])]
+        floats = [name for name in plain if self.kinds[name].id in ("float", "double")]
+        blank = [n for n in plain if self._first[n].null_count == len(self._first) or n in floats and not self._first_values(n)]
+        counts = self.aggregated([name for name in blank if name not in floats], "count($column)")
+        counts |= self.aggregated([name for name in blank if name in floats], "count(nullif($column, 'nan'))")
+        lists = [name for name in names if name not in plain and self.list_length(name) is None]
+        return lists + [name for name, (count,) in counts.items() if not count]
+
+    def identifiers(self, names: Collection[str]) -> dict[str, str]:
+        """Those that tell rows apart and say nothing else, each with the reason."""
+        reasons = {name: _BY_NAME for name in names if is_named_as_identifier(name)}
+
+        def distinct_at_first(types: set[str], share: float) -> list[str]:
+            columns = {n: self._first_values(n) for n in names if n not in reasons and self.kinds[n].id in types}
+            return [name for name, values in columns.items() if len(set(values)) >= share * len(values)]
+
+        span = "max($column)::DOUBLE - min($column)::DOUBLE + 1"
+        spans = self.aggregated(distinct_at_first(INTEGERS, 1), "count($column)", span)
+        saved = [name for name in spans if _PERHAPS_ROW_NUMBERS.fullmatch(folded(name))]
+        dense = [name for name, (count, size) in spans.items() if count and size <= count * IDENTIFIER_SPREAD]
+        suspects = dict.fromkeys(distinct_at_first(TEXTS, DISTINCT_SHARE / 2) + saved + dense)
+        for name, (count, distinct) in self.aggregated(suspects, "count($column)", "count(DISTINCT $column)").items():
+            if name in saved and count == distinct:
+                reasons[name] = "the row numbers of a data frame"
+            elif count >= IDENTIFIER_ROWS and count == distinct:
+                reasons[name] = _UNIQUE
+            elif count >= IDENTIFIER_ROWS and self.kinds[name].id in TEXTS and distinct > DISTINCT_SHARE * count:
+                reasons[name] = _DISTINCT
+        return reasons
+
+    def natural_id(self, identifiers: Mapping[str, str]) -> str | None:
+        """The one identifier whose values are unique. Of several, one with "id" in its name."""
+        names = [name for name, reason in identifiers.items() if reason != _DISTINCT and not is_list(self.kinds[name])]
+        names = [name for name in names if len(set(map(str, self._first_values(name)))) == len(self._first)]
+        unique = [n for n, (repeats,) in self.aggregated(names, "count(*) - count(DISTINCT $column)").items() if not repeats]
+        unique = [name for name in unique if words(name)[-1:] == ["id"]] or unique
+        return unique[0] if len(unique) == 1 else None
+
+    def are_marked_numbers(self, names: Collection[str], marks: Collection[str]) -> list[str]:
+        """The columns that are text only because of their marks for gaps."""
+        texts = [name for name in names if marks and self.kinds[name].id == "varchar"]
+        unmarked = f"FILTER (NOT list_contains({literal(list(marks))}, trim($column)))"
+        numbers = rf"count(*) FILTER (regexp_full_match(trim($column), '[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?') AND NOT list_contains({literal(list(marks))}, trim($column)))"
+        return [n for n, (values, parsed) in self.aggregated(texts, f"count($column) {unmarked}", numbers).items() if 0 < values == parsed]
 
 
-def _list_length(con: DuckDBPyConnection, source: str, name: str) -> int | None:
-    column = identifier(name)
-    lengths = con.execute(f"SELECT len({column}) FROM {source} WHERE len({column}) > 0 LIMIT 1").fetchall()
-    return lengths[0][0] if lengths else None
+def likely_features(names: Collection[str], options: Options) -> list[str]:
+    """As far as their names tell."""
+    others = {find(name, names) for name in (options.label, options.id or "id", *options.exclude)}
+    named = [found for name in options.features or () if (found := find(name, names))]
+    return [name for name in named or names if name not in others and not is_named_as_identifier(name)]
 
 
 def check_room(con: DuckDBPyConnection, source: Table | str, kinds: dict[str, DuckDBPyType], options: Options) -> None:
     """Refuse a source that is too wide or too long, before its rows are hashed or copied."""
-    others = {find(name, kinds) for name in (options.label, options.id or "id", *options.exclude)}
-    named = [found for name in options.features or () if (found := find(name, kinds))]
-    names = [name for name in named or kinds if name not in others and not _NAMED_ID.search(folded(name))]
+    names, columns = likely_features(kinds, options), Columns(con, from_clause(source), kinds)
     check_width(len(names))
-    lists = [name for name in names if kinds[name].id in ("list", "array")]
-    spread = sum(_list_length(con, from_clause(source), name) or 0 for name in lists)
+    lists = [name for name in names if is_list(kinds[name])]
+    spread = sum(columns.list_length(name) or 0 for name in lists)
     check_width(spread)
     # Any other column may yet be left out as an identifier or as empty, but a copy holds it all the same.
     plain = 0 if isinstance(source, Table) else len(names) - len(lists)
     check_size(con, source, max(spread + plain, 1))
 
 
-def _feature(con: DuckDBPyConnection, source: str, name: str, kind: DuckDBPyType, options: Options) -> Feature:
-    length = None
-    element: Any = kind
-    if kind.id in ("list", "array"):
-        element, length = dict(kind.children)["child"], _list_length(con, source, name)
-        if not length:
-            raise Error(f"The list column {name!r} has no values, so its length is unknown. Exclude it.")
-    dated = element.id == "date" or element.id.startswith("timestamp")
-    measured = dated or element.id in NUMBERS | {"time", "time_ns", "interval", "null"}
-    if not measured and element.id not in _TEXTS | {"boolean", "enum"}:
+def _kind(name: str, kind: DuckDBPyType) -> Any:
+    element = element_of(kind)
+    if is_date(element):
+        return "date"
+    if element.id in NUMBERS | {"time", "time_ns", "interval", "null"}:
+        return "number"
+    if element.id not in TEXTS | {"boolean", "enum"}:
         raise Error(f"The column {name!r} has the type {kind}, which cannot be a feature. Exclude it, or cast it.")
-    if not measured or name in options.categorical or options.metric == "hamming":
-        if options.metric == "cosine" or options.metric not in METRICS:
+    return "category"
+
+
+def _feature(columns: Columns, name: str, options: Options, is_number: bool, registered_metric: bool) -> Feature:
+    kind, length = "number" if is_number else _kind(name, columns.kinds[name]), None
+    metric = metric_class(options.metric, registered_metric)
+    if is_list(columns.kinds[name]) and not (length := columns.list_length(name)):
+        raise Error(f"The list column {name!r} has no values, so its length is unknown. Exclude it.")
+    if kind == "category" or name in options.categorical or options.metric == "hamming":
+        if not metric.takes_categories:
             raise Error(
                 f"The metric {options.metric!r} takes numbers only, but {name!r} is a category. "
                 "Exclude that column, or choose another metric."
             )
         return Feature(name, "category", length)
-    plain = length is None and options.metric != "cosine"
-    scale = options.scale if options.scale != "auto" else "zscore" if plain else "none"
-    return Feature(name, "date" if dated else "number", length, scale)
+    is_scaled = length is None and options.metric != "cosine" and metric.scales
+    scale = options.scale if options.scale != "auto" else "zscore" if is_scaled else "none"
+    fills = options.missing == "impute" and name not in (options.before, *options.same)
+    return Feature(name, kind, length, scale, "impute" if fills else "null")
 
 
-def define(con: DuckDBPyConnection, name: str, table: Table, options: Options) -> tuple[Definition, dict[str, str]]:
-    """A definition with the table's own spelling of every column, and the columns left out with the reasons."""
-    source = identifier(*table)
-    kinds = column_types(con, f"FROM {source}")
+def _conditions(kinds: Mapping[str, DuckDBPyType], options: Options) -> tuple[Feature, ...]:
+    for name in options.same:
+        if is_list(kinds[name]) or kinds[name].id in ("struct", "map"):
+            raise Error(f"same has {name!r}, which is a {kinds[name]}. Name columns of single values.")
+    same = tuple(Feature(name, "category") for name in options.same)
+    if not options.before:
+        return same
+    if is_list(kinds[options.before]) or (kind := _kind(options.before, kinds[options.before])) == "category":
+        raise Error(f"before is {options.before!r}, which is a {kinds[options.before]}. It must be a date or a number.")
+    return *same, Feature(options.before, kind)
 
-    def column(wanted: str) -> str:
-        return resolve("column", wanted, kinds, repr(table.name))
 
-    label = column(options.label)
-    id_column = column(options.id) if options.id else find("id", kinds.keys() - {label})
-    if id_column and kinds[id_column].id in ("list", "array"):
-        raise Error(f"The id {id_column!r} is a list, but it must be a single value. Name another column as id.")
-    excluded = tuple(map(column, options.exclude))
-    categorical = tuple(map(column, options.categorical))
-    named = None if options.features is None else list(map(column, options.features))
-    names = [n for n in (kinds if named is None else named) if n not in excluded and (named or n != label)]
-    if label in names:
-        raise Error(f"The label {label!r} cannot also be a feature. Leave it out of the features.")
+def _spelled_as_in(kinds: Mapping[str, DuckDBPyType], options: Options, where: str) -> Options:
+    changes: dict[str, Any] = {}
+    for option in ("label", "features", "exclude", "id", "categorical", "same", "before", "row_weights"):
+        if isinstance(value := getattr(options, option), tuple):
+            changes[option] = tuple(resolve("column", name, kinds, where) for name in value)
+        elif value:
+            changes[option] = resolve("column", value, kinds, where)
+    return replace(options, **changes)
+
+
+def _choose_features(
+    columns: Columns, options: Options, candidates: Collection[str], where: str
+) -> tuple[list[str], str | None, dict[str, str]]:
+    """The features, the id column, and the columns that are left out unasked, with the reasons."""
+    kinds, label = columns.kinds, options.label
+    weighted = options.significance if isinstance(options.significance, dict) else ()
+    asked_for = {*options.categorical, *(resolve("column", name, kinds, where) for name in weighted)}
+    roles = {label, options.before, options.row_weights, *options.same}
+    id_column = options.id or find("id", kinds.keys() - {label})
+    if options.features is not None:
+        names, asked_for = [name for name in options.features if name not in options.exclude], set(options.features)
+    else:
+        names = [name for name in candidates if name not in roles and name not in options.exclude]
+    for role, name in (("label", label), ("row weight", options.row_weights)):
+        if name in names:
+            raise Error(f"The {role} {name!r} cannot also be a feature. Leave it out of the features.")
     if len(set(names)) < len(names):
         raise Error(f"The feature {max(names, key=names.count)!r} is named twice. Name it once, and use significance.")
     if not names:
-        raise Error(f"The model has no features. It needs a column of {table.name!r} besides the label {label!r}.")
+        raise Error(f"The model has no features. It needs a column of {where}" + f" besides the label {label!r}" * bool(label) + ".")
     check_width(len(names))
 
-    ignored: dict[str, str] = {}
-    if named is None:
-        weighted = map(column, options.significance) if isinstance(options.significance, dict) else ()
-        asked_for = {*categorical, *weighted}
-        ignored = _identifiers_and_empties(con, source, {n: kinds[n] for n in names if n not in asked_for})
-        if id_column in names:
-            ignored[id_column] = "the id"
-        if len(ignored) == len(names):
-            del ignored[max(reversed(names), key=lambda n: (ignored[n] != "empty", n != id_column))]
-        names = [n for n in names if n not in ignored]
+    optional = [name for name in names if name not in asked_for]
+    reasons = columns.identifiers(optional if id_column else [n for n in kinds if n not in roles | asked_for])
+    ignored = {name: reasons[name] for name in optional if name in reasons}
+    ignored |= dict.fromkeys(columns.empty([name for name in optional if name not in ignored]), "empty")
+    ignored |= {name: "the id" for name in optional if name == id_column}
+    if len(ignored) == len(names):
+        # Consecutive integers, such as years, may be all that there is to go by.
+        if not (kept := [name for name in names if ignored[name] == _UNIQUE and kinds[name].id in INTEGERS]):
+            left_out = listed(f"{name} ({reason})" for name, reason in ignored.items())
+            raise Error(f"No column of {where} is left to be a feature: {left_out}. To use one, name it in features.")
+        del ignored[kept[-1]], reasons[kept[-1]]
+    return [name for name in names if name not in ignored], id_column or columns.natural_id(reasons), ignored
 
+
+def define(
+    columns: Columns,
+    name: str,
+    table: Table,
+    given: Mapping[str, Any],
+    registered_metric: bool,
+    candidates: Collection[str] | None = None,
+    declared: Collection[str] = (),
+) -> tuple[Definition, dict[str, str]]:
+    """A definition with the table's own spelling of every column, and the columns left out with the reasons.
+
+    By default any column may be a feature. `declared` are the columns that a data frame holds as categories.
+    """
+    kinds, where = columns.kinds, repr(table.name)
+    options = _spelled_as_in(kinds, Options.checked(given), where)
+    names, id_column, ignored = _choose_features(columns, options, kinds if candidates is None else candidates, where)
+    if id_column and is_list(kinds[id_column]):
+        raise Error(f"The id {id_column!r} is a list, but it must be a single value. Name another column as id.")
     significance = options.significance
     if isinstance(significance, dict):
         significance = {resolve("feature", key, names, f"model {name!r}"): s for key, s in significance.items()}
-    options = replace(
-        options,
-        label=label,
-        features=tuple(names),
-        exclude=excluded,
-        id=id_column,
-        categorical=categorical,
-        significance=significance,
-    )
-    features = tuple(_feature(con, source, n, kinds[n], options) for n in names)
+    declared = [n for n in declared if n in (*names, options.label) and n not in options.categorical]
+    categorical = (*options.categorical, *declared)
+    options = replace(options, features=tuple(names), id=id_column, categorical=categorical, significance=significance)
+
+    are_numbers = all(kinds[n].id in NUMBERS and n not in categorical for n in names)
+    is_plain = all(given.get(option) is None for option in ("metric", "p", "scale", "significance", "categorical"))
+    if len(names) == 2 and are_numbers and is_plain and find_axes(names):
+        options = replace(options, metric="haversine")
+    if not metric_class(options.metric, registered_metric).scales:
+        for option in ("scale", "significance"):
+            if getattr(options, option) not in (None, "none" if option == "scale" else None, getattr(Options, option)):
+                raise Error(f"The metric {options.metric!r} sets its own scales, so it takes no {option}. Leave that out.")
+    marked = columns.are_marked_numbers(names, options.missing_values)
+    features = tuple(_feature(columns, n, options, n in marked, registered_metric) for n in names)
     check_width(sum(feature.width for feature in features))
-    return Definition(name, table, features, options), ignored
-
-
-def refuse_numbers_as_text(model: Model) -> None:
-    """Compared as equal or different, '41' would be as far from '42' as from '90'."""
-    encoding, options = model.encoding, model.options
-    for feature, place, codes in zip(encoding.features, encoding.places, encoding.codes, strict=True):
-        is_text = model.types[feature.name].startswith("VARCHAR")
-        if not is_text or feature.name in options.categorical or options.metric == "hamming":
-            continue
-        numeric = np.array([bool(_NUMBER_AS_TEXT.fullmatch(key or "")) for key in codes])
-        if not numeric.any():
-            continue
-        sizes = np.bincount(model.labelled.matrix[:, place].ravel().astype(np.intp), minlength=len(codes))
-        if 2 * sizes[numeric].sum() > sizes[[bool(key) for key in codes]].sum():
-            words = [key for key, code in codes.items() if key and not numeric[code]]
-            raise Error(
-                f"The column {feature.name!r} is text, but mostly numbers, such as {list(codes)[numeric.argmax()]!r}"
-                f"{f' (it also has {words[0]!r})' if words else ''}. If they are amounts, cast the column to a number. "
-                f"If they are codes, name it in categorical."
-            )
+    conditions = _conditions(kinds, options)
+    return Definition(name, table, features, options, conditions, registered_metric=registered_metric), ignored

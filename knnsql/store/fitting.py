@@ -1,7 +1,6 @@
 """Fit: settle a definition, check it against its examples and store it, all in one transaction."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from duckdb import DuckDBPyConnection
@@ -9,33 +8,35 @@ from duckdb import DuckDBPyConnection
 from knnsql.errors import Error
 from knnsql.model.definition import Table
 from knnsql.model.model import Model
-from knnsql.options import OBJECTIVES, Options
 from knnsql.names import find, folded
-from knnsql.neighbors.columns import is_number
-from knnsql.parallel import Interrupted, Workers
-from knnsql.search.space import Metric
-from knnsql.store import features, sources
+from knnsql.options import Options
+from knnsql.parallel import Workers
+from knnsql.search.space import MetricFunction
+from knnsql.store import checksums, defaults, features, sources
 from knnsql.store.catalog import Catalog
-from knnsql.store.checksums import checksum_query
 from knnsql.store.loading import Loader
 from knnsql.store.quoting import identifier, literal
 from knnsql.store.transactions import transaction
 
-# A number label with more distinct values than this is taken for an amount.
-MOST_CLASSES = 20
 # How the comment starts by which fit knows a table that it made, and so may replace.
 COPY_MARK = "Examples copied by knnsql"
-COMMIT_FIRST = (
-    "COMMIT changes before you fit. In SQL, this error has aborted any open transaction: ROLLBACK and redo them first."
-)
+# The hash in that comment's checksum. The second is that of the copies that came with format 1.
+_COPY_HASHES = ("hash(hash(*COLUMNS(*)))", "hash(*COLUMNS(*))")
+COMMIT_FIRST = "COMMIT first. In SQL, this error has aborted the open transaction: ROLLBACK, and redo its changes."
 
 
 class Followed(NamedTuple):
-    """A table to follow, and the checksum of it that the caller's own transaction sees."""
+    """A table to follow. If the caller may see other rows under its name, the checksum of those."""
 
     table: Table
-    is_view: bool
-    checksum: str
+    checksum: str | None = None
+
+
+class Copied(NamedTuple):
+    """A query whose rows are copied, and those of its columns that a data frame holds as categories."""
+
+    query: str
+    categories: Collection[str] = ()
 
 
 class Request(NamedTuple):
@@ -43,56 +44,68 @@ class Request(NamedTuple):
     name: str
     given: Mapping[str, Any]  # the options as the user gave them
     replace: bool
+    in_transaction: bool = False
+    progress: Callable[[float], None] = lambda share: None
 
     def options(self) -> Options:
         if not isinstance(self.name, str) or not self.name.strip():
             raise Error(f"The model's name is {self.name!r}, but it must be some text, such as 'risk'.")
-        return Options.checked(self.given)
+        options = Options.checked(self.given)
+        if not options.label:
+            if options.features is None:
+                raise Error(
+                    "A model needs a label, the column to predict, as in label := 'overdue'. "
+                    "For one that only finds neighbours, name its features."
+                )
+            defaults.check_without_label(self.given)
+        return options
+
+
+def refuse_in_transaction(change: str) -> Error:
+    return Error(f"{change} commits at once, so a ROLLBACK could not bring back what it removes. {COMMIT_FIRST}")
 
 
 def fit(
     con: DuckDBPyConnection,
     request: Request,
-    source: Followed | str,
-    metric_named: Callable[[str], Metric | None],
+    source: Followed | Copied,
+    function: MetricFunction | None,
     workers: Workers,
 ) -> tuple[Model, dict[str, Any]]:
-    """Returns the model and what was found. A source that is text is a query, whose rows are copied."""
+    """Returns the model and what was found. `function` is that of a registered metric."""
     options = request.options()
-    metric = metric_named(options.metric)
     with transaction(con):
         catalog = Catalog(con, request.database, create=True)
         if (taken := find(request.name, catalog.rows)) is not None and not request.replace:
             raise Error(f"There is already a model {taken!r}. Add replace := true (--replace), or choose another name.")
-        table = source.table if isinstance(source, Followed) else _table_for_copy(catalog, request)
-        if isinstance(source, str):
-            features.check_room(con, source, sources.column_types(con, source), options)
-            con.execute(f"CREATE OR REPLACE TABLE {identifier(*table)} AS {source}")
-            con.execute(f"COMMENT ON TABLE {identifier(*table)} IS {literal(_copy_mark(con, table))}")
-        try:
-            definition, ignored = features.define(con, request.name, table, options)
-            loader = Loader(con, definition)
-            model = loader.load(metric, workers)
-        except Interrupted:
-            raise
-        except Error:
-            _refuse_uncommitted(con, source)  # the likelier cause of a missing column or of no rows
-            raise
-        _refuse_uncommitted(con, source, loader.checksum)
-        features.refuse_numbers_as_text(model)
-        model = _settled(model, request.given, workers)
+        if taken is not None and request.in_transaction:
+            raise refuse_in_transaction(f"Replacing the model {taken!r}")
+        if isinstance(source, Followed):
+            _refuse_unseen(con, source)
+        table = source.table if isinstance(source, Followed) else _copy(catalog, request, source.query, options)
+        columns = features.Columns(con, identifier(*table), sources.column_types(con, f"FROM {identifier(*table)}"))
+        declared = source.categories if isinstance(source, Copied) else ()
+        definition, ignored = features.define(columns, request.name, table, request.given, bool(function), None, declared)
+        model = defaults.first_model(definition, Loader(con, definition).load(workers), function, workers)
+        if request.given.get("k") is not None and options.k != "auto":
+            model.ks()
+        if options.label:
+            model = defaults.with_task(model, workers)
+        if "auto" in (options.k, options.significance) or (options.metric == "learned" and not function):
+            from knnsql.evaluation.autotune import chosen_at_fit
+
+            model = chosen_at_fit(model, request.given, workers, request.progress)
         catalog.save(model.definition)
     return model, _findings(model, ignored)
 
 
-def _refuse_uncommitted(con: DuckDBPyConnection, source: Followed | str, loaded: str | None = None) -> None:
-    if not isinstance(source, Followed) or source.checksum == loaded:
+def _refuse_unseen(con: DuckDBPyConnection, source: Followed) -> None:
+    if source.checksum is None:
         return
-    name = identifier(*source.table)
-    query = checksum_query(name, source.is_view, sources.column_types(con, f"FROM {name}"))
+    query = checksums.of_all_columns(identifier(*source.table))
     committed = con.execute(query).fetchall()[0][0]
     # A view of random() or now() never has the same checksum twice, so its checksum shows nothing.
-    if committed != source.checksum and not (source.is_view and _is_volatile(con, query, committed)):
+    if committed != source.checksum and (sources.is_base_table(con, source.table) or not _is_volatile(con, query, committed)):
         raise Error(
             f"{source.table.name!r} is not as this connection sees it: it has uncommitted changes, or changed "
             f"meanwhile. {COMMIT_FIRST} If a temp table has the same name, write 'temp.' before it to mean that one; "
@@ -105,16 +118,23 @@ def _is_volatile(con: DuckDBPyConnection, query: str, checksum: str) -> bool:
         return any(other.execute(query).fetchall()[0][0] != checksum for _ in range(3))
 
 
-def _copy_mark(con: DuckDBPyConnection, table: Table) -> str:
+def _copy_mark(con: DuckDBPyConnection, table: Table, row_hash: str = _COPY_HASHES[0]) -> str:
     """It changes with the rows, so that fit never replaces a copy that has been added to or corrected."""
-    return f"{COPY_MARK}, checksum {con.execute(checksum_query(identifier(*table), True, {})).fetchall()[0][0]}"
+    return f"{COPY_MARK}, checksum {con.execute(checksums.summed(row_hash, identifier(*table))).fetchall()[0][0]}"
 
 
-def _table_for_copy(catalog: Catalog, request: Request) -> Table:
+def _copy(catalog: Catalog, request: Request, query: str, options: Options) -> Table:
     con, table = catalog.con, Table(request.database, "main", f"{request.name}_examples")
-    if not sources.exists(con, table):
-        return table
-    comment = sources.comment_of(con, table) or ""
+    if sources.exists(con, table):
+        _check_replaceable(catalog, request, table)
+    features.check_room(con, query, sources.column_types(con, query), options)
+    con.execute(f"CREATE OR REPLACE TABLE {identifier(*table)} AS {query}")
+    con.execute(f"COMMENT ON TABLE {identifier(*table)} IS {literal(_copy_mark(con, table))}")
+    return table
+
+
+def _check_replaceable(catalog: Catalog, request: Request, table: Table) -> None:
+    comment = sources.comment_of(catalog.con, table) or ""
     others = [
         row.name
         for row in catalog.rows.values()
@@ -125,53 +145,18 @@ def _table_for_copy(catalog: Catalog, request: Request) -> Table:
         cause = "knnsql did not make it"
     elif others:
         cause = f"model {others[0]!r} uses it"
-    elif comment != _copy_mark(con, table):
+    elif all(comment != _copy_mark(catalog.con, table, row_hash) for row_hash in _COPY_HASHES):
         cause = "its rows have changed since they were copied, which would be lost"
     elif not request.replace:
         cause = "replace := true (--replace) is not given"
+    elif request.in_transaction:
+        raise refuse_in_transaction(f"Replacing the table {table.name!r}")
     else:
-        return table
+        return
     raise Error(
         f"The examples would be copied to {table.name!r}, but that table exists and {cause}. "
         f"Give {table.name!r} as the source, or choose another name for the model, or drop that table yourself."
     )
-
-
-def _task(model: Model) -> str:
-    if model.options.task != "auto":
-        return model.options.task
-    if not is_number(model.examples.label.type):
-        return "classify"
-    if len(model.examples.label[:1000].unique()) > MOST_CLASSES or len(model.examples.classes) > MOST_CLASSES:
-        return "regress"
-    return "regress" if any(label % 1 for label in model.examples.classes.to_pylist()) else "classify"
-
-
-def _settled(model: Model, given: Mapping[str, Any], workers: Workers) -> Model:
-    """The model with no `auto` left, once its options are seen to suit its examples."""
-    options = replace(model.options, task=_task(model))
-    if options.task == "regress":
-        _ = model.examples.values
-        if options.class_weights is not None:
-            raise Error(
-                f"class_weights is for classes, but the task for {options.label!r} is regression. "
-                "Leave it out, or add task := 'classify'."
-            )
-    if options.objective not in (None, *OBJECTIVES[options.task]):
-        raise Error(
-            f"The objective {options.objective!r} does not suit the task {options.task!r}. "
-            f"Choose from {', '.join(OBJECTIVES[options.task])}."
-        )
-    for label in options.class_weights if isinstance(options.class_weights, dict) else ():
-        model.examples.code_of(label)
-    if given.get("k") is not None and options.k != "auto":
-        model.ks()
-    model = model.with_options(options, workers)
-    if "auto" in (options.k, options.significance):
-        from knnsql.evaluation.autotune import settled
-
-        model = settled(model, workers, choose_weights=given.get("weights") is None)
-    return model
 
 
 def _findings(model: Model, ignored: Mapping[str, str]) -> dict[str, Any]:
@@ -179,18 +164,20 @@ def _findings(model: Model, ignored: Mapping[str, str]) -> dict[str, Any]:
     scales = dict.fromkeys(feature.scale for feature in definition.features if feature.kind != "category")
     return {
         "model": definition.name,
-        "task": options.task,
-        "label": options.label,
+        "task": options.task if options.label else "search",
+        "label": options.label or None,
         "features": definition.feature_names,
         "examples_used": len(model.examples),
-        "examples_left_out": model.table_size - len(model.examples),
-        "k": options.k,
+        "examples_left_out": len(model.rows) - len(model.examples),
+        "k": None if options.k == "all" else options.k,
         "weights": options.weights,
         "scale": ", ".join(scales) or "none",
         "significance": options.significance,
         "categories": [feature.name for feature in definition.features if feature.kind == "category"],
         "ignored_columns": [f"{name} ({reason})" for name, reason in ignored.items()],
         "examples_table": definition.table.name,
+        "metric": options.metric,
+        "id": options.id or "the row number",
     }
 
 
@@ -202,5 +189,6 @@ FINDINGS = {
     **dict.fromkeys(["weights", "scale"], "VARCHAR"),
     "significance": "MAP(VARCHAR, DOUBLE)",
     **dict.fromkeys(["categories", "ignored_columns"], "VARCHAR[]"),
-    "examples_table": "VARCHAR",
+    **dict.fromkeys(["examples_table", "metric", "id"], "VARCHAR"),
+    "warnings": "VARCHAR[]",
 }

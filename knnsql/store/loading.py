@@ -1,9 +1,9 @@
-"""Reads a model's examples from their table, and tells by a fingerprint whether they have changed."""
+"""Reads a model's rows from their table, and tells by a fingerprint whether they have changed."""
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 import duckdb
 import pyarrow as pa
@@ -12,13 +12,12 @@ from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.errors import Error, unknown
 from knnsql.model.definition import Definition
-from knnsql.model.model import Model
-from knnsql.names import find
-from knnsql.neighbors.arrays import view
+from knnsql.model.examples import Rows
+from knnsql.names import find, resolve
+from knnsql.neighbors.arrays import table_in_plain_layout, view
 from knnsql.parallel import Workers
-from knnsql.search.space import Metric
 from knnsql.store import checksums
-from knnsql.store.checksums import NUMBER, hashable, numbered
+from knnsql.store.checksums import NUMBER, numbered
 from knnsql.store.memory import check_size
 from knnsql.store.quoting import identifier
 from knnsql.store.sources import NUMBERS, column_types, is_base_table
@@ -31,40 +30,53 @@ WIDE = 64
 _HASH = identifier("knn hash")
 
 
-class Loader:
-    """One model's columns in its table as it is now."""
+def arrow_type(kind: DuckDBPyType, is_compared: bool) -> str:
+    """The SQL type in which a column goes to Arrow. Labels and ids of the rarer types go as text, and are cast back."""
+    if kind.id == "uhugeint":  # Arrow has no such integer
+        return "DECIMAL(38, 0)"
+    return str(kind) if is_compared or kind.id in NUMBERS | {"varchar", "boolean", "enum"} else "VARCHAR"
 
-    def __init__(self, con: DuckDBPyConnection, definition: Definition) -> None:
+
+@contextmanager
+def among_examples(definition: Definition) -> Iterator[None]:
+    """Examples are read on behalf of a query, so a message must say that the bad value is not the query's."""
+    try:
+        yield
+    except Error as error:
+        raise Error(f"Among the examples in {definition.table.name!r}: {error}") from None
+
+
+class Loader:
+    """One model's columns in its table as it is now, and any `extra` ones."""
+
+    def __init__(self, con: DuckDBPyConnection, definition: Definition, extra: Sequence[str] = ()) -> None:
         self.con, self.definition = con, definition
-        self.source = identifier(*definition.table)
+        self.source, where = identifier(*definition.table), repr(definition.table.name)
         try:
             present = column_types(con, f"FROM {self.source}")
         except (duckdb.CatalogException, duckdb.BinderException, duckdb.IOException) as error:
             raise Error(
-                f"Model {definition.name!r} cannot read its examples from {definition.table.name!r}: "
+                f"Model {definition.name!r} cannot read its examples from {where}: "
                 f"{str(error).splitlines()[0]} Restore it, or fit the model again with replace := true."
             ) from None
+        self.present = present
         self.found: dict[str, str] = {}  # the table's spelling of each column
         for name in definition.columns:
-            found = name if name in present else find(name, present)
-            if found is None:
-                gone = unknown("column", name, present, repr(definition.table.name))
-                raise Error(
-                    f"{gone} Model {definition.name!r} needs it: restore it, or fit again with replace := true."
-                )
+            if (found := name if name in present else find(name, present)) is None:
+                gone = unknown("column", name, present, where)
+                raise Error(f"{gone} Model {definition.name!r} needs it: restore it, or fit again with replace := true.")
             self.found[name] = found
+        self.extra = [find(name, self.found) or resolve("column", name, present, where) for name in extra]
+        self.found = {name: name for name in self.extra} | self.found if extra else self.found
         self.kinds: Mapping[str, DuckDBPyType] = {name: present[found] for name, found in self.found.items()}
         self.types = {name: str(kind) for name, kind in self.kinds.items()}
-        used = set(self.found.values())
-        hashed = [hashable(name, kind) for name, kind in present.items() if name in used]
-        self.row_hash = f"hash({NUMBER}, {', '.join(hashed)})"
-        self.width, self.hides_rowid = sum(feature.width for feature in definition.features), find("rowid", present)
-        self.checksum: str | None = None  # of what was loaded
+        self.row_hash = checksums.row_hash({found: present[found] for found in self.found.values()})
+        self.width, self.hides_rowid = sum(feature.width for feature in definition.inputs), find("rowid", present)
 
-    def _fingerprint(self, checksum: str) -> str:
+    def fingerprint(self, checksum: str) -> str:
         return f"{int(checksum):016x}{hashlib.sha256(repr(self.types).encode()).hexdigest()[:16]}"
 
-    def fingerprint(self, rows: int, threads: int) -> str:
+    def checksum(self, rows: int, threads: int) -> str:
         """`rows` is a guess at the table's size."""
         query = checksums.summed(self.row_hash, numbered(self.source))
         parts = min(threads, rows * self.width // 2_000_000)
@@ -77,38 +89,42 @@ class Loader:
                 for low, high in itertools.pairwise(cuts)
             )
             query = checksums.summed("part", f"({sums})")
-        return self._fingerprint(self.con.execute(query).fetchall()[0][0])
+        return str(self.con.execute(query).fetchall()[0][0])
 
     def _rowids_count_up(self) -> bool:
         if self.hides_rowid or not is_base_table(self.con, self.definition.table):
             return False
         return bool(self.con.execute(f"SELECT max(rowid) + 1 = count(*) FROM {self.source}").fetchall()[0][0])
 
-    def _selected(self, name: str) -> str:
-        """Labels and ids of the rarer types travel as text, which DuckDB casts back."""
-        plain = name in self.definition.feature_names or self.kinds[name].id in NUMBERS | {"varchar", "boolean", "enum"}
-        # Arrow has no unsigned 128-bit integer.
-        cast = "::DECIMAL(38, 0)" if self.kinds[name].id == "uhugeint" else "" if plain else "::VARCHAR"
-        return f"{identifier(self.found[name])}{cast} AS {identifier(name)}"
+    @property
+    def selected(self) -> dict[str, str]:
+        """The SQL for each column as it should reach Arrow."""
+        compared = {*self.definition.input_names, *self.extra} - {self.definition.options.label}
+        casts = {name: arrow_type(kind, name in compared) for name, kind in self.kinds.items()}
+        return {n: identifier(self.found[n]) + f"::{cast}" * (cast != self.types[n]) for n, cast in casts.items()}
 
-    def load(self, metric: Metric | None, workers: Workers) -> Model:
+    def rows_from(self, parts: Iterable[pa.Table], size: int, workers: Workers) -> Rows:
+        with among_examples(self.definition):
+            return Rows.read(self.definition, map(table_in_plain_layout, parts), size, self.types, workers, self.extra)
+
+    def load(self, workers: Workers) -> Rows:
         """Call it in a transaction."""
         # Only a base table is sure to have the same rows at each reading in a transaction, and so has a size here.
         size = check_size(self.con, self.definition.table, self.width) or 0
         ordered = self.con.execute("SELECT current_setting('preserve_insertion_order')").fetchall()[0][0]
-        columns, rows = ", ".join(map(self._selected, self.found)), numbered(self.source)
-        apart = bool(ordered and size) and self.width > WIDE
+        columns = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in self.selected.items())
+        apart, source = bool(ordered and size) and self.width > WIDE, numbered(self.source)
         if apart:
             # A last row holds the checksum, which another thread works out meanwhile.
-            checksum = f"SELECT ({checksums.summed(self.row_hash, rows)})::UBIGINT AS {_HASH}"
+            checksum = f"SELECT ({checksums.summed(self.row_hash, source)})::UBIGINT AS {_HASH}"
             query = f"SELECT {columns}, 0::UBIGINT AS {_HASH} FROM {self.source} UNION ALL BY NAME {checksum}"
         else:
             # One scan gives the rows and their hashes, so they agree even if a file changes meanwhile.
             order = "" if ordered else f"ORDER BY {NUMBER} ASC"
-            query = f"SELECT {columns}, {self.row_hash} AS {_HASH} FROM {rows} {order}"
+            query = f"SELECT {columns}, {self.row_hash} AS {_HASH} FROM {source} {order}"
         relation, sums = self.con.sql(query), list[int]()
 
-        def examples(parts: Iterable[pa.Table], left: int) -> Iterator[pa.Table]:
+        def without_hashes(parts: Iterable[pa.Table], left: int) -> Iterator[pa.Table]:
             for part in parts:
                 sums.extend(int(view(chunk).sum()) for chunk in part.columns[-1].chunks)
                 if left or not size:
@@ -125,7 +141,6 @@ class Loader:
             else:
                 parts = [relation.to_arrow_table(ROW_GROUP)]
                 size = len(parts[0]) - apart
-            model = Model.load(self.definition, examples(parts, size), size, self.types, metric, workers)
-        self.checksum = str(sum(sums) % (1 << 64))
-        model.fingerprint = self._fingerprint(self.checksum)
-        return model
+            rows = self.rows_from(without_hashes(parts, size), size, workers)
+        rows.fingerprint = self.fingerprint(str(sum(sums) % (1 << 64)))
+        return rows

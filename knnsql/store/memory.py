@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 
 import duckdb
 from duckdb import DuckDBPyConnection
@@ -34,19 +35,25 @@ def _memory() -> float:
 
 def check_size(con: DuckDBPyConnection, source: Table | str, width: int) -> int | None:
     """Refuse a table or query whose rows would not fit, without reading them all. Returns a base table's size."""
-    row_bytes, rows = width * BYTES_A_VALUE + BYTES_A_ROW, from_clause(source)
-    is_table = isinstance(source, Table) and is_base_table(con, source)
+    rows, is_table = from_clause(source), isinstance(source, Table) and is_base_table(con, source)
     size = con.execute(f"SELECT count(*) FROM {rows}").fetchall()[0][0] if is_table else None
 
-    def has_more_than(memory: float) -> bool:
-        most = min(int(memory // row_bytes), 2**31 - 64)
-        query = f"SELECT count(*) FROM (SELECT 1 FROM {rows} LIMIT {most + 1})"
-        return bool((con.execute(query).fetchall()[0][0] if size is None else size) > most)
+    def count_up_to(most: int) -> int:
+        query = f"SELECT count(*) FROM (SELECT 1 FROM {rows} LIMIT {most})"
+        return int(con.execute(query).fetchall()[0][0] if size is None else size)
 
-    if has_more_than(2**28) and has_more_than(memory := _memory()):
-        raise Error(
-            f"The examples would not fit in memory: there are more than {int(memory // row_bytes):,} rows of "
-            f"{width:,} features, which is all that {memory / 2**30:.1f} GiB can index. "
-            "Fit on a view with fewer rows or features."
-        )
+    check_count(count_up_to, width)
     return size
+
+
+def check_count(count_up_to: Callable[[int], int], width: int) -> None:
+    """`count_up_to` counts the rows, and may stop at the number that it is given."""
+
+    def most(memory: float) -> int:
+        return min(int(memory // (width * BYTES_A_VALUE + BYTES_A_ROW)), 2**31 - 64)
+
+    if count_up_to(most(2**28) + 1) > most(2**28) and count_up_to(most(memory := _memory()) + 1) > most(memory):
+        raise Error(
+            f"The examples would not fit in memory: there are more than {most(memory):,} rows of {width:,} features, "
+            f"which is all that {memory / 2**30:.1f} GiB can index. Fit on a view with fewer rows or features."
+        )

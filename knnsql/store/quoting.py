@@ -25,6 +25,12 @@ def literal(value: object) -> str:
     return _quoted(str(value), "'")
 
 
+def call_sql(function: str, *arguments: object, **named: object) -> str:
+    """A query for a table function's rows. Named arguments that are None are left out."""
+    given = [f"{identifier(name)} := {literal(value)}" for name, value in named.items() if value is not None]
+    return f"FROM {function}({', '.join([*map(literal, arguments), *given])})"
+
+
 def _quoted(text: str, mark: str) -> str:
     if "\0" in text:
         raise Error(f"{text!r} holds a NUL character, which SQL cannot carry. Remove it.")

@@ -6,16 +6,30 @@ from typing import Any
 
 import duckdb
 from duckdb import DuckDBPyConnection
+from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.errors import Error
 from knnsql.model.definition import Table
 from knnsql.names import same
 from knnsql.store.quoting import identifier, literal
 
-WHOLE_NUMBERS = {sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint", "hugeint")}
-NUMBERS = WHOLE_NUMBERS | {"float", "double", "decimal"}
+INTEGERS = {sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint", "hugeint")}
+NUMBERS = INTEGERS | {"float", "double", "decimal"}
+TEXTS = {"varchar", "uuid", "blob"}
 
 _PART = r'"(?:[^"]|"")+"|[^."]+'
+
+
+def is_list(kind: DuckDBPyType) -> bool:
+    return kind.id in ("list", "array")
+
+
+def is_date(kind: DuckDBPyType) -> bool:
+    return kind.id == "date" or kind.id.startswith("timestamp")
+
+
+def element_of(kind: DuckDBPyType) -> Any:
+    return dict(kind.children)["child"] if is_list(kind) else kind
 
 
 def name_parts(source: str) -> list[str]:
@@ -58,7 +72,7 @@ def from_clause(source: Table | str) -> str:
     return identifier(*source) if isinstance(source, Table) else f"({source})"
 
 
-def column_types(con: DuckDBPyConnection, query: str) -> dict[str, duckdb.sqltypes.DuckDBPyType]:
+def column_types(con: DuckDBPyConnection, query: str) -> dict[str, DuckDBPyType]:
     relation = con.sql(query)
     return dict(zip(relation.columns, relation.types, strict=True))
 
@@ -74,11 +88,5 @@ def comment_of(con: DuckDBPyConnection, table: Table) -> str | None:
 
 def check_text(source: object) -> str:
     if not isinstance(source, str) or not source:
-        raise Error(f"The source is {source!r}, but it must be the name of a table, a view or a file, in quotes.")
+        raise Error(f"The source is {source!r}, but it must be the name of a table, a view or a file, or a SELECT, in quotes.")
     return source
-
-
-def check_frame(source: Any) -> None:
-    for name, kind in source.dtypes.items() if hasattr(source, "iloc") else ():
-        if str(getattr(kind, "categories", kind)).startswith(("interval", "period", "IntervalIndex", "PeriodIndex")):
-            raise Error(f"DuckDB cannot read the pandas column {name!r}. Make it text with .astype(str), or drop it.")

@@ -8,6 +8,7 @@ from duckdb import Statement, StatementType
 
 _MANAGING = {"knn_fit", "knn_use", "knn_drop"}
 WRITING_FUNCTIONS = _MANAGING | {"checkpoint", "force_checkpoint", "nextval", "setval"}
+RUNNING_SQL_TEXT = {"query", "json_execute_serialized_sql"}
 _READ_ONLY_TYPES = {"SELECT", "CALL", "PRAGMA", "SET", "VARIABLE_SET", "TRANSACTION", "LOAD", "EXPORT"}
 _READ_ONLY_TYPES |= {"ATTACH", "DETACH", "EXECUTE"}
 _QUERY_TYPES = {"SELECT", "CALL", "PRAGMA", "EXPLAIN", "EXECUTE"}
@@ -64,6 +65,19 @@ def called(sql: str) -> set[str]:
     """The names that are followed by a parenthesis."""
     found = words(sql)
     return {name.strip('"') for name, following in pairwise(found) if following == "("}
+
+
+def copies(found: list[str]) -> bool:
+    """Whether these words hold a COPY to a file. It may stand in a WITH clause; elsewhere the word is a name."""
+    starts = (word for before, word in pairwise(["(", *unexplained(found)]) if before in ("(", ")"))
+    return "to" in found and "copy" in starts
+
+
+def is_plain_query(script: list[Statement]) -> bool:
+    """Whether a script is one query that changes nothing."""
+    [first, *rest] = script
+    is_query = first.type == StatementType.SELECT or is_pivot(first)
+    return not rest and is_query and only_reads(first) and not copies(words(first.query))
 
 
 def manages(statement: Statement) -> bool:

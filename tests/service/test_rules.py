@@ -69,7 +69,7 @@ def test_names_that_look_like_refused_words_are_allowed():
     rules.check(duckdb.extract_statements("CREATE TABLE vault(secret int)"), True)
     for sql in ("FROM range(1) python_users(x)", "SELECT 1 AS copy, 'a' SIMILAR TO 'a'"):
         rules.check(script := duckdb.extract_statements(sql), False)
-        assert rules.is_plain_query(script)
+        assert statements.is_plain_query(script)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 SELECT
     name,
     is_default AS "default",
-    options ->> 'task' AS task,
-    label,
+    CASE WHEN label = '' THEN 'search' ELSE options ->> 'task' END AS task,
+    nullif(label, '') AS label,
     features,
-    (options ->> 'k')::INTEGER AS k,
+    TRY_CAST(options ->> 'k' AS INTEGER) AS k,
     options ->> 'metric' AS metric,
     table_name AS examples_table
 FROM $models

@@ -1,0 +1,44 @@
+"""Every SQL function, declared once. Its macro comes from here, and so does the check of the manual's reference."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from knnsql.functions import evaluate, fit, join, scalars, tables
+from knnsql.functions.binding import Binder
+from knnsql.functions.scalars import ScalarFunction
+from knnsql.functions.statement import Statement
+from knnsql.model import explanation, results
+from knnsql.options import NAMES, SEARCH_NAMES
+
+
+class TableFunction(NamedTuple):
+    """`bind` is given each parameter's constant value, or None, and returns the function's SQL."""
+
+    bind: Callable[[Statement, dict[str, Any]], Binder[str]]
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()  # a call may give these by position too, so new ones go last
+
+
+SCALAR_FUNCTIONS = {
+    "classify": ScalarFunction(results.classify, "text", lambda snapshot: snapshot.label_type),
+    "regress": ScalarFunction(results.regress, "double", lambda snapshot: "DOUBLE"),
+    "proba": ScalarFunction(scalars.proba, "probabilities", lambda snapshot: f"MAP({snapshot.label_type}, DOUBLE)"),
+    "explain": ScalarFunction(explanation.explain, "explanation", scalars.explain_type),
+}
+
+_VALIDATION = ("test", "train_fraction", "folds", "seed", "group_by", "model", "order_by", "reading")
+TABLE_FUNCTIONS = {
+    "fit": TableFunction(fit.bind_fit, ("name", "source"), (*NAMES, "replace", "reading")),
+    "use": TableFunction(fit.bind_use, ("name",)),
+    "drop": TableFunction(fit.bind_drop, ("name",)),
+    "predict": TableFunction(tables.bind_predict, ("source",), ("k", "model", "exclude_self", "coverage", "reading")),
+    "neighbors": TableFunction(tables.bind_neighbors, ("source",), ("k", "with_ties", "model", "exclude_self", "reading")),
+    "outliers": TableFunction(tables.bind_outliers, (), ("source", "k", "model", "reading")),
+    "join": TableFunction(join.bind_join, ("source", "examples"), tuple(dict.fromkeys(("features", "k", "with_ties", *SEARCH_NAMES, "exclude_self", "reading")))),
+    "evaluate": TableFunction(evaluate.EVALUATE.bind, (), ("method", "k", *_VALIDATION, "coverage")),
+    "cross_predict": TableFunction(evaluate.bind_cross_predict, (), ("method", "k", *_VALIDATION, "coverage")),
+    "confusion": TableFunction(evaluate.CONFUSION.bind, (), ("method", "k", *_VALIDATION)),
+    "thresholds": TableFunction(evaluate.THRESHOLDS.bind, (), ("positive", "method", "k", *_VALIDATION)),
+    "tune": TableFunction(evaluate.TUNE.bind, (), ("max_k", "objective", "method", *_VALIDATION)),
+    "importance": TableFunction(evaluate.IMPORTANCE.bind, (), ("objective", "method", "k", *_VALIDATION)),
+}

@@ -1,0 +1,141 @@
+"""One statement that calls knn functions: its transaction, the models that it uses and the sources that it names."""
+
+import os
+import re
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import duckdb
+
+from knnsql.errors import Error
+from knnsql.functions.binding import Binder, Bindings
+from knnsql.functions.session import CLOCK, Session
+from knnsql.model.definition import Table
+from knnsql.notices import Notices
+from knnsql.parallel import Workers
+from knnsql.store import files, sources, statements
+from knnsql.store.catalog import Catalog
+from knnsql.store.quoting import identifier, literal
+
+_LIKE_A_QUERY = re.compile(r"(?:[\s(]|--.*\n)*(select|from|with|values|table|pivot|unpivot)[\s(*'\"]", re.IGNORECASE)
+
+
+class Context(NamedTuple):
+    """What the caller's connection says of a statement, in the order of the macro knn__statement."""
+
+    transaction_id: int
+    query_id: int
+    text: str | None  # None in the pass of con.sql() that only binds
+    database: str
+    schemas: list[str]
+    threads: int
+    has_clock: bool
+
+
+@dataclass
+class Transaction:
+    id: int
+    kind: Literal["automatic", "open", "unknown"] | None = None
+    catalogs: dict[str, Catalog] = field(default_factory=dict)
+    # Fit commits its copies at once, too late for the transaction that asked for them to see them.
+    copies: set[Table] = field(default_factory=set)
+
+
+def is_query(source: str) -> bool:
+    return bool(_LIKE_A_QUERY.match(source)) and not os.path.exists(source)
+
+
+def query_sql(source: str) -> str:
+    """A SELECT statement as it may follow FROM. A source only reads, so that a read-only service can take any."""
+    try:
+        script = duckdb.extract_statements(source)
+    except duckdb.ParserException as error:
+        raise Error(f"The source looks like a query, but it is not valid SQL. {error}") from None
+    indirect = [name for name in statements.called(source) if name in statements.RUNNING_SQL_TEXT or "__" in name]
+    if indirect or not statements.is_plain_query(script):
+        raise Error("A source that is SQL must be one SELECT that changes nothing and runs no other SQL text.")
+    return f"query({literal(source)})"
+
+
+class Statement(Bindings):
+    def __init__(self, session: Session, context: Context) -> None:
+        previous: Statement | None = session.statement
+        # con.sql() binds a statement once before it runs it, and no warning should come twice.
+        super().__init__(session.side, session.lock, previous.notices if previous and previous.is_dry else Notices())
+        self._session, self.shared, self.context = weakref.ref(session), session.database, context
+        is_same = previous and previous.transaction.id == context.transaction_id
+        self.transaction: Transaction = previous.transaction if previous and is_same else Transaction(context.transaction_id)
+        self.database, self.workers = context.database, Workers(context.threads, session.stop)
+        self.cache: dict[object, object] = {}  # its snapshots, and what else its calls share
+        self.is_held = False  # by Python, which goes on to run other statements on its behalf
+
+    @classmethod
+    def begin(cls, session: Session, context: Context) -> "Statement":
+        previous: Statement | None = session.statement
+        if not previous or previous.context != context or previous.is_dry and not previous.cache:
+            session.statement = cls(session, context)
+            if previous and not previous.is_held:
+                previous.release()
+        statement: Statement = session.statement
+        return statement
+
+    def release(self) -> None:
+        self._callbacks, self.cache = [], {}
+
+    @property
+    def session(self) -> Session:
+        session = self._session()
+        assert session
+        return session
+
+    @property
+    def is_dry(self) -> bool:
+        return self.context.text is None
+
+    def transaction_kind(self) -> Binder[str]:
+        """Whether BEGIN has opened a transaction, or the statement has one of its own, or that cannot be told."""
+        transaction = self.transaction
+        if self.is_dry:
+            return "automatic"
+        if transaction.kind is None and transaction.id == self.session.registered_in:
+            transaction.kind = "open"
+        elif transaction.kind is None and not self.context.has_clock:
+            transaction.kind = "unknown"
+        elif transaction.kind is None:
+            with self.lock:
+                now = self.shared.tick(self.side)
+            transaction.kind = "open" if (yield CLOCK) < now else "automatic"
+        return transaction.kind
+
+    def catalog(self) -> Catalog:
+        """The models as they were when the transaction first used one, or last changed one."""
+        with self.lock:
+            if self.database not in self.transaction.catalogs:
+                self.transaction.catalogs[self.database] = Catalog(self.side, self.database)
+            return self.transaction.catalogs[self.database]
+
+    def table_named(self, source: str) -> Table | None:
+        with self.lock:
+            return sources.find_table(self.side, source, self.database, self.context.schemas)
+
+    def reading(self, given: object) -> files.ReadOptions:
+        return self.session.reading if given is None else files.ReadOptions.of(given)  # type: ignore[arg-type]
+
+    def source_sql(
+        self, source: object, reading: object, wanted: Mapping[str, str], others: str | None = "unused"
+    ) -> str:
+        """What follows FROM. A name that is no committed table or file is left to the caller, who may have such a CTE."""
+        source, options = sources.check_text(source), self.reading(reading)
+        parts = sources.name_parts(source)
+        if len(parts) == 1 and not files.is_path(source) and not is_query(source):
+            return identifier(*parts)
+        if table := self.table_named(source):
+            return identifier(*table)
+        if is_query(source):
+            return query_sql(source)
+        if not files.is_path(source):
+            return identifier(*parts)
+        with self.lock:
+            return f"({files.select(self.side, source, options, wanted, others)})"

@@ -1,0 +1,86 @@
+"""Conformal prediction: ranges and sets that hold the true label for a stated share of rows.
+
+Each held-out example gets a nonconformity score, and a new row's range holds every label whose score would be no
+higher than that share of them. For classes the score is 1 − the label's probability. For regression it is the error
+over the row's difficulty, which grows with the voters' spread and with the nearest one's distance.
+"""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from knnsql.errors import Error, counted
+from knnsql.model.vote import Tally, Voters
+from knnsql.neighbors.arrays import starts_of
+from knnsql.notices import warn
+from knnsql.search.neighbors import TIE
+
+# The weights that are tried for the spread and for the distance, each in units of its mean, beside a constant of 1.
+SPREAD_WEIGHTS, DISTANCE_WEIGHTS = (1.0, 0.25, 4.0, 16.0), (0.1, 0.5, 2.0)
+# Choosing among them flatters the coverage of a small sample, which therefore takes the first.
+FEWEST_TO_CHOOSE = 300
+# The most labels that the sets of one block of rows may list.
+MOST_PLAUSIBLE = 1 << 26
+
+
+def _quantile(scores: np.ndarray, times: np.ndarray, coverage: float) -> float:
+    """The ⌈(n + 1) × coverage⌉-th smallest of n scores, or infinity if there are too few."""
+    order = np.argsort(scores)
+    at = np.searchsorted(np.cumsum(times[order]), math.ceil((times.sum() + 1) * coverage - TIE))
+    return float(scores[order[at]]) if at < len(scores) else np.inf
+
+
+class Calibration(NamedTuple):
+    limit: float  # the highest score that a label in the range may have
+    spread_factor: float = 0.0
+    distance_factor: float = 0.0
+
+    @classmethod
+    def for_classes(cls, own_probability: np.ndarray, times: np.ndarray, coverage: float) -> "Calibration":
+        """`times` is how many rows each held-out prediction stands for."""
+        return cls(_quantile(1 - own_probability, times, coverage))
+
+    @classmethod
+    def for_values(
+        cls, errors: np.ndarray, spread: np.ndarray, nearest: np.ndarray, times: np.ndarray, coverage: float
+    ) -> "Calibration":
+        """Of the difficulties tried, the one whose ranges are narrowest on average."""
+        if not len(errors):
+            return cls(np.inf)
+        units = [float(np.average(values, weights=times)) or np.inf for values in (spread, nearest)]
+        tried = list(itertools.product(SPREAD_WEIGHTS, DISTANCE_WEIGHTS))[: None if times.sum() >= FEWEST_TO_CHOOSE else 1]
+        unscaled = [cls(1.0, for_spread / units[0], for_distance / units[1]) for for_spread, for_distance in tried]
+        scaled = [one._replace(limit=_quantile(errors / one.margin(spread, nearest), times, coverage)) for one in unscaled]
+        return min(scaled, key=lambda one: np.average(one.margin(spread, nearest), weights=times))
+
+    def warn_if_unbounded(self, held_out: int, coverage: float) -> None:
+        if self.limit == np.inf:
+            warn(
+                f"A coverage of {coverage:g} needs at least {counted(math.ceil(coverage / (1 - coverage) - TIE), 'example')} "
+                f"to calibrate on, but there are {held_out:,}, so the range is unbounded. Add examples, or lower it."
+            )
+
+    def margin(self, spread: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+        """Half the width of each range."""
+        return self.limit * (1 + self.spread_factor * spread + self.distance_factor * nearest)
+
+    @property
+    def least_probability(self) -> float:
+        """That of a plausible class. At 0 or below, all classes are."""
+        return 1 - self.limit - TIE
+
+    def plausible(self, voters: Voters, tally: Tally, classes: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each query's plausible classes in order, the prediction always among them, as offsets and codes."""
+        answered = np.flatnonzero(tally.voter_count)
+        if self.least_probability > 0:
+            likely = tally.parts >= self.least_probability
+            cells = voters.per_entry(np.arange(len(tally.prediction)) * classes)[likely] + voters.outcome[likely]
+            cells = np.union1d(cells, answered * classes + tally.prediction[answered])
+        elif len(answered) * classes > MOST_PLAUSIBLE:
+            raise Error(f"At this coverage all {classes:,} classes are plausible for every row. Lower it, or raise k.")
+        else:
+            cells = (answered[:, None] * classes + np.arange(classes)).ravel()
+        query, code = np.divmod(cells, classes)
+        return starts_of(np.bincount(query, minlength=len(tally.prediction))), code.astype(np.int32)

@@ -1,0 +1,231 @@
+"""The two tasks. A classifier or a regressor gives the examples in an index their labels, and has neighbours vote."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from knnsql.model import vote
+from knnsql.model.examples import Examples
+from knnsql.model.vote import Rules, Tally, Voters
+from knnsql.neighbors.arrays import starts_of
+from knnsql.neighbors.entries import Entries, Groups
+from knnsql.neighbors.index import Block, NeighborIndex, Query
+from knnsql.options import WEIGHTS, Options
+from knnsql.parallel import Workers
+
+Result = TypeVar("Result")
+
+NONE = np.empty(0)
+# The most classes for which examples that share no category with a query are counted, and not listed.
+MOST_COUNTED_CLASSES = 256
+
+
+class Batch(NamedTuple):
+    """Rows to answer."""
+
+    matrix: np.ndarray
+    ks: np.ndarray  # int64, one for each row or one for all; 0 for a NULL
+    excluded: np.ndarray | None = None  # for each row, the group whose examples are no neighbours of it, or -1
+    groups: Groups = Groups()
+
+    def ks_of(self, rows: np.ndarray) -> np.ndarray:
+        return self.ks if len(self.ks) == 1 else self.ks[rows]
+
+    def query(self, within: float | None, next_group: bool = False, all_ties: bool = True) -> Query:
+        k, radius = int(self.ks[0] if len(self.ks) == 1 else self.ks.max(initial=0)), np.inf if within is None else within
+        return Query(self.matrix, k or 1, radius, self.excluded, self.groups, next_group, all_ties)
+
+
+class Predictor:
+    """Duplicates of one class, or duplicates whose mean is wanted, vote as one pool, unless `by_example`."""
+
+    support: str  # the name of the result's second column
+    outcomes: np.ndarray  # each example's class code or value
+    entries: Entries
+    outcome: np.ndarray  # each entry's
+    variance = NONE
+
+    def __init__(self, index: NeighborIndex, examples: Examples, options: Options, by_example: bool) -> None:
+        self.index, self.options, self.rules, self.weights = index, options, Rules.of(options), examples.weights
+        self.by_example = by_example or self.rules.ties == vote.FIRST
+
+    def _pool(self, entries: Entries) -> None:
+        self.entries, pool_of, weights = entries, entries.pool_of, self.weights
+        self.mass = NONE if weights is None else weights if pool_of is None else np.bincount(pool_of, weights)
+
+    def tally(self, voters: Voters, ks: np.ndarray, weights: str | None = None) -> Tally:
+        """The vote, under the model's own weighting unless another is given."""
+        return self._tally(voters, ks, self.rules._replace(weights=WEIGHTS.index(weights)) if weights else self.rules)
+
+    def _tally(self, voters: Voters, ks: np.ndarray, rules: Rules) -> Tally:
+        raise NotImplementedError
+
+    def query(self, batch: Batch, next_group: bool = False) -> Query:
+        """Triangular and Gaussian weights need the tie group after the last. `next_group` asks for it in any case."""
+        next_group = next_group or self.rules.weights >= vote.TRIANGULAR
+        query = batch.query(self.options.within, next_group, all_ties=self.rules.ties != vote.FIRST)
+        return query._replace(radius=self.index.farthest.radius) if self._counts_farthest else query
+
+    def map(
+        self, use: Callable[[np.ndarray, Voters], Result], batch: Batch, workers: Workers, next_group: bool = False
+    ) -> list[Result]:
+        """What `use` makes of each block of rows and their voters. A row with a missing number is in no block."""
+        query = self.query(batch, next_group)
+        return self.index.map(lambda block: use(block.rows, self.voters(block, query)), query, self.entries, workers)
+
+    def answer(
+        self, result: Callable[[Voters, Tally], pa.Array], kind: pa.DataType, batch: Batch, workers: Workers
+    ) -> pa.Array:
+        """`result` for each row, or NULL where a number is missing."""
+        query = self.query(batch)
+
+        def use(block: Block) -> pa.Array:
+            voters = self.voters(block, query)
+            return result(voters, self._tally(voters, batch.ks_of(block.rows), self.rules))
+
+        return self.index.answer(use, kind, query, self.entries, workers, merges_rows=len(batch.ks) == 1)
+
+    def voters(self, block: Block, query: Query) -> Voters:
+        offsets, distance, entry, counts = block.listing
+        outcome, mass, variance = (v.take(entry) if len(v) else v for v in (self.outcome, self.mass, self.variance))
+        outcome = outcome.astype(np.int32) if outcome.dtype == np.uint8 else outcome
+        voters = Voters(offsets, distance, outcome, counts, mass, variance)
+        if len(block.removed):
+            self._remove(voters, block.removed_at, block.removed)
+        return self._with_farthest(voters, block.rows, query) if self._counts_farthest else voters
+
+    def _remove(self, voters: Voters, at: np.ndarray, examples: np.ndarray) -> None:
+        """Take excluded examples out of their pools, whose counts are already without them."""
+        if self.weights is not None:
+            np.subtract.at(voters.mass, at, self.weights[examples])
+
+    # When all features are categories that hardly repeat, a query ties with nearly every example at the greatest
+    # distance. So only the nearer ones are searched for, and the others vote as what is left of the totals.
+
+    @property
+    def _counts_farthest(self) -> bool:
+        plain = not self.by_example and self.options.within is None and self._cells <= MOST_COUNTED_CLASSES
+        return plain and self.index.farthest.distance < np.inf
+
+    _cells = 1
+    _totals: np.ndarray | None = None
+
+    def _moments(self, cell: np.ndarray, size: int, voters: Voters) -> np.ndarray:
+        """Sums over entries, for each of `size` queries or cells: examples, mass, and any more that the task needs."""
+        raise NotImplementedError
+
+    def _pools(self, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The outcome and the variance of entries with these sums."""
+        raise NotImplementedError
+
+    def _sums(self, query_of: np.ndarray, size: int, examples: np.ndarray) -> np.ndarray:
+        mass = NONE if self.weights is None else self.weights[examples]
+        return self._moments(query_of, size, Voters(NONE, NONE, self.outcomes[examples], NONE, mass, NONE))
+
+    def _with_farthest(self, voters: Voters, rows: np.ndarray, query: Query) -> Voters:
+        short = (voters.examples() < query.k) | query.next_group
+        if not short.any():
+            return voters
+        if self._totals is None:
+            self._totals = self._sums(np.zeros(len(self.outcomes), np.intp), 1, np.arange(len(self.outcomes)))
+        rest = np.tile(self._totals, len(rows)) - self._moments(voters.per_entry(np.arange(len(rows))), len(rows), voters)
+        if query.excluded is not None:
+            query_of, excluded = query.groups.members(query.excluded[rows])
+            rest -= self._sums(query_of, len(rows), excluded)
+        added = np.flatnonzero((rest[0] > 0) & np.repeat(short, self._cells))
+        outcome, variance = (values[added] for values in self._pools(rest))
+        query_of, listed = added // self._cells, len(voters.distance)
+
+        def extended(column: np.ndarray, default: float, more: np.ndarray | float) -> np.ndarray:
+            column = column if len(column) else np.full(listed, default, column.dtype)
+            return np.insert(column, voters.offsets[query_of + 1], more)
+
+        return Voters(
+            voters.offsets + starts_of(np.bincount(query_of, minlength=len(rows))),
+            extended(voters.distance, 0, self.index.farthest.distance),
+            extended(voters.outcome, 0, outcome),
+            extended(voters.counts, 1, rest[0, added]),
+            NONE if self.weights is None else extended(voters.mass, 0, np.maximum(rest[1, added], 1e-300)),
+            extended(voters.variance, 0, variance),
+        )
+
+
+def _counts_and_mass(voters: Voters) -> tuple[np.ndarray, np.ndarray]:
+    counts = voters.counts if len(voters.counts) else np.ones(len(voters.outcome))
+    return counts, voters.mass * (counts > 0) if len(voters.mass) else counts
+
+
+class Classifier(Predictor):
+    support = "confidence"
+
+    def __init__(
+        self, index: NeighborIndex, examples: Examples, options: Options, class_weights: np.ndarray, by_example: bool
+    ) -> None:
+        super().__init__(index, examples, options, by_example)
+        assert examples.labels
+        self.outcomes, self.class_weights, self._cells = examples.labels.codes, class_weights, len(class_weights)
+        if options.threshold is not None:
+            positive = examples.labels.code_of(options.positive, required=False)
+            self.rules = self.rules._replace(positive=positive, threshold=options.threshold)
+        self._pool(index.examples if self.by_example else Entries.pooled(index.points, self.outcomes, self._cells))
+        small = np.uint8 if self._cells <= 256 else np.int32  # so that more stay in the cache
+        if self.entries.pool_of is None:
+            self.outcome = self.outcomes.astype(small)
+        else:
+            self.outcome = np.empty(len(self.entries.counts), small)
+            self.outcome[self.entries.pool_of] = self.outcomes
+
+    def _tally(self, voters: Voters, ks: np.ndarray, rules: Rules) -> Tally:
+        return vote.classify(voters, ks, rules, self.class_weights)
+
+    def _moments(self, cell: np.ndarray, size: int, voters: Voters) -> np.ndarray:
+        cell = cell * self._cells + voters.outcome
+        return np.array([np.bincount(cell, values, size * self._cells) for values in _counts_and_mass(voters)], float)
+
+    def _pools(self, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.arange(moments.shape[1]) % self._cells, np.zeros(moments.shape[1])
+
+
+class Regressor(Predictor):
+    support = "spread"
+
+    def __init__(self, index: NeighborIndex, examples: Examples, options: Options, by_example: bool) -> None:
+        super().__init__(index, examples, options, by_example)
+        assert examples.labels
+        self.outcome = self.outcomes = values = examples.labels.values
+        if self.by_example or self.rules.median:
+            self._pool(index.examples if self.by_example else Entries.by_example(index.points, in_row_order=False))
+            self.by_example = True
+            return
+        self._pool(Entries.pooled(index.points))
+        if (pool_of := self.entries.pool_of) is not None:
+            weights, mass = (1, self.entries.counts) if self.weights is None else (self.weights, self.mass)
+            mean = np.bincount(pool_of, values * weights) / mass
+            self.outcome = mean + np.bincount(pool_of, (values - mean[pool_of]) * weights) / mass  # what rounding lost
+            self.variance = np.bincount(pool_of, (values - self.outcome[pool_of]) ** 2 * weights) / mass
+
+    def _tally(self, voters: Voters, ks: np.ndarray, rules: Rules) -> Tally:
+        return vote.regress(voters, ks, rules)
+
+    def _remove(self, voters: Voters, at: np.ndarray, examples: np.ndarray) -> None:
+        super()._remove(voters, at, examples)
+        pools, pool = np.unique(at, return_inverse=True)
+        weights = np.ones(len(at)) if self.weights is None else self.weights[examples]
+        deviations = self.outcomes[examples] - voters.outcome[at]
+        gone, first, second = (np.bincount(pool, weights * deviations**power) for power in range(3))
+        left = (voters.counts if self.weights is None else voters.mass)[pools]
+        left = np.where((voters.counts[pools] > 0) & (left > 0), left, np.inf)
+        voters.outcome[pools] -= first / left
+        variance = voters.variance[pools] * (1 + gone / left) - second / left - (first / left) ** 2
+        voters.variance[pools] = np.maximum(variance, 0) * (voters.counts[pools] > 1)
+
+    def _moments(self, cell: np.ndarray, size: int, voters: Voters) -> np.ndarray:
+        (counts, mass), deviations = _counts_and_mass(voters), voters.outcome - self.outcomes[0]
+        squares = deviations**2 + (voters.variance if len(voters.variance) else 0)
+        return np.array([np.bincount(cell, v, size) for v in (counts, mass, mass * deviations, mass * squares)], float)
+
+    def _pools(self, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        mean, square = moments[2:] / np.where(moments[1] > 0, moments[1], 1)
+        return self.outcomes[0] + mean, np.maximum(square - mean**2, 0)

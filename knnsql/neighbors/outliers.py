@@ -1,0 +1,132 @@
+"""The local outlier factor of Breunig, Kriegel, Ng and Sander (2000), with all that tie for the k-th place.
+
+    reach(x, o) = max(d(x, o), k_distance(o))      density(x) = 1 / mean reach(x, o)
+    lof(x) = mean density(o) / density(x), where o runs over the neighbours of x
+
+Duplicates would make a density infinite, so a k-distance of 0 becomes the distance to the nearest different point.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from knnsql.errors import Error
+from knnsql.neighbors.arrays import starts_of
+from knnsql.neighbors.entries import Entries, Listing
+from knnsql.neighbors.index import Block, NeighborIndex, Query
+from knnsql.parallel import Workers
+from knnsql.search.kernels import Kernel
+from knnsql.search.space import count_of
+
+# Ties can give an example any number of neighbours. All of them are held, up to this many and 4k for each example.
+MOST_HELD = 1 << 26
+
+
+class Scores(NamedTuple):
+    """NaN for a row with no neighbour."""
+
+    k_distance: np.ndarray
+    lof: np.ndarray
+
+
+@Kernel
+def _k_distances(listing: Listing, k: int, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        seen, out[i] = 0, np.nan
+        for at in range(listing.offsets[i], listing.offsets[i + 1]):
+            if seen < k and count_of(listing.counts, at):
+                seen, out[i] = seen + count_of(listing.counts, at), listing.distance[at]
+
+
+@Kernel
+def _means(listing: Listing, cut: np.ndarray, values: np.ndarray, at_least_distance: bool, out: np.ndarray) -> None:
+    """The mean of `values` over each query's neighbours up to its cut. Those with no value are passed over."""
+    for i in range(len(out)):
+        total, count = 0.0, 0
+        for at in range(listing.offsets[i], listing.offsets[i + 1]):
+            value, distance = values[listing.entry[at]], listing.distance[at]
+            if at_least_distance and not value >= distance:
+                value = distance
+            if distance <= cut[i] and value == value and count_of(listing.counts, at):
+                total, count = total + count_of(listing.counts, at) * value, count + count_of(listing.counts, at)
+        out[i] = total / count if count else np.nan
+
+
+class _Neighborhoods(NamedTuple):
+    rows: np.ndarray
+    listing: Listing
+    cut: np.ndarray  # the distance of the k-th
+
+    def means(self, values: np.ndarray, at_least_distance: bool) -> np.ndarray:
+        out = np.empty(len(self.rows))
+        _means(len(self.listing.entry), self.listing, self.cut, values, at_least_distance, out)
+        return out
+
+
+class OutlierFactor:
+    """The examples' own densities. Duplicates share an entry, and so are worked out once."""
+
+    def __init__(self, index: NeighborIndex, matrix: np.ndarray, k: int, radius: float, workers: Workers) -> None:
+        self.index, self.k, self.radius, self.entries = index, k, radius, Entries.pooled(index.points)
+        entry_of, examples = self.entries.pool_of, np.arange(len(matrix))
+        if entry_of is not None:
+            examples = np.empty(len(self.entries.counts), np.intp)
+            examples[entry_of] = np.arange(len(matrix))
+        query = Query(matrix if entry_of is None else matrix[examples], k, radius, examples)
+        blocks = self._search(query, workers)
+        self.k_distance = self._k_distance(query, blocks, workers)
+        reach = _gather(blocks, len(examples), lambda block: block.means(self.k_distance, True), workers)
+        with np.errstate(divide="ignore"):
+            self.density = np.where(reach > 0, 1 / reach, np.nan)
+        lof = self._lof(blocks, reach, workers)
+        self.of_examples = Scores(*(v if entry_of is None else v[entry_of] for v in (self.k_distance, lof)))
+
+    def of(self, matrix: np.ndarray, workers: Workers) -> Scores:
+        """The scores of rows that are not among the examples."""
+        query = Query(matrix, self.k, self.radius)
+        blocks = self._search(query, workers)
+        reach = _gather(blocks, len(matrix), lambda block: block.means(self.k_distance, True), workers)
+        return Scores(self._k_distance(query, blocks, workers), self._lof(blocks, reach, workers))
+
+    def _search(self, query: Query, workers: Workers) -> list[_Neighborhoods]:
+        sizes = list[int]()
+
+        def use(block: Block) -> _Neighborhoods:
+            sizes.append(len(block.listing.entry))
+            if sum(sizes) > MOST_HELD + 4 * self.k * len(query.matrix):
+                raise Error(
+                    "So many examples tie for the k-th place that their neighbours are too many to hold. "
+                    "Add a feature that is a number, or leave out categories that hardly repeat."
+                )
+            cut = np.empty(len(block.rows))
+            _k_distances(len(block.listing.entry), block.listing, query.k, cut)
+            return _Neighborhoods(block.rows, block.listing, cut)
+
+        return self.index.map(use, query, self.entries, workers)
+
+    def _k_distance(self, query: Query, blocks: list[_Neighborhoods], workers: Workers) -> np.ndarray:
+        k_distance = _gather(blocks, len(query.matrix), lambda block: block.cut, workers)
+        zero = np.flatnonzero(k_distance == 0)
+
+        def nearest_different(block: Block) -> None:
+            distance, offsets = np.append(block.listing.distance, 0.0), block.listing.offsets
+            first = offsets[:-1] + np.diff(starts_of(block.listing.distance == 0)[offsets])
+            k_distance[zero[block.rows]] = np.where(first < offsets[1:], distance[first], 0.0)
+
+        if len(zero):
+            self.index.map(nearest_different, Query(query.matrix[zero], 1, self.radius, next_group=True), self.entries, workers)
+        return k_distance
+
+    def _lof(self, blocks: list[_Neighborhoods], reach: np.ndarray, workers: Workers) -> np.ndarray:
+        lof = _gather(blocks, len(reach), lambda block: block.means(self.density, False), workers) * reach
+        return np.where(reach == 0, 1.0, lof)  # all that it can reach is in one place
+
+
+def _gather(
+    blocks: list[_Neighborhoods], size: int, values: Callable[[_Neighborhoods], np.ndarray], workers: Workers
+) -> np.ndarray:
+    out = np.full(size, np.nan)
+    for block, found in zip(blocks, workers.map(values, blocks), strict=True):
+        out[block.rows] = found
+    return out

@@ -1,0 +1,200 @@
+"""The defaults that depend on the examples' values, and what fit refuses or warns of once it has seen them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from knnsql.errors import Error, counted, listed
+from knnsql.model import gaps
+from knnsql.model.definition import Definition
+from knnsql.model.examples import Rows
+from knnsql.model.labels import Labels
+from knnsql.model.model import Model
+from knnsql.neighbors.columns import DAY, is_number, is_text, parsed_numbers
+from knnsql.neighbors.metrics import metric_class
+from knnsql.neighbors.scaling import robust_scale
+from knnsql.notices import warn
+from knnsql.options import SEARCH_NAMES, Options, checked_objective
+from knnsql.parallel import Workers
+from knnsql.search.space import MetricFunction
+from knnsql.store.files import looks_like_number
+from knnsql.store.loading import among_examples
+
+# A number label with more distinct values than this is taken for an amount.
+MOST_CLASSES = 20
+# A feature is scaled robustly when its standard deviation is over this many times its robust scale.
+ROBUST_RATIO = 10
+_GAP_MARKS = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null"}
+
+
+def first_model(definition: Definition, rows: Rows, function: MetricFunction | None, workers: Workers) -> Model:
+    """The model with `missing` and `scale` settled for each feature."""
+    definition = _flagging_gaps(definition, rows)
+    with among_examples(definition):
+        usable = rows.usable(definition)
+    model = Model.of(definition, rows, function, workers, usable)
+    _refuse_numbers_as_text(model)
+    model = _scaling_robustly(model, workers) if definition.options.scale == "auto" else model
+    gaps.warn_of_left_out(model.definition, rows, model.usable, model.examples)
+    gaps.warn_of_filled(model.definition, rows, model.usable)
+    _warn_of_units(model)
+    return model
+
+
+def _flagging_gaps(definition: Definition, rows: Rows) -> Definition:
+    options = definition.options
+    if options.missing != "auto" or rows.gaps is None or not metric_class(options.metric, definition.registered_metric).flags_gaps:
+        return definition
+    has_gaps, never_filled = rows.gaps[rows.has_label(definition)].any(axis=0), (options.before, options.id, *options.same)
+    features = (
+        replace(feature, missing="flag") if gap and not feature.length and feature.name not in never_filled else feature
+        for feature, gap in zip(definition.features, has_gaps, strict=False)
+    )
+    return replace(definition, features=tuple(features))
+
+
+def _scaling_robustly(model: Model, workers: Workers) -> Model:
+    """A few extreme values inflate the standard deviation, until their feature counts for nothing."""
+    statistics, features = model.metric.scaler.statistics, list(model.definition.features)
+    sample = model.usable.matrix[:: max(1, len(model.usable) // 1000)]
+    for j, (feature, at) in enumerate(zip(features, model.encoding.slices, strict=False)):
+        if feature.scale != "zscore" or statistics is None:
+            continue
+        deviation = statistics.deviation[at.start]
+        if deviation <= ROBUST_RATIO / 2 * robust_scale(sample[:, at.start])[1]:
+            continue
+        median, scale = robust_scale(model.usable.matrix[:, at.start])
+        if deviation > ROBUST_RATIO * scale > 0:
+            features[j] = replace(feature, scale="robust")
+            extreme = max(statistics.low[at.start], statistics.high[at.start], key=lambda value: abs(value - median))
+            extreme, median = (np.datetime64(int(v // DAY), "D") if feature.kind == "date" else f"{v:.12g}" for v in (extreme, median))
+            warn(
+                f"{feature.name!r} has extreme values, such as {extreme} beside a median of {median}, so it is scaled "
+                "by its interquartile range. If such a value marks a gap, name it in missing_values."
+            )
+    return model.redefined(replace(model.definition, features=tuple(features)), workers)
+
+
+def _warn_of_units(model: Model) -> None:
+    features, scaler, options = model.definition.features, model.metric.scaler, model.options
+    scaled = [(feature, at) for feature, at in zip(features, model.encoding.slices, strict=False) if feature.scale != "none"]
+    if not scaled or scaler.statistics is None:
+        return
+    is_constant = scaler.statistics.low == scaler.statistics.high
+    if constant := [feature.name for feature, at in scaled if is_constant[at].all()]:
+        warn(
+            f"{listed(constant)} {'is' if len(constant) == 1 else 'are'} constant among the examples, so a query's "
+            "value there counts for nothing, however different. Exclude such a column, or use scale := 'none'."
+        )
+    if options.within is not None:
+        with np.errstate(divide="ignore"):
+            steps = [(f, options.within / scaler.weights[at.start] / (DAY if f.kind == "date" else 1)) for f, at in scaled[:3]]
+        units = ", or ".join(f"{step:.4g}{' days' * (f.kind == 'date')} in {f.name!r}" for f, step in steps)
+        warn(
+            f"The features are scaled, so within := {options.within:g} is not in their own units: it allows a "
+            f"difference of {units}. For their own units, add scale := 'none'."
+        )
+
+
+def _numeric_share(texts: Sequence[str | None], sizes: np.ndarray) -> tuple[bool, str]:
+    """Whether most rows that have a text have one that is a number, and examples for a message."""
+    commonest = np.argsort(-sizes, kind="stable")[:2000]
+    found = [(text, size) for code, size in zip(commonest, sizes[commonest], strict=True) if (text := texts[code])]
+    numbers, others = ([pair for pair in found if looks_like_number(pair[0]) == wanted] for wanted in (True, False))
+    if sum(size for _, size in numbers) <= sum(size for _, size in others):
+        return False, ""
+    return True, f"such as {numbers[0][0]!r}" + (f" (it also has {others[0][0]!r})" if others else "")
+
+
+def _refuse_numbers_as_text(model: Model) -> None:
+    """Compared as equal or different, '41' would be as far from '42' as from '90'."""
+    encoding, options = model.encoding, model.options
+    for feature, at, vocabulary in zip(model.definition.features, encoding.slices, encoding.vocabularies, strict=False):
+        is_plain_text = feature.kind == "category" and model.rows.types[feature.name].startswith("VARCHAR")
+        if not is_plain_text or feature.name in options.categorical or options.metric == "hamming":
+            continue
+        sizes = np.bincount(model.usable.matrix[:, at].ravel().astype(np.intp))
+        mostly_numbers, examples = _numeric_share(list(vocabulary.codes), sizes)
+        if mostly_numbers:
+            raise Error(
+                f"The column {feature.name!r} is text, but mostly numbers, {examples}. If they are amounts, cast the "
+                "column to a number, or name its marks for a gap in missing_values. If they are codes, name it in categorical."
+            )
+
+
+def _is_amount(labels: Labels) -> bool:
+    if len(labels.array[:1000].unique()) > MOST_CLASSES or len(labels.classes) > MOST_CLASSES:
+        return True
+    values, count = labels.classes.to_pylist(), len(labels.array)
+    is_spread = count >= 10 and len(values) > 0.8 * count and values[-1] - values[0] > 10 * count
+    return is_spread or any(value % 1 for value in values)
+
+
+def _task(model: Model) -> str:
+    labels, options = model.labels, model.options
+    if options.task != "auto":
+        return options.task
+    if options.label in options.categorical or options.positive is not None:
+        return "classify"
+    if is_number(labels.array.type):
+        return "regress" if _is_amount(labels) else "classify"
+    if not is_text(labels.array.type) or not model.rows.types[options.label].startswith("VARCHAR"):
+        return "classify"
+    if options.missing_values and is_number((parsed := parsed_numbers(labels.array)).type):
+        return "regress" if _is_amount(Labels(parsed, labels.name)) else "classify"
+    classes, count = len(labels.classes), len(labels.array)
+    if classes > MOST_CLASSES or (count >= 10 and classes > 0.8 * count):
+        mostly_numbers, examples = _numeric_share(labels.texts.to_pylist(), np.bincount(labels.codes))
+        if mostly_numbers:
+            raise Error(
+                f"The label {labels.name!r} is text, but mostly numbers, {examples}. If they are amounts, cast it to a "
+                "number, or name its marks for a gap in missing_values. If they are classes, add task := 'classify'."
+            )
+    return "classify"
+
+
+def _warn_of_gap_marks(labels: Labels) -> None:
+    if not is_text(labels.classes.type):
+        return
+    texts: list[str] = labels.classes.to_pylist()
+    if marks := [code for code, text in enumerate(texts) if len(text) < 8 and text.strip().lower() in _GAP_MARKS]:
+        names = [texts[code] for code in marks]
+        warn(
+            f"The label {labels.name!r} is {listed(names)} in {counted(int(np.isin(labels.codes, marks).sum()), 'row')}, "
+            f"which counts as a class. If that marks a gap, add missing_values := {names}."
+        )
+
+
+def check_without_label(given: Mapping[str, Any]) -> None:
+    """A model with no label has nothing to vote on, and nothing to learn from."""
+    options = Options.checked(given)
+    needing = [name for name, value in given.items() if value is not None and name not in (*SEARCH_NAMES, "label")]
+    needing += [name for name in ("k", "significance") if getattr(options, name) == "auto"]
+    if options.metric == "learned" or needing:
+        option = f"{needing[0]} := {given[needing[0]]!r}" if needing else "metric := 'learned'"
+        raise Error(f"{option} needs a label to predict. Fit a model with label := '…', or leave that out.")
+
+
+def with_task(model: Model, workers: Workers) -> Model:
+    """The model with its task settled, once its options are seen to suit its labels."""
+    model = model.with_options(workers, task=_task(model))
+    options, labels = model.options, model.labels
+    if options.objective:
+        checked_objective(options.task, options.objective)
+    if model.has_classes:
+        for label in options.class_weights if isinstance(options.class_weights, dict) else ():
+            labels.code_of(label)
+        if options.positive is not None:
+            labels.code_of(options.positive)
+        _warn_of_gap_marks(labels)
+        return model
+    _ = labels.values
+    for option in ("class_weights", "threshold"):
+        if getattr(options, option) is not None:
+            raise Error(
+                f"{option} is for classes, but the task for {options.label!r} is regression. "
+                "Leave it out, or add task := 'classify'."
+            )
+    return model
