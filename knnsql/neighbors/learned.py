@@ -1,0 +1,186 @@
+"""A learned distance: Euclidean, in coordinates that are computed from each row alone.
+
+With d columns and r outputs (one, unless there are three classes or more), the candidate coordinates are, in order:
+
+    for each column    its quantile, its value scaled to [0, 1], and its effect on the label
+    r additive scores  intercept + Σ effects
+    r boosted scores   additive score + Σ trees
+    one warped score   an increasing function of the first boosted score, such as the probability
+
+Each is multiplied by its weight, and those of weight 0 are left out. There is only interpolation, arithmetic in a
+fixed order and integer sums, so a row's coordinates have the same bits in any batch and on any machine.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from knnsql.search.kernels import Kernel
+
+Categories = Sequence[Sequence[str | None] | None]
+
+# The rows of a curve's table. The first OWN are the column's own coordinates; BIN is what the trees compare.
+QUANTILE, SCALED, EFFECT, BIN, OUTPUTS = range(5)
+OWN = 3
+
+
+class Curve(NamedTuple):
+    """Functions of one column: linear between a number's knots and flat beyond them, or a value for each category."""
+
+    knots: np.ndarray  # increasing; empty for a category
+    levels: tuple[str | None, ...] | None  # a category's texts
+    table: np.ndarray  # (OUTPUTS + r, knots or levels + 1); the last column is for a missing number or unseen category
+
+    def lookup(self, texts: Sequence[str | None] | None) -> np.ndarray | None:
+        """The table's column for each code of a category, and then for the code -1."""
+        if self.levels is None:
+            return None
+        known = {text: i for i, text in enumerate(self.levels)}
+        return np.array([*(known.get(text, len(known)) for text in texts or ()), len(known)])
+
+    def read(self, values: np.ndarray, lookup: np.ndarray | None) -> np.ndarray:
+        if lookup is not None:
+            codes = np.where((values >= 0) & (values < len(lookup)), values, -1)
+            return self.table.take(lookup[codes.astype(np.intp)], axis=1)
+        left, share = locate(self.knots, values)
+        return self.table.take(left, axis=1) * (1 - share) + self.table.take(left + 1, axis=1, mode="clip") * share
+
+
+def locate(knots: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The knot at or below each value (len(knots) for NaN), and the share of the way to the next."""
+    at = np.fmin(np.interp(values, knots, np.arange(len(knots))), len(knots) - 1)
+    at[np.isnan(values)] = len(knots)
+    left = at.astype(np.intp)
+    return left, at - left
+
+
+class Trees(NamedTuple):
+    """Oblivious trees: all nodes of a level make the same test, bin > cut, which gives one bit of the leaf's index."""
+
+    columns: np.ndarray  # (trees, depth)
+    cuts: np.ndarray  # (trees, depth)
+    leaves: np.ndarray  # (trees, r, 2 ** depth), integer multiples of `unit`
+    unit: float
+
+    def predict(self, bins: np.ndarray) -> np.ndarray:
+        """(r, n) sums for (d, n) bins."""
+        n, r = bins.shape[1], self.leaves.shape[1]
+        totals = np.zeros((r, n), np.int64)
+        steps = n * (self.cuts.size + r * len(self.cuts))
+        _add_leaves(steps, bins, self.columns, self.cuts, self.leaves, np.empty(n, np.uint8), totals)
+        return totals * self.unit
+
+
+@Kernel
+def _add_leaves(
+    bins: np.ndarray, columns: np.ndarray, cuts: np.ndarray, leaves: np.ndarray, leaf: np.ndarray, totals: np.ndarray
+) -> None:
+    for tree in range(len(columns)):
+        leaf[:] = 0
+        for level in range(columns.shape[1]):
+            column, cut = bins[columns[tree, level]], np.uint8(cuts[tree, level])
+            for i in range(len(leaf)):
+                leaf[i] = 2 * leaf[i] + (column[i] > cut)
+        for output in range(len(totals)):
+            values, total = leaves[tree, output], totals[output]
+            for i in range(len(leaf)):
+                total[i] += values[leaf[i]]
+
+
+class ColumnSummary(NamedTuple):
+    """What was learned about one column. An effect has one value for each output, on the scale of `link`."""
+
+    weight: float  # its share of the coordinates' variance; the shares sum to 1
+    knots: list[float] | None
+    levels: list[str | None] | None
+    effects: list[list[float]]  # at each knot or level
+    otherwise: list[float]  # of a missing number or an unseen category
+
+
+@dataclass(frozen=True, eq=False)
+class LearnedDistance:
+    curves: tuple[Curve, ...]
+    link: str  # the scores' scale: 'logit', 'log' or 'identity'
+    intercept: np.ndarray  # (r,)
+    trees: Trees
+    warp: np.ndarray  # (2, knots): scores, and their warped values
+    weights: np.ndarray  # of every candidate coordinate
+    shares: np.ndarray  # of each column in the coordinates' variance
+
+    def transform(self, matrix: np.ndarray, categories: Categories) -> np.ndarray:
+        """Finite (n, m) coordinates. A missing number is NaN; a category is an index into its texts, or -1."""
+        return self.bind(categories)(matrix)
+
+    def bind(self, categories: Categories) -> Callable[[np.ndarray], np.ndarray]:
+        """`transform` for many batches with the same codes."""
+        return partial(self._transform, [c.lookup(texts) for c, texts in zip(self.curves, categories, strict=True)])
+
+    def _transform(self, lookups: list[np.ndarray | None], matrix: np.ndarray) -> np.ndarray:
+        kept, first_score = np.flatnonzero(self.weights), OWN * len(self.curves)
+        own, bins, additive = read_curves(self.curves, lookups, matrix, self.weights[:first_score] != 0)
+        additive += self.intercept[:, None]
+        boosted = additive + self.trees.predict(bins)
+        scores = np.vstack([additive, boosted, np.interp(boosted[0], *self.warp)])
+        coordinates = np.vstack([own, scores[self.weights[first_score:] != 0]])
+        return np.multiply(coordinates.T, self.weights[kept], order="C")
+
+    def sources(self) -> list[tuple[int, ...]]:
+        """For each coordinate, the input columns that it is made from."""
+        d, r = len(self.curves), len(self.intercept)
+        additive = tuple(j for j, curve in enumerate(self.curves) if curve.table[OUTPUTS:].any())
+        boosted = tuple(sorted({*additive, *self.trees.columns.ravel().tolist()}))
+        every = [(j,) for j in range(d) for _ in range(OWN)] + [additive] * r + [boosted] * (r + 1)
+        return [every[i] for i in np.flatnonzero(self.weights)]
+
+    def describe(self) -> list[ColumnSummary]:
+        return [
+            ColumnSummary(
+                weight=share,
+                knots=knots.tolist() if levels is None else None,
+                levels=None if levels is None else list(levels),
+                effects=table[OUTPUTS:, :-1].T.tolist(),
+                otherwise=table[OUTPUTS:, -1].tolist(),
+            )
+            for (knots, levels, table), share in zip(self.curves, self.shares.tolist(), strict=True)
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        curves = [
+            {"knots": knots.tolist(), "levels": None if levels is None else list(levels), "table": table.tolist()}
+            for knots, levels, table in self.curves
+        ]
+        trees = {name: np.asarray(value).tolist() for name, value in self.trees._asdict().items()}
+        arrays = {name: getattr(self, name).tolist() for name in _ARRAYS}
+        return {"curves": curves, "link": self.link, "trees": trees | {"depth": self.trees.cuts.shape[1]}, **arrays}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "LearnedDistance":
+        curves = tuple(
+            Curve(np.array(c["knots"], float), None if c["levels"] is None else tuple(c["levels"]), np.array(c["table"], float))
+            for c in data["curves"]
+        )
+        stored, depth = data["trees"], data["trees"]["depth"]
+        columns, cuts = (np.array(stored[name], np.int64).reshape(-1, depth) for name in ("columns", "cuts"))
+        leaves = np.array(stored["leaves"], np.int64).reshape(len(cuts), len(data["intercept"]), 2**depth)
+        arrays = {name: np.array(data[name], float) for name in _ARRAYS}
+        return cls(curves, data["link"], trees=Trees(columns, cuts, leaves, stored["unit"]), **arrays)
+
+
+_ARRAYS = ("intercept", "warp", "weights", "shares")
+
+
+def read_curves(
+    curves: Sequence[Curve], lookups: Sequence[np.ndarray | None], matrix: np.ndarray, wanted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The columns' own coordinates that are wanted, their bins, and the sums of their effects; each is (·, n)."""
+    own, bins = [], np.empty((len(curves), len(matrix)), np.uint8)
+    total = np.zeros((len(curves[0].table) - OUTPUTS, len(matrix)))
+    for j, (curve, lookup, rows) in enumerate(zip(curves, lookups, wanted.reshape(-1, OWN), strict=True)):
+        values = curve.read(matrix[:, j], lookup)
+        own.append(values[:OWN][rows])
+        bins[j] = values[BIN]
+        total += values[OUTPUTS:]
+    return np.vstack(own), bins, total
