@@ -3,8 +3,8 @@
 With d columns and r outputs (one, unless there are three classes or more), the candidate coordinates are, in order:
 
     for each column    its quantile, its value scaled to [0, 1], and its effect on the label
-    r additive scores  intercept + Σ effects
-    r boosted scores   additive score + Σ trees
+    r additive scores  Σ effects
+    r boosted scores   intercept + carried · additive score + Σ trees
     one warped score   an increasing function of the first boosted score, such as the probability
 
 Each is multiplied by its weight, and those of weight 0 are left out. There is only interpolation, arithmetic in a
@@ -25,6 +25,7 @@ Categories = Sequence[Sequence[str | None] | None]
 # The rows of a curve's table. The first OWN are the column's own coordinates; BIN is what the trees compare.
 QUANTILE, SCALED, EFFECT, BIN, OUTPUTS = range(5)
 OWN = 3
+DEPTH, NO_CUT = 5, 255
 
 
 class Curve(NamedTuple):
@@ -58,18 +59,18 @@ def locate(knots: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 class Trees(NamedTuple):
-    """Oblivious trees: all nodes of a level make the same test, bin > cut, which gives one bit of the leaf's index."""
+    """Complete binary trees. The root is node 1, and node i sends a row to 2i, or to 2i + 1 if its bin > cut."""
 
-    columns: np.ndarray  # (trees, depth)
-    cuts: np.ndarray  # (trees, depth)
-    leaves: np.ndarray  # (trees, r, 2 ** depth), integer multiples of `unit`
+    columns: np.ndarray  # (trees, 2 ** DEPTH); there is no node 0
+    cuts: np.ndarray  # (trees, 2 ** DEPTH); NO_CUT where a node does not split
+    leaves: np.ndarray  # (trees, r, 2 ** DEPTH), integer multiples of `unit`
     unit: float
 
     def predict(self, bins: np.ndarray) -> np.ndarray:
         """(r, n) sums for (d, n) bins."""
         n, r = bins.shape[1], self.leaves.shape[1]
         totals = np.zeros((r, n), np.int64)
-        steps = n * (self.cuts.size + r * len(self.cuts))
+        steps = n * len(self.cuts) * (DEPTH + r)
         _add_leaves(steps, bins, self.columns, self.cuts, self.leaves, np.empty(n, np.uint8), totals)
         return totals * self.unit
 
@@ -79,15 +80,15 @@ def _add_leaves(
     bins: np.ndarray, columns: np.ndarray, cuts: np.ndarray, leaves: np.ndarray, leaf: np.ndarray, totals: np.ndarray
 ) -> None:
     for tree in range(len(columns)):
-        leaf[:] = 0
-        for level in range(columns.shape[1]):
-            column, cut = bins[columns[tree, level]], np.uint8(cuts[tree, level])
+        leaf[:] = 1
+        column, cut = columns[tree], cuts[tree]
+        for _ in range(DEPTH):
             for i in range(len(leaf)):
-                leaf[i] = 2 * leaf[i] + (column[i] > cut)
+                leaf[i] = 2 * leaf[i] + (bins[np.uintp(column[leaf[i]]), i] > cut[leaf[i]])
         for output in range(len(totals)):
             values, total = leaves[tree, output], totals[output]
             for i in range(len(leaf)):
-                total[i] += values[leaf[i]]
+                total[i] += values[leaf[i] - np.uint8(2**DEPTH)]
 
 
 class ColumnSummary(NamedTuple):
@@ -105,6 +106,7 @@ class LearnedDistance:
     curves: tuple[Curve, ...]
     link: str  # the scores' scale: 'logit', 'log' or 'identity'
     intercept: np.ndarray  # (r,)
+    carried: float  # the factor on the additive score that the trees start from
     trees: Trees
     warp: np.ndarray  # (2, knots): scores, and their warped values
     weights: np.ndarray  # of every candidate coordinate
@@ -121,8 +123,7 @@ class LearnedDistance:
     def _transform(self, lookups: list[np.ndarray | None], matrix: np.ndarray) -> np.ndarray:
         kept, first_score = np.flatnonzero(self.weights), OWN * len(self.curves)
         own, bins, additive = read_curves(self.curves, lookups, matrix, self.weights[:first_score] != 0)
-        additive += self.intercept[:, None]
-        boosted = additive + self.trees.predict(bins)
+        boosted = self.intercept[:, None] + self.carried * additive + self.trees.predict(bins)
         scores = np.vstack([additive, boosted, np.interp(boosted[0], *self.warp)])
         coordinates = np.vstack([own, scores[self.weights[first_score:] != 0]])
         return np.multiply(coordinates.T, self.weights[kept], order="C")
@@ -131,7 +132,7 @@ class LearnedDistance:
         """For each coordinate, the input columns that it is made from."""
         d, r = len(self.curves), len(self.intercept)
         additive = tuple(j for j, curve in enumerate(self.curves) if curve.table[OUTPUTS:].any())
-        boosted = tuple(sorted({*additive, *self.trees.columns.ravel().tolist()}))
+        boosted = tuple(sorted({*additive, *self.trees.columns[self.trees.cuts != NO_CUT].tolist()}))
         every = [(j,) for j in range(d) for _ in range(OWN)] + [additive] * r + [boosted] * (r + 1)
         return [every[i] for i in np.flatnonzero(self.weights)]
 
@@ -154,7 +155,7 @@ class LearnedDistance:
         ]
         trees = {name: np.asarray(value).tolist() for name, value in self.trees._asdict().items()}
         arrays = {name: getattr(self, name).tolist() for name in _ARRAYS}
-        return {"curves": curves, "link": self.link, "trees": trees | {"depth": self.trees.cuts.shape[1]}, **arrays}
+        return {"curves": curves, "link": self.link, "carried": self.carried, "trees": trees, **arrays}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "LearnedDistance":
@@ -162,11 +163,11 @@ class LearnedDistance:
             Curve(np.array(c["knots"], float), None if c["levels"] is None else tuple(c["levels"]), np.array(c["table"], float))
             for c in data["curves"]
         )
-        stored, depth = data["trees"], data["trees"]["depth"]
-        columns, cuts = (np.array(stored[name], np.int64).reshape(-1, depth) for name in ("columns", "cuts"))
-        leaves = np.array(stored["leaves"], np.int64).reshape(len(cuts), len(data["intercept"]), 2**depth)
+        stored = data["trees"]
+        columns, cuts = (np.array(stored[name], np.int64).reshape(-1, 2**DEPTH) for name in ("columns", "cuts"))
+        leaves = np.array(stored["leaves"], np.int64).reshape(len(cuts), len(data["intercept"]), 2**DEPTH)
         arrays = {name: np.array(data[name], float) for name in _ARRAYS}
-        return cls(curves, data["link"], trees=Trees(columns, cuts, leaves, stored["unit"]), **arrays)
+        return cls(curves, data["link"], carried=data["carried"], trees=Trees(columns, cuts, leaves, stored["unit"]), **arrays)
 
 
 _ARRAYS = ("intercept", "warp", "weights", "shares")

@@ -1,17 +1,17 @@
-"""Gradient-boosted oblivious trees on the additive model's residuals, for the interactions that it misses.
+"""Gradient-boosted trees on the additive model's residuals, for the interactions that it misses.
 
-A level takes the split that maximises Σ G² / (H + λ) over its leaves, and a leaf's value is rate · G / (H + λ), where
+A node takes the split that maximises Σ G² / (H + λ) over its two sides, and a leaf's value is rate · G / (H + λ), where
 G and H sum the gradient and curvature of its rows. Each tree chooses splits from a sample of rows and columns.
 """
 
 import numpy as np
 
 from knnsql.evaluation.learning.sample import Sample
-from knnsql.neighbors.learned import Trees
+from knnsql.neighbors.learned import DEPTH, NO_CUT, Trees
 from knnsql.search.kernels import Kernel
 
-RATE, RIDGE, DEPTH = 0.1, 10.0, 6
-ROW_SHARE, COLUMN_SHARE = 0.5, 0.5
+RATE, RIDGE, LEAF_ROWS = 0.1, 3.0, 0
+ROW_SHARE, COLUMN_SHARE = 0.7, 0.9
 SPLIT_ROWS, SPLIT_COLUMNS = 8_000, 24
 LEAF_UNIT = 2.0**-13
 # Histograms merge bins in eights. A random shift for each tree and column makes every cut possible.
@@ -34,7 +34,8 @@ class Booster:
         columns = rng.permutation(d)[: min(max(int(COLUMN_SHARE * d), 4), SPLIT_COLUMNS)]
         # Several outputs share the splits that suit a random combination of them.
         combined = rng.normal(size=len(gradient)) @ gradient if len(gradient) > 1 else gradient[0]
-        splits, gains, leaf = np.zeros((2, DEPTH), np.int64), np.zeros(DEPTH), np.zeros(n, np.uint8)
+        splits, gains, leaf = np.zeros((2, width), np.int64), np.zeros(width), np.ones(n, np.uint8)
+        splits[1] = NO_CUT
         _choose_splits(
             len(columns) * (len(rows) * DEPTH + 4 * width * GROUPS),
             self.bins,
@@ -44,13 +45,13 @@ class Booster:
             combined[rows],
             curvature[rows],
             ridge,
-            np.empty((width // 2, GROUPS, 2)),
-            np.empty(GROUPS),
+            ridge + LEAF_ROWS * float(curvature.mean()),
+            np.empty((width, GROUPS, 2)),
             leaf,
             splits,
             gains,
         )
-        index = leaf.astype(np.intp)
+        index = leaf.astype(np.intp) - width
         sums = np.array([np.bincount(index, row, width) for row in gradient])
         steps = np.clip(sums / (np.bincount(index, curvature, width) + ridge), -5, 5)
         leaves = np.rint(RATE / LEAF_UNIT * steps)
@@ -60,7 +61,7 @@ class Booster:
         self.gains.append(gains)
 
     def trees(self, start: int, stop: int) -> Trees:
-        splits = np.array(self.splits[start:stop], np.int64).reshape(-1, 2, DEPTH)
+        splits = np.array(self.splits[start:stop], np.int64).reshape(-1, 2, 2**DEPTH)
         leaves = np.array(self.leaves[start:stop], np.int64).reshape(-1, len(self.scores), 2**DEPTH)
         return Trees(splits[:, 0].copy(), splits[:, 1].copy(), leaves, LEAF_UNIT)
 
@@ -74,35 +75,31 @@ def _choose_splits(
     gradient: np.ndarray,
     curvature: np.ndarray,
     ridge: float,
+    least: float,
     sums: np.ndarray,
-    merit: np.ndarray,
     leaf: np.ndarray,
     splits: np.ndarray,
     gains: np.ndarray,
 ) -> None:
-    """Fill in each level's column, cut and gain, and every row's leaf."""
-    for level in range(len(gains)):
-        best = -np.inf
+    """Fill in each node's column, cut and gain, and move every row from the root to its leaf."""
+    for level in range(DEPTH):
         for c in range(len(columns)):
             column, shift = bins[columns[c]], np.uintp(shifts[c])
-            sums[: 1 << level] = 0.0
-            merit[:] = 0.0
+            sums[1 << level : 2 << level] = 0.0
             for i in range(len(rows)):
-                node, group = leaf[rows[i]], (column[rows[i]] + shift) >> np.uintp(3)
-                sums[node, group, 0] += gradient[i]
-                sums[node, group, 1] += curvature[i]
-            for node in range(1 << level):
+                at, place = leaf[rows[i]], (column[rows[i]] + shift) >> np.uintp(3)
+                sums[at, place, 0] += gradient[i]
+                sums[at, place, 1] += curvature[i]
+            for node in range(1 << level, 2 << level):
                 below, g, h = sums[node], 0.0, 0.0
                 for group in range(GROUPS):
                     g, h = g + below[group, 0], h + below[group, 1]
                     below[group, 0], below[group, 1] = g, h
-                for group in range(GROUPS):
+                unsplit = g * g / (h + ridge)
+                for group in range(GROUPS - 1):
                     low, low_h, high_h = below[group, 0], below[group, 1] + ridge, h - below[group, 1] + ridge
-                    merit[group] += (low * low * high_h + (g - low) * (g - low) * low_h) / (low_h * high_h)
-            for group in range(GROUPS - 1):
-                if merit[group] > best:
-                    best, gains[level] = merit[group], merit[group] - merit[GROUPS - 1]
-                    splits[0, level], splits[1, level] = columns[c], 8 * group + 7 - shifts[c]
-        column, cut = bins[splits[0, level]], np.uint8(splits[1, level])
+                    gain = (low * low * high_h + (g - low) * (g - low) * low_h) / (low_h * high_h) - unsplit
+                    if gain > gains[node] + 1e-12 and min(low_h, high_h) >= least:
+                        gains[node], splits[0, node], splits[1, node] = gain, columns[c], 8 * group + 7 - shifts[c]
         for i in range(len(leaf)):
-            leaf[i] = 2 * leaf[i] + (column[i] > cut)
+            leaf[i] = 2 * leaf[i] + (bins[np.uintp(splits[0, leaf[i]]), i] > splits[1, leaf[i]])

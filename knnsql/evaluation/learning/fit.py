@@ -9,15 +9,16 @@ from knnsql.errors import Error
 from knnsql.evaluation.learning import additive, boosting
 from knnsql.evaluation.learning.sample import Sample, draw
 from knnsql.evaluation.learning.weights import Fold, fit_weights
-from knnsql.neighbors.learned import EFFECT, OWN, QUANTILE, SCALED, Categories, LearnedDistance, read_curves
+from knnsql.neighbors.learned import DEPTH, EFFECT, OWN, QUANTILE, SCALED, Categories, LearnedDistance, read_curves
 from knnsql.parallel import Workers
 
 # A fifth of the rows is held out at a time, until about this many have been.
 FOLDS, HELD_OUT = 5, 4_000
 # With fewer rows, held-out loss says too little, and the distance is that of the scaled columns.
 FEWEST_ROWS = 15
-MOST_TREES, MOST_LEAVES, TREES_AT_ONCE, LEAST_GAIN = 300, 40_000, 20, 0.002
-SHARES = (0.1,)
+MOST_TREES, MOST_LEAVES, TREES_AT_ONCE, LEAST_GAIN = 300, 40_000, 20, 0.004
+SHARE = 0.2
+CARRIED = 0.5
 
 
 class Learned(NamedTuple):
@@ -32,12 +33,14 @@ class Scores:
         self.sample, self.workers = sample, workers
         self.curves, self.intercept = additive.fit_additive(sample, workers)
         self.own, self.bins, self.additive = self.read(sample)
-        self.booster = boosting.Booster(sample, self.bins, self.additive)
+        self.booster = boosting.Booster(sample, self.bins, self.base(self.additive))
+
+    def base(self, effects: np.ndarray) -> np.ndarray:
+        return self.intercept[:, None] + CARRIED * effects
 
     def read(self, rows: Sample) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         lookups = [curve.lookup(texts) for curve, texts in zip(self.curves, rows.categories, strict=True)]
-        own, bins, total = read_curves(self.curves, lookups, rows.matrix, np.ones(OWN * len(lookups), bool))
-        return own, bins, total + self.intercept[:, None]
+        return read_curves(self.curves, lookups, rows.matrix, np.ones(OWN * len(lookups), bool))
 
     def grow(self, count: int) -> None:
         while len(self.booster.leaves) < count:
@@ -50,7 +53,7 @@ class Scores:
         return np.array([knots, np.linspace(0, 1, len(knots)) if self.sample.link == "identity" else self.sample.mean(knots)])
 
     def candidates(self, own: np.ndarray, bins: np.ndarray, scores: np.ndarray, trees: int) -> np.ndarray:
-        boosted = scores + self.booster.trees(0, trees).predict(bins)
+        boosted = self.base(scores) + self.booster.trees(0, trees).predict(bins)
         return np.vstack([own, scores, boosted, np.interp(boosted[0], *self.warp())]).T
 
 
@@ -91,7 +94,7 @@ def learn(
     shares = _shares(final, (points * weights).var(axis=0))
     progress(1.0)
     grown = final.booster.trees(0, trees)
-    return Learned(LearnedDistance(final.curves, sample.link, final.intercept, grown, final.warp(), weights, shares), k)
+    return Learned(LearnedDistance(final.curves, sample.link, final.intercept, CARRIED, grown, final.warp(), weights, shares), k)
 
 
 def _folds(sample: Sample, workers: Workers, progress: Callable[[float], None]) -> tuple[list[Fold], int]:
@@ -102,14 +105,14 @@ def _folds(sample: Sample, workers: Workers, progress: Callable[[float], None]) 
     models = workers.map(lambda part: Scores(sample.take(np.delete(rows, part)), workers), parts)
     queries = [sample.take(part) for part in parts]
     read = [model.read(held) for model, held in zip(models, queries, strict=True)]
-    scores = [additive_scores.copy() for _, _, additive_scores in read]
+    scores = [model.base(effects) for model, (_, _, effects) in zip(models, read, strict=True)]
 
     def loss(i: int) -> float:
         models[i].grow(count)
         scores[i] += models[i].booster.trees(max(count - TREES_AT_ONCE, 0), count).predict(read[i][1])
         return np.sum(queries[i].weights * (queries[i].targets - sample.mean(scores[i])) ** 2)
 
-    best, trees, most = np.inf, 0, min(MOST_TREES, MOST_LEAVES // len(sample.targets) >> boosting.DEPTH)
+    best, trees, most = np.inf, 0, min(MOST_TREES, MOST_LEAVES // len(sample.targets) >> DEPTH)
     for count in range(0, most + 1, TREES_AT_ONCE):
         progress(count / most)
         if (total := sum(workers.map(loss, range(len(parts))))) < best * (1 - LEAST_GAIN):
@@ -125,7 +128,7 @@ def _folds(sample: Sample, workers: Workers, progress: Callable[[float], None]) 
 
 
 def _starts(points: np.ndarray, sample: Sample) -> list[np.ndarray]:
-    """Weights to begin with: the scaled columns alone, then the scores with the columns at each of SHARES."""
+    """Weights to begin with: the scaled columns alone, then the scores in various mixtures with the columns."""
     d, r = sample.matrix.shape[1], len(sample.targets)
     variances = points.var(axis=0)
 
@@ -147,8 +150,8 @@ def _starts(points: np.ndarray, sample: Sample) -> list[np.ndarray]:
         numbers = np.array([texts is None for texts in sample.categories])
         sizes = np.sqrt(variances[effects])
         columns = block(effects) + block(quantiles, numbers * (sizes + 0.1 * sizes.max()))
-        scores = boosted + block(slice(-1, None)) + 0.1 * block(slice(OWN * d, OWN * d + 1))
-        squares = [plain, *(scores + share * columns for share in SHARES)]
+        summed, warped = block(slice(OWN * d, OWN * d + 1)), block(slice(-1, None))
+        squares = [plain, boosted + warped + 0.1 * summed + SHARE * columns, 0.3 * (summed + SHARE * columns)]
     return [8 * np.sqrt(weights) for weights in squares if weights.any()]
 
 
@@ -158,7 +161,7 @@ def _shares(model: Scores, variances: np.ndarray) -> np.ndarray:
     in_scores = model.own[EFFECT::OWN].var(axis=1)
     if booster.gains:
         gains = np.bincount(np.array(booster.splits)[:, 0].ravel(), np.ravel(booster.gains).clip(0), d)
-        in_scores += gains / (gains.sum() or 1.0) * (booster.scores - model.additive).var(axis=1).sum()
+        in_scores += gains / (gains.sum() or 1.0) * (booster.scores - model.base(model.additive)).var(axis=1).sum()
     shares = variances[: OWN * d].reshape(d, OWN).sum(axis=1)
     shares += variances[OWN * d :].sum() * in_scores / (in_scores.sum() or 1.0)
     return shares / shares.sum() if shares.any() else np.full(d, 1 / d)

@@ -17,10 +17,11 @@ from knnsql.parallel import Workers
 from knnsql.search.index import Index
 from knnsql.search.space import space_of
 
-KS = (1, 2, 3, 5, 8, 12, 16, 24, 32, 48, 64, 96, 128)
-ROUNDS, STEPS, CANDIDATES = 3, 10, 64
-PRIOR, IDLE, K_TOLERANCE = 1.0, 0.05, 0.002
+KS = (5, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+ROUNDS, STEPS, CANDIDATES = 2, 10, 64
+PRIOR, IDLE, K_TOLERANCE = 3.0, 0.05, 0.002
 DEBUG = False
+MARGIN = 0.5
 
 
 class Fold(NamedTuple):
@@ -71,12 +72,17 @@ class Ballots:
     def loss(self, k: int, scale: float = 1.0) -> float:
         return float(self.vote(scale * self.distances[:, :k])[0].mean()) + 1e-12
 
+    def evidence(self, k: int) -> float:
+        """The effective number of queries behind the loss, (Σ loss)² / Σ loss². A few errors may make up all of it."""
+        losses = self.vote(self.distances[:, :k])[0] + 1e-12
+        return float(losses.sum() ** 2 / (losses @ losses))
+
     def rescaled(self) -> tuple[float, np.ndarray]:
         """The least loss among multiples of the weights, which all have these neighbours, and that multiple."""
         scale, k = 1.0, self.distances.shape[1]
-        best = self.loss(k)
+        best, margin = self.loss(k), 1 - MARGIN / self.evidence(k)
         for factor in (2.0, 0.5):
-            while 1 / 64 < scale < 64 and (loss := self.loss(k, scale * factor)) < best * (1 - 1e-4):
+            while 1 / 64 < scale < 64 and (loss := self.loss(k, scale * factor)) < best * margin:
                 best, scale = loss, scale * factor
         return best, self.weights * scale
 
@@ -106,7 +112,7 @@ def _nearest(fold: Fold, weights: np.ndarray, k: int, workers: Workers) -> tuple
 
 
 def _descend(ballots: Ballots, weights: np.ndarray, start: np.ndarray, shared: int, workers: Workers) -> np.ndarray:
-    """Rprop on Σ loss / (2 mean loss) + a Gaussian prior on the change of t, less its mean. Idle weights become 0."""
+    """Rprop on Σ loss / (2 mean loss) + a Gaussian prior on the change of t. Idle weights become 0."""
     kept = np.flatnonzero(weights)
     shared = int(np.sum(kept < shared))
     group = np.maximum(np.arange(len(kept)) - max(shared - 1, 0), 0)
@@ -114,12 +120,13 @@ def _descend(ballots: Ballots, weights: np.ndarray, start: np.ndarray, shared: i
     gaps = ballots.gaps(kept, shared)
     t, origin = (2 * np.log(w[leaders] / ballots.weights[leaders]) for w in (weights, start))
     steps, previous = np.full(len(t), 0.5), np.zeros(len(t))
+    precision = ballots.evidence(ballots.distances.shape[1]) / len(ballots.truth) / ballots.loss(ballots.distances.shape[1])
     for _ in range(STEPS):
         workers.check()
         distances = np.sqrt(gaps @ np.exp(t).astype(np.float32) + 1e-8).reshape(ballots.distances.shape)
-        losses, slope = ballots.vote(distances)
-        gradient = (slope / distances).ravel() @ gaps * np.exp(t) / (4 * losses.mean() + 1e-6)
-        gradient += PRIOR * (t - origin - np.mean(t - origin))
+        slope = ballots.vote(distances)[1]
+        gradient = (slope / distances).ravel() @ gaps * np.exp(t) * precision
+        gradient += PRIOR * (t - origin)
         steps = np.minimum(steps * np.where(gradient * previous > 0, 1.2, np.where(gradient * previous < 0, 0.5, 1)), 1)
         previous = np.where(gradient * previous < 0, 0, gradient)
         t -= steps * np.sign(previous)
@@ -128,7 +135,8 @@ def _descend(ballots: Ballots, weights: np.ndarray, start: np.ndarray, shared: i
     spread = np.bincount(group, (ballots.folds[0].points[:2000, kept] * ballots.weights[kept]).var(axis=0)) * np.exp(t)
     idle = np.zeros(len(t), bool)
     idle[order] = np.cumsum(parts[order]) < IDLE * parts.sum()
-    idle &= spread < IDLE * spread.sum()
+    order = np.argsort(spread, kind="stable")
+    idle[order] &= np.cumsum(spread[order]) < IDLE * spread.sum()
     learned = np.zeros(len(weights))
     learned[kept] = ballots.weights[kept] * (np.exp(t / 2) * ~idle)[group]
     return learned
@@ -160,7 +168,7 @@ def fit_weights(
         best = min(best, latest, key=lambda found: found[0])
     if k is None:
         ballots = Ballots(folds, best[1], min(KS[-1], most), workers)
-        losses = {k: ballots.loss(k) for k in KS if k <= most}
+        losses = {k: ballots.loss(k) for k in KS if k <= most and k >= min(12, most // 2)}
         if DEBUG: print("   ", {k: round(v, 5) for k, v in losses.items() if k > 10})
         k = min(k for k, loss in losses.items() if loss <= min(losses.values()) * (1 + K_TOLERANCE))
     return best[1], k
