@@ -20,12 +20,16 @@ import numpy as np
 
 from knnsql.search.kernels import Kernel
 
+# For each column: None for a number, or a category's texts in the order of their codes.
 Categories = Sequence[Sequence[str | None] | None]
 
 # The rows of a curve's table. The first OWN are the column's own coordinates; BIN is what the trees compare.
 QUANTILE, SCALED, EFFECT, BIN, OUTPUTS = range(5)
 OWN = 3
-DEPTH, NO_CUT = 5, 255
+# 32 leaves allow interactions of several columns, and a node's number fits in a byte.
+DEPTH = 5
+# Bins are bytes, so none is above this cut.
+NO_CUT = 255
 
 
 class Curve(NamedTuple):
@@ -43,6 +47,7 @@ class Curve(NamedTuple):
         return np.array([*(known.get(text, len(known)) for text in texts or ()), len(known)])
 
     def read(self, values: np.ndarray, lookup: np.ndarray | None) -> np.ndarray:
+        """Every row of the table at each of the n values: (OUTPUTS + r, n)."""
         if lookup is not None:
             codes = np.where((values >= 0) & (values < len(lookup)), values, -1)
             return self.table.take(lookup[codes.astype(np.intp)], axis=1)
@@ -58,7 +63,7 @@ def locate(knots: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return left, at - left
 
 
-class Trees(NamedTuple):
+class BoostedTrees(NamedTuple):
     """Complete binary trees. The root is node 1, and node i sends a row to 2i, or to 2i + 1 if its bin > cut."""
 
     columns: np.ndarray  # (trees, 2 ** DEPTH); there is no node 0
@@ -79,6 +84,7 @@ class Trees(NamedTuple):
 def _add_leaves(
     bins: np.ndarray, columns: np.ndarray, cuts: np.ndarray, leaves: np.ndarray, leaf: np.ndarray, totals: np.ndarray
 ) -> None:
+    """totals += each tree's leaf for each row. Rows descend a level at a time, so their loads overlap."""
     for tree in range(len(columns)):
         leaf[:] = 1
         column, cut = columns[tree], cuts[tree]
@@ -107,7 +113,7 @@ class LearnedDistance:
     link: str  # the scores' scale: 'logit', 'log' or 'identity'
     intercept: np.ndarray  # (r,)
     carried: float  # the factor on the additive score that the trees start from
-    trees: Trees
+    trees: BoostedTrees
     warp: np.ndarray  # (2, knots): scores, and their warped values
     weights: np.ndarray  # of every candidate coordinate
     shares: np.ndarray  # of each column in the coordinates' variance
@@ -160,16 +166,22 @@ class LearnedDistance:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "LearnedDistance":
         curves = tuple(
-            Curve(np.array(c["knots"], float), None if c["levels"] is None else tuple(c["levels"]), np.array(c["table"], float))
+            Curve(
+                np.array(c["knots"], float),
+                None if c["levels"] is None else tuple(c["levels"]),
+                np.array(c["table"], float),
+            )
             for c in data["curves"]
         )
         stored = data["trees"]
         columns, cuts = (np.array(stored[name], np.int64).reshape(-1, 2**DEPTH) for name in ("columns", "cuts"))
         leaves = np.array(stored["leaves"], np.int64).reshape(len(cuts), len(data["intercept"]), 2**DEPTH)
         arrays = {name: np.array(data[name], float) for name in _ARRAYS}
-        return cls(curves, data["link"], carried=data["carried"], trees=Trees(columns, cuts, leaves, stored["unit"]), **arrays)
+        trees = BoostedTrees(columns, cuts, leaves, stored["unit"])
+        return cls(curves, data["link"], carried=data["carried"], trees=trees, **arrays)
 
 
+# The fields that are stored as plain lists of floats.
 _ARRAYS = ("intercept", "warp", "weights", "shares")
 
 

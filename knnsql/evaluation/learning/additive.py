@@ -20,9 +20,14 @@ from knnsql.search.kernels import Kernel
 COEFFICIENTS, MOST_KNOTS, FEWEST_KNOTS = 600, 33, 5
 # A category with more levels than this is fitted afterwards, on the residuals.
 JOINT_LEVELS = 64
-# With more columns than this, numbers get straight lines.
+# With more columns than this, the joint fit is too slow, and numbers get straight lines. The trees add the bends.
 WIDE = 128
+# Twice the log Bayes factor that a column needs to be fitted on the residuals. Noise, such as an id, stays below it.
+LEAST_EVIDENCE = 4.0
+# Newton steps, each with an update of the penalties. The fit changes little after these.
 STEPS = 6
+# The trees' bins for values that were seen. A missing number has bin 0, in a histogram group of its own.
+FIRST_BIN, LAST_BIN = 8, 255
 
 
 class Basis(NamedTuple):
@@ -44,16 +49,17 @@ def fit_additive(sample: Sample, workers: Workers) -> tuple[tuple[Curve, ...], n
     knots = int(np.clip((COEFFICIENTS - sum(sizes)) // max(numbers, 1), FEWEST_KNOTS, MOST_KNOTS))
     bases = [_basis(column, texts, knots) for column, texts in zip(sample.matrix.T, sample.categories, strict=True)]
 
-    mean = (sample.targets @ sample.weights + 1e-3) / (sample.weights.sum() + 2e-3)
+    mean = (sample.targets @ sample.row_weights + 1e-3) / (sample.row_weights.sum() + 2e-3)
     intercept = mean if sample.link == "identity" else np.log(mean / (1 - mean) if sample.link == "logit" else mean)
     scores = np.repeat(intercept[:, None], len(sample.labels), axis=1)
     effects = [np.zeros((len(mean), basis.size)) for basis in bases]
     varying = [j for j, basis in enumerate(bases) if np.ptp(basis.left + basis.share) and np.ptp(sample.labels)]
     if len(bases) > WIDE:
-        first, solve = [j for j in varying if len(bases[j].knots)], _fit_lines
+        first, solve = [j for j in varying if sample.categories[j] is None], _fit_lines
     else:
         first, solve = [j for j in varying if bases[j].size <= JOINT_LEVELS], _fit_jointly
-        first.sort(key=lambda j: (not len(bases[j].knots), bases[j].size))
+        # If there are still far too many coefficients, the largest categories are left to the residuals.
+        first.sort(key=lambda j: (sample.categories[j] is not None, bases[j].size))
         first = first[: np.searchsorted(np.cumsum([bases[j].size for j in first]), 1.5 * COEFFICIENTS)]
     if first:
         for j, effect in zip(first, solve(sample, [bases[j] for j in first], scores, workers), strict=True):
@@ -80,6 +86,7 @@ def _basis(column: np.ndarray, texts: Sequence[str | None] | None, count: int) -
 
 @functools.cache
 def _penalty(size: int, smooth: bool) -> np.ndarray:
+    """Ridge for levels. For knots, squared slope and bend, with a little ridge to make it positive definite."""
     penalty, m = np.eye(size), size - 1
     if smooth:
         slope, bend = (np.diff(np.eye(m), order, axis=0) for order in (1, 2))
@@ -132,7 +139,9 @@ def _fit_jointly(sample: Sample, bases: list[Basis], offset: np.ndarray, workers
         # A full step can overshoot where the link is exponential.
         damping = 1.0 if sample.link == "identity" else 5 / max(np.abs(moved).max(), 5)
         b, scores = b + damping * change, scores + damping * moved
-        freedom = [len(p) - s * np.sum(inverse[at, at] * p) for at, p, s in zip(parts, penalties, strengths, strict=True)]
+        freedom = [
+            len(p) - s * np.sum(inverse[at, at] * p) for at, p, s in zip(parts, penalties, strengths, strict=True)
+        ]
         noise = _dispersion(sample, scores) * n / max(n - sum(freedom), 1)
         roughness = [np.sum(b[:, part] @ penalty * b[:, part]) for part, penalty in zip(parts, penalties, strict=True)]
         strengths = np.clip(r * noise * np.maximum(freedom, 1e-3) / np.maximum(roughness, 1e-12), 0.02, 1e6)
@@ -141,8 +150,11 @@ def _fit_jointly(sample: Sample, bases: list[Basis], offset: np.ndarray, workers
 
 
 def _dispersion(sample: Sample, scores: np.ndarray) -> float:
+    """The variance of the residuals over the one that the link implies."""
     gradient, curvature = sample.derivatives(scores)
-    return 1.0 if sample.link == "logit" else float(np.mean(gradient**2 / sample.weights) / curvature.mean()) + 1e-12
+    return (
+        1.0 if sample.link == "logit" else float(np.mean(gradient**2 / sample.row_weights) / curvature.mean()) + 1e-12
+    )
 
 
 def _fit_lines(sample: Sample, bases: list[Basis], offset: np.ndarray, workers: Workers) -> list[np.ndarray]:
@@ -153,6 +165,7 @@ def _fit_lines(sample: Sample, bases: list[Basis], offset: np.ndarray, workers: 
     centres, spreads = x.mean(axis=1), x.std(axis=1) + 1e-9
     x = (x - centres[:, None]) / spreads[:, None]
     squared_z = np.mean((x @ gradient.T) ** 2, axis=1) / (np.mean(gradient**2) * x.shape[1] + 1e-12)
+    # Chance alone seldom gives z² above 4. The floor leaves room for many weak columns to add up.
     prior = np.maximum(squared_z - 4, 0) + 0.5
     prior = np.sqrt(prior / prior.sum() / curvature.mean())
     x *= prior[:, None] * np.sqrt(curvature)
@@ -169,13 +182,16 @@ def _fit_lines(sample: Sample, bases: list[Basis], offset: np.ndarray, workers: 
 def _fit_levels(sample: Sample, basis: Basis, scores: np.ndarray) -> np.ndarray:
     """Random effects G / (H + λ) on the residuals, with the λ of greatest evidence, or none if that is slight."""
     gradient, curvature = sample.derivatives(scores)
-    g, h = np.array([np.bincount(basis.left, row, basis.size) for row in gradient]), np.bincount(basis.left, curvature, basis.size)
-    strengths, noise = curvature.mean() * 2.0 ** np.arange(-1, 13)[:, None], np.mean(gradient**2) / curvature.mean()
-    evidence = np.sum((g**2).sum(axis=0) / (h + strengths) / (noise + 1e-12) - len(g) * np.log1p(h / strengths), axis=1)
-    return g / (h + strengths[evidence.argmax()]) * (evidence.max() > 4)
+    g = np.array([np.bincount(basis.left, row, basis.size) for row in gradient])
+    h = np.bincount(basis.left, curvature, basis.size)
+    strengths = curvature.mean() * 2.0 ** np.arange(-1, 13)[:, None]
+    noise = np.mean(gradient**2) / curvature.mean() + 1e-12
+    evidence = np.sum((g**2).sum(axis=0) / (h + strengths) / noise - len(g) * np.log1p(h / strengths), axis=1)
+    return g / (h + strengths[evidence.argmax()]) * (evidence.max() > LEAST_EVIDENCE)
 
 
 def _curve(basis: Basis, texts: Sequence[str | None] | None, effects: np.ndarray) -> Curve:
+    """A column's table, with its effects centred. Seven decimals are plenty, and keep the JSON short."""
     knots, counts = basis.knots, np.bincount(basis.left, minlength=basis.size)
     effects = effects - basis.at_rows(effects).mean(axis=1, keepdims=True)
     if not counts[-1]:
@@ -188,12 +204,13 @@ def _curve(basis: Basis, texts: Sequence[str | None] | None, effects: np.ndarray
         quantile = np.zeros(basis.size)
         quantile[common] = np.argsort(np.argsort(main[common], kind="stable")) / max(common.sum() - 1, 1)
         quantile[~common] = quantile[-1]
-        scaled, bins = quantile, 8 + 247 * quantile
+        scaled, bins = quantile, FIRST_BIN + (LAST_BIN - FIRST_BIN) * quantile
     else:
         quantile, scaled = np.linspace(0, 1, len(knots)), (knots - knots[0]) / (np.ptp(knots) or 1.0)
+        # A missing number lies at the median, except that the trees can split it off if the sample has any.
         middle = np.searchsorted(np.cumsum(counts), counts[:-1].sum() / 2)
         quantile, scaled = np.r_[quantile, quantile[middle]], np.r_[scaled, scaled[middle]]
-        bins = 8 + 247 * quantile
+        bins = FIRST_BIN + (LAST_BIN - FIRST_BIN) * quantile
         bins[-1] *= not counts[-1]
     table = np.vstack([quantile, scaled, main, bins, effects]).round(7)
     return Curve(knots, None if texts is None else tuple(texts), table)

@@ -1,4 +1,4 @@
-"""Gradient-boosted trees on the additive model's residuals, for the interactions that it misses.
+"""Gradient-boosted trees that continue from the additive model, for the interactions that it misses.
 
 A node takes the split that maximises Σ G² / (H + λ) over its two sides, and a leaf's value is rate · G / (H + λ), where
 G and H sum the gradient and curvature of its rows. Each tree chooses splits from a sample of rows and columns.
@@ -7,31 +7,54 @@ G and H sum the gradient and curvature of its rows. Each tree chooses splits fro
 import numpy as np
 
 from knnsql.evaluation.learning.sample import Sample
-from knnsql.neighbors.learned import DEPTH, NO_CUT, Trees
+from knnsql.neighbors.learned import DEPTH, NO_CUT, BoostedTrees
 from knnsql.search.kernels import Kernel
 
-RATE, RIDGE, LEAF_ROWS = 0.1, 3.0, 0
-ROW_SHARE, COLUMN_SHARE = 0.7, 0.9
+# The usual learning rate. λ is RIDGE · √(mean curvature), so a leaf of a few rows is shrunk towards 0.
+RATE, RIDGE = 0.1, 3.0
+# No Newton step is larger. It can overshoot where the link is exponential.
+LARGEST_STEP = 5.0
+# Subsampling makes the trees differ, which lowers the variance of their sum.
+ROW_SHARE, COLUMN_SHARE, FEWEST_COLUMNS = 0.7, 0.9, 4
+# These bound the time for a tree's splits. Leaf values still come from every row.
 SPLIT_ROWS, SPLIT_COLUMNS = 8_000, 24
+# Random columns would seldom hold the few useful ones of a wide table. So one tree in ten tries them all, and the
+# others favour those that gained most in about the last ten trees.
+SURVEY_EVERY, GAIN_DECAY = 10, 0.9
+# Leaves are integer multiples of this, so that their sum is exact and their JSON is short.
 LEAF_UNIT = 2.0**-13
-# Histograms merge bins in eights. A random shift for each tree and column makes every cut possible.
+# Histograms merge the 256 bins in eights, for speed. A random shift for each tree and column allows every cut.
 GROUPS = 33
 
 
 class Booster:
+    """The trees so far, and the (r, n) scores that they give the sample's rows."""
+
     def __init__(self, sample: Sample, bins: np.ndarray, scores: np.ndarray) -> None:
         self.sample, self.bins, self.scores = sample, bins, scores.copy()
         self.rng = np.random.default_rng(0)
         self.splits: list[np.ndarray] = []
         self.leaves: list[np.ndarray] = []
-        self.gains: list[np.ndarray] = []
+        self.gains = np.zeros(len(bins))  # the total gain of each column's splits
+        self.recent_gains = np.zeros(len(bins))  # the same, with older trees discounted
+
+    def _columns(self) -> np.ndarray:
+        """The columns that the next tree may split on: a random sample. Of very many, half are the best so far."""
+        d = len(self.bins)
+        order, count = self.rng.permutation(d), max(int(COLUMN_SHARE * d), FEWEST_COLUMNS)
+        if d <= 2 * SPLIT_COLUMNS:
+            return order[: min(count, SPLIT_COLUMNS)]
+        if len(self.leaves) % SURVEY_EVERY == 0:
+            return order
+        best = np.argsort(-self.recent_gains, kind="stable")[: SPLIT_COLUMNS // 2]
+        return np.r_[best, order[~np.isin(order, best)]][:SPLIT_COLUMNS]
 
     def grow(self) -> None:
         (d, n), rng, width = self.bins.shape, self.rng, 2**DEPTH
         gradient, curvature = self.sample.derivatives(self.scores)
         ridge = RIDGE * float(curvature.mean()) ** 0.5
         rows = np.flatnonzero(rng.random(n) < min(ROW_SHARE, SPLIT_ROWS / n)).astype(np.uint32)
-        columns = rng.permutation(d)[: min(max(int(COLUMN_SHARE * d), 4), SPLIT_COLUMNS)]
+        columns = self._columns()
         # Several outputs share the splits that suit a random combination of them.
         combined = rng.normal(size=len(gradient)) @ gradient if len(gradient) > 1 else gradient[0]
         splits, gains, leaf = np.zeros((2, width), np.int64), np.zeros(width), np.ones(n, np.uint8)
@@ -45,7 +68,6 @@ class Booster:
             combined[rows],
             curvature[rows],
             ridge,
-            ridge + LEAF_ROWS * float(curvature.mean()),
             np.empty((width, GROUPS, 2)),
             leaf,
             splits,
@@ -53,17 +75,19 @@ class Booster:
         )
         index = leaf.astype(np.intp) - width
         sums = np.array([np.bincount(index, row, width) for row in gradient])
-        steps = np.clip(sums / (np.bincount(index, curvature, width) + ridge), -5, 5)
+        steps = np.clip(sums / (np.bincount(index, curvature, width) + ridge), -LARGEST_STEP, LARGEST_STEP)
         leaves = np.rint(RATE / LEAF_UNIT * steps)
         self.scores += (leaves * LEAF_UNIT).take(index, axis=1)
         self.splits.append(splits)
         self.leaves.append(leaves)
-        self.gains.append(gains)
+        by_column = np.bincount(splits[0], gains, d)
+        self.gains += by_column
+        self.recent_gains = GAIN_DECAY * self.recent_gains + by_column
 
-    def trees(self, start: int, stop: int) -> Trees:
+    def trees(self, start: int, stop: int) -> BoostedTrees:
         splits = np.array(self.splits[start:stop], np.int64).reshape(-1, 2, 2**DEPTH)
         leaves = np.array(self.leaves[start:stop], np.int64).reshape(-1, len(self.scores), 2**DEPTH)
-        return Trees(splits[:, 0].copy(), splits[:, 1].copy(), leaves, LEAF_UNIT)
+        return BoostedTrees(splits[:, 0].copy(), splits[:, 1].copy(), leaves, LEAF_UNIT)
 
 
 @Kernel
@@ -75,7 +99,6 @@ def _choose_splits(
     gradient: np.ndarray,
     curvature: np.ndarray,
     ridge: float,
-    least: float,
     sums: np.ndarray,
     leaf: np.ndarray,
     splits: np.ndarray,
@@ -99,7 +122,7 @@ def _choose_splits(
                 for group in range(GROUPS - 1):
                     low, low_h, high_h = below[group, 0], below[group, 1] + ridge, h - below[group, 1] + ridge
                     gain = (low * low * high_h + (g - low) * (g - low) * low_h) / (low_h * high_h) - unsplit
-                    if gain > gains[node] + 1e-12 and min(low_h, high_h) >= least:
+                    if gain > gains[node] + 1e-12:
                         gains[node], splits[0, node], splits[1, node] = gain, columns[c], 8 * group + 7 - shifts[c]
         for i in range(len(leaf)):
             leaf[i] = 2 * leaf[i] + (bins[np.uintp(splits[0, leaf[i]]), i] > splits[1, leaf[i]])

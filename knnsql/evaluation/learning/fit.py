@@ -6,19 +6,28 @@ from typing import NamedTuple
 import numpy as np
 
 from knnsql.errors import Error
-from knnsql.evaluation.learning import additive, boosting
+from knnsql.evaluation.learning.additive import WIDE, fit_additive
+from knnsql.evaluation.learning.boosting import Booster
 from knnsql.evaluation.learning.sample import Sample, draw
 from knnsql.evaluation.learning.weights import Fold, fit_weights
 from knnsql.neighbors.learned import DEPTH, EFFECT, OWN, QUANTILE, SCALED, Categories, LearnedDistance, read_curves
 from knnsql.parallel import Workers
 
-# A fifth of the rows is held out at a time, until about this many have been.
+# A fifth of the rows is held out at a time, until about this many have been: enough to choose some dozens of weights.
 FOLDS, HELD_OUT = 5, 4_000
 # With fewer rows, held-out loss says too little, and the distance is that of the scaled columns.
 FEWEST_ROWS = 15
-MOST_TREES, MOST_LEAVES, TREES_AT_ONCE, LEAST_GAIN = 300, 40_000, 20, 0.004
-SHARE = 0.2
+# These bound the time to predict and the size of the stored model, which has a leaf value for each output.
+MOST_TREES, MOST_LEAVES = 300, 40_000
+# Early stopping: trees are added in batches, until two in a row fail to cut the held-out loss by this share.
+TREES_AT_ONCE, LEAST_GAIN = 20, 0.004
+# The trees start from this share of the additive score. From all of it they cannot undo its errors where columns
+# interact, and from none they must rebuild smooth curves out of steps.
 CARRIED = 0.5
+# The root mean square spread of the starting coordinates: wide enough for exp(-d) to tell near from far.
+START_SPREAD = 8.0
+# Enough knots for the warped score to follow a logistic curve closely.
+WARP_KNOTS = 33
 
 
 class Learned(NamedTuple):
@@ -26,35 +35,39 @@ class Learned(NamedTuple):
     k: int
 
 
-class Scores:
+class ScoreModel:
     """The additive model of some rows, and the trees that follow it."""
 
     def __init__(self, sample: Sample, workers: Workers) -> None:
         self.sample, self.workers = sample, workers
-        self.curves, self.intercept = additive.fit_additive(sample, workers)
+        self.curves, self.intercept = fit_additive(sample, workers)
         self.own, self.bins, self.additive = self.read(sample)
-        self.booster = boosting.Booster(sample, self.bins, self.base(self.additive))
+        self.booster = Booster(sample, self.bins, self.base(self.additive))
 
-    def base(self, effects: np.ndarray) -> np.ndarray:
-        return self.intercept[:, None] + CARRIED * effects
+    def base(self, additive: np.ndarray) -> np.ndarray:
+        """The scores that the trees start from."""
+        return self.intercept[:, None] + CARRIED * additive
 
     def read(self, rows: Sample) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows' own coordinates, bins and additive scores."""
         lookups = [curve.lookup(texts) for curve, texts in zip(self.curves, rows.categories, strict=True)]
         return read_curves(self.curves, lookups, rows.matrix, np.ones(OWN * len(lookups), bool))
 
-    def grow(self, count: int) -> None:
-        while len(self.booster.leaves) < count:
+    def grow(self, trees: int) -> None:
+        while len(self.booster.leaves) < trees:
             self.workers.check()
             self.booster.grow()
 
     def warp(self) -> np.ndarray:
         """The predicted mean as a function of the score or, where the two are the same, the score's quantile."""
-        knots = np.unique(np.quantile(self.booster.scores[0], np.linspace(0, 1, 33)).round(7))
-        return np.array([knots, np.linspace(0, 1, len(knots)) if self.sample.link == "identity" else self.sample.mean(knots)])
+        knots = np.unique(np.quantile(self.booster.scores[0], np.linspace(0, 1, WARP_KNOTS)).round(7))
+        warped = np.linspace(0, 1, len(knots)) if self.sample.link == "identity" else self.sample.mean(knots)
+        return np.array([knots, warped])
 
-    def candidates(self, own: np.ndarray, bins: np.ndarray, scores: np.ndarray, trees: int) -> np.ndarray:
-        boosted = self.base(scores) + self.booster.trees(0, trees).predict(bins)
-        return np.vstack([own, scores, boosted, np.interp(boosted[0], *self.warp())]).T
+    def candidates(self, own: np.ndarray, bins: np.ndarray, additive: np.ndarray, trees: int) -> np.ndarray:
+        """Every candidate coordinate, (n, m), in the order of LearnedDistance.weights."""
+        boosted = self.base(additive) + self.booster.trees(0, trees).predict(bins)
+        return np.vstack([own, additive, boosted, np.interp(boosted[0], *self.warp())]).T
 
 
 def learn(
@@ -70,7 +83,7 @@ def learn(
     """A distance, and k unless it is given, for a vote weighted by exp(-d).
 
     `outcome` holds class codes, or values if `classes` is 0. The order of the rows and of the categories' codes
-    does not matter. `progress` is told the share of the work that is done.
+    does not matter; that of the class codes does. `progress` is told the share of the work that is done.
     """
     row_weights = np.ones(len(matrix)) if row_weights is None else row_weights
     if not matrix.size or not row_weights.any():
@@ -81,20 +94,30 @@ def learn(
         trees, weights, k = 0, None, k or max(min(3, n - 1), 1)
     else:
         folds, trees = _folds(sample, workers, lambda share: progress(0.4 * share))
-        shared = OWN * d if d > additive.WIDE else 0
+        # A wide table's columns are too many to get a weight each.
+        shared = OWN * d if d > WIDE else 0
         starts = _starts(folds[0].points, sample)
         weights, k = fit_weights(folds, starts, shared, k, workers, lambda share: progress(0.4 + 0.4 * share))
+        if not weights[OWN * d + len(sample.targets) :].any():
+            trees = 0
     progress(0.8)
-    final = Scores(sample, workers)
-    if weights is not None and not weights[OWN * d + len(sample.targets) :].any():
-        trees = 0
+    final = ScoreModel(sample, workers)
     final.grow(trees)
     points = final.candidates(final.own, final.bins, final.additive, trees)
-    weights = _starts(points, sample)[0] if weights is None else weights
-    shares = _shares(final, (points * weights).var(axis=0))
+    if weights is None:
+        weights = _starts(points, sample)[0]
+    distance = LearnedDistance(
+        curves=final.curves,
+        link=sample.link,
+        intercept=final.intercept,
+        carried=CARRIED,
+        trees=final.booster.trees(0, trees),
+        warp=final.warp(),
+        weights=weights,
+        shares=_shares(final, (points * weights).var(axis=0)),
+    )
     progress(1.0)
-    grown = final.booster.trees(0, trees)
-    return Learned(LearnedDistance(final.curves, sample.link, final.intercept, CARRIED, grown, final.warp(), weights, shares), k)
+    return Learned(distance, k)
 
 
 def _folds(sample: Sample, workers: Workers, progress: Callable[[float], None]) -> tuple[list[Fold], int]:
@@ -102,25 +125,23 @@ def _folds(sample: Sample, workers: Workers, progress: Callable[[float], None]) 
     rows = np.arange(len(sample.labels))
     parts = [part[:HELD_OUT] for part in np.array_split(rows, FOLDS)]
     parts = parts[: max(round(HELD_OUT / len(parts[0])), 1)]
-    models = workers.map(lambda part: Scores(sample.take(np.delete(rows, part)), workers), parts)
+    models = workers.map(lambda part: ScoreModel(sample.take(np.delete(rows, part)), workers), parts)
     queries = [sample.take(part) for part in parts]
     read = [model.read(held) for model, held in zip(models, queries, strict=True)]
-    scores = [model.base(effects) for model, (_, _, effects) in zip(models, read, strict=True)]
+    scores = [model.base(additive) for model, (_, _, additive) in zip(models, read, strict=True)]
 
     def loss(i: int) -> float:
         models[i].grow(count)
         scores[i] += models[i].booster.trees(max(count - TREES_AT_ONCE, 0), count).predict(read[i][1])
-        return np.sum(queries[i].weights * (queries[i].targets - sample.mean(scores[i])) ** 2)
+        return np.sum(queries[i].row_weights * (queries[i].targets - sample.mean(scores[i])) ** 2)
 
-    best, trees, most = np.inf, 0, min(MOST_TREES, MOST_LEAVES // len(sample.targets) >> DEPTH)
+    best, trees, most = np.inf, 0, min(MOST_TREES, MOST_LEAVES // (len(sample.targets) * 2**DEPTH))
     for count in range(0, most + 1, TREES_AT_ONCE):
         progress(count / most)
         if (total := sum(workers.map(loss, range(len(parts))))) < best * (1 - LEAST_GAIN):
             best, trees = total, count
         elif count >= trees + 2 * TREES_AT_ONCE:
             break
-    from knnsql.evaluation.learning import weights
-    if weights.DEBUG: print("    trees", trees, "score loss", best / sum(map(len, parts)) / sample.targets.var() * sample.labels.var())
     return [
         Fold(m.sample, held, m.candidates(m.own, m.bins, m.additive, trees), m.candidates(*columns, trees))
         for m, held, columns in zip(models, queries, read, strict=True)
@@ -128,7 +149,10 @@ def _folds(sample: Sample, workers: Workers, progress: Callable[[float], None]) 
 
 
 def _starts(points: np.ndarray, sample: Sample) -> list[np.ndarray]:
-    """Weights to begin with: the scaled columns alone, then the scores in various mixtures with the columns."""
+    """Weights to begin with: the scaled columns alone, then the scores in various mixtures with the columns.
+
+    The factors are shares of the variance. They need only be rough, since gradient descent refines them.
+    """
     d, r = sample.matrix.shape[1], len(sample.targets)
     variances = points.var(axis=0)
 
@@ -139,29 +163,27 @@ def _starts(points: np.ndarray, sample: Sample) -> list[np.ndarray]:
         return weights / (weights @ variances or 1.0)
 
     quantiles, scaled, effects = (slice(row, OWN * d, OWN) for row in (QUANTILE, SCALED, EFFECT))
-    plain, boosted = block(scaled), block(slice(OWN * d + r, -1))
+    plain, additive, boosted = block(scaled), block(slice(OWN * d, OWN * d + r)), block(slice(OWN * d + r, -1))
     if not plain.any():
-        plain[SCALED] = 1.0
-    if d > additive.WIDE:
-        squares = [plain, plain + boosted, 0.1 * plain + boosted, boosted + plain * (not boosted.any())]
+        plain[SCALED] = 1.0  # every column is constant, but a distance needs a coordinate
+    if d > WIDE:
+        mixtures = [plain + 0.3 * (boosted + additive), 0.1 * plain + boosted + 0.3 * additive, 0.1 * plain + additive]
     elif r > 1:
-        squares = [plain, plain + 0.3 * boosted, 0.1 * (plain + block(effects)) + boosted]
+        mixtures = [plain + 0.3 * (boosted + additive), 0.1 * (plain + block(effects)) + boosted + 0.3 * additive]
     else:
         numbers = np.array([texts is None for texts in sample.categories])
         sizes = np.sqrt(variances[effects])
         columns = block(effects) + block(quantiles, numbers * (sizes + 0.1 * sizes.max()))
-        summed, warped = block(slice(OWN * d, OWN * d + 1)), block(slice(-1, None))
-        squares = [plain, boosted + warped + 0.1 * summed + SHARE * columns, 0.3 * (summed + SHARE * columns)]
-    return [8 * np.sqrt(weights) for weights in squares if weights.any()]
+        warped = block(slice(-1, None))
+        mixtures = [boosted + warped + 0.1 * additive + 0.2 * columns, 0.3 * (additive + 0.2 * columns)]
+    return [START_SPREAD * np.sqrt(squares) for squares in (plain, *mixtures) if squares.any()]
 
 
-def _shares(model: Scores, variances: np.ndarray) -> np.ndarray:
+def _shares(model: ScoreModel, variances: np.ndarray) -> np.ndarray:
     """Each column's share of the coordinates' variance. The scores' is divided by effects and by the trees' gains."""
     d, booster = len(model.curves), model.booster
-    in_scores = model.own[EFFECT::OWN].var(axis=1)
-    if booster.gains:
-        gains = np.bincount(np.array(booster.splits)[:, 0].ravel(), np.ravel(booster.gains).clip(0), d)
-        in_scores += gains / (gains.sum() or 1.0) * (booster.scores - model.base(model.additive)).var(axis=1).sum()
+    by_trees = (booster.scores - model.base(model.additive)).var(axis=1).sum()
+    in_scores = model.own[EFFECT::OWN].var(axis=1) + by_trees * booster.gains / (booster.gains.sum() or 1.0)
     shares = variances[: OWN * d].reshape(d, OWN).sum(axis=1)
     shares += variances[OWN * d :].sum() * in_scores / (in_scores.sum() or 1.0)
     return shares / shares.sum() if shares.any() else np.full(d, 1 / d)

@@ -7,7 +7,9 @@ import numpy as np
 
 from knnsql.neighbors.learned import Categories
 
+# Learning takes at most this many rows, and fewer of a wide table, so its time stops growing. Every row still votes.
 MOST_ROWS, MOST_CELLS, ROWS_AT_ANY_WIDTH = 50_000, 3_000_000, 2_000
+# Each output adds two coordinates and a value to every leaf, so more classes than this share outputs.
 MOST_OUTPUTS = 10
 # Numbers are clipped here, so that their differences stay finite.
 LARGEST = 1e300
@@ -17,20 +19,20 @@ class Sample(NamedTuple):
     matrix: np.ndarray  # (n, d); a category's codes follow the order of its texts
     categories: Categories
     labels: np.ndarray  # what the vote averages: class codes, or values of variance 1
-    weights: np.ndarray  # of mean 1
-    targets: np.ndarray  # (r, n)
-    link: str
+    row_weights: np.ndarray  # of mean 1
+    targets: np.ndarray  # (r, n): what the scores fit, one row for each output
+    link: str  # 'logit', 'log' or 'identity'
 
     def take(self, rows: np.ndarray) -> "Sample":
         return self._replace(
             matrix=np.asfortranarray(self.matrix[rows]),
             labels=self.labels[rows],
-            weights=self.weights[rows],
+            row_weights=self.row_weights[rows],
             targets=self.targets.take(rows, axis=1),
         )
 
     def mean(self, scores: np.ndarray) -> np.ndarray:
-        """The inverse link."""
+        """The inverse link. Scores are clipped, so that a wild one gives a finite loss."""
         if self.link == "identity":
             return scores
         grown = np.exp(np.clip(scores, -30, 30 if self.link == "logit" else np.log(self.targets.max() + 1) + 1))
@@ -40,20 +42,19 @@ class Sample(NamedTuple):
         """The log-likelihood's (r, n) gradient, w (y - mean), and its (n,) curvature, w Var(y)."""
         mean = self.mean(scores)
         variance = 1.0 if self.link == "identity" else mean[0] * (1 - mean[0]) if self.link == "logit" else mean[0]
-        return self.weights * (self.targets - mean), self.weights * np.maximum(variance, 1e-4)
+        return self.row_weights * (self.targets - mean), self.row_weights * np.maximum(variance, 1e-4)
 
 
-def draw(
-    matrix: np.ndarray, categories: Categories, outcome: np.ndarray, classes: int, weights: np.ndarray
-) -> Sample:
+def draw(matrix: np.ndarray, categories: Categories, outcome: np.ndarray, classes: int, weights: np.ndarray) -> Sample:
     """Sort the rows of positive weight by a hash of their content, then draw a seeded random sample."""
     keys = np.zeros(len(matrix), np.uint64)
     for column, texts in zip([*matrix.T, outcome, weights], [*categories, None, None], strict=True):
         if texts is not None:
             column = np.array([*(zlib.crc32(ascii(text).encode()) for text in texts), -1])[column.astype(np.intp)]
+        # Equal values must have equal bits: there is one NaN, and adding 0.0 turns -0.0 into 0.0.
         keys ^= np.where(np.isnan(column), np.nan, column + 0.0).view(np.uint64)
         keys ^= keys >> np.uint64(32)
-        keys *= np.uint64(0x9E3779B97F4A7C15)
+        keys *= np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio, as in Fibonacci hashing
     order = np.argsort(keys)
     order = order[weights[order] > 0]
     size = min(len(order), MOST_ROWS, max(MOST_CELLS // matrix.shape[1], ROWS_AT_ANY_WIDTH))

@@ -17,11 +17,23 @@ from knnsql.parallel import Workers
 from knnsql.search.index import Index
 from knnsql.search.space import space_of
 
-KS = (5, 8, 12, 16, 24, 32, 48, 64, 96, 128)
-ROUNDS, STEPS, CANDIDATES = 2, 10, 64
-PRIOR, IDLE, K_TOLERANCE = 3.0, 0.05, 0.002
-DEBUG = False
-MARGIN = 0.5
+# The choices of k. The weights exp(-d) already favour the nearest, so a smaller k gains nothing. Noisy labels need a
+# large one: an average of k labels adds 1/k to the loss.
+KS = (12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+# A smaller k predicts faster, and is taken if its loss is within this share of the best.
+K_TOLERANCE = 0.002
+# The neighbours for each query while the weights are learned. Time and memory grow in proportion.
+NEIGHBORS = 64
+# Searches, and gradient steps after each. The second round already gains little.
+ROUNDS, STEPS = 2, 10
+# The precision of the Gaussian prior on the change of each t, which keeps small tables from overfitting.
+PRIOR = 3.0
+# The weakest coordinates are dropped, up to this share of d², because fewer dimensions are searched faster.
+NEGLIGIBLE = 0.05
+# A start is preferred to the default only if its loss is lower by this many standard errors.
+STANDARD_ERRORS = 2.0
+# A loss that comes from fewer queries than this is mostly luck.
+FEW_ERRORS = 20
 
 
 class Fold(NamedTuple):
@@ -31,7 +43,7 @@ class Fold(NamedTuple):
     query_points: np.ndarray
 
 
-class Ballots:
+class HeldOutVote:
     """The nearest examples of every fold's queries under the given weights, and the loss of their vote."""
 
     def __init__(self, folds: list[Fold], weights: np.ndarray, k: int, workers: Workers) -> None:
@@ -40,106 +52,63 @@ class Ballots:
         self.distances = np.vstack(distances)
         pairs = list(zip(folds, self.found, strict=True))
         self.labels = np.vstack([fold.examples.labels[found] for fold, found in pairs])
-        self.factors = np.vstack([fold.examples.weights[found] for fold, found in pairs]).astype(np.float32)
+        self.vote_weights = np.vstack([fold.examples.row_weights[found] for fold, found in pairs]).astype(np.float32)
         self.truth = np.concatenate([fold.queries.labels for fold in folds])
-        self.counts = np.concatenate([fold.queries.weights for fold in folds])
-        self.many = self.labels.dtype.kind == "i" and max(self.labels.max(), self.truth.max()) > 1
-        if self.many:
-            # Number each query's classes from 0, so that the work does not grow with the number of classes.
+        self.query_weights = np.concatenate([fold.queries.row_weights for fold in folds])
+        self.multiclass = self.labels.dtype.kind == "i" and max(self.labels.max(), self.truth.max()) > 1
+        if self.multiclass:
+            # Number the (query, class) pairs that occur, so that the work does not grow with the number of classes.
             keys = np.c_[self.truth, self.labels]
-            slots = np.unique(keys + (keys.max() + 1) * np.arange(len(keys))[:, None], return_inverse=True)[1]
+            keys += (keys.max() + 1) * np.arange(len(keys))[:, None]
+            slots = np.unique(keys.ravel(), return_inverse=True)[1].reshape(keys.shape)
             self.truth, self.labels = slots[:, 0], slots[:, 1:]
-            self.firsts, self.slots = slots.min(axis=1), slots.max() + 1
+            self.first_slots, self.slots = slots.min(axis=1), slots.max() + 1
         else:
             self.labels, self.truth = self.labels.astype(np.float32), self.truth.astype(np.float32)
 
     def vote(self, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each query's weighted loss, and its derivative by the distance of each of the first neighbours."""
+        """Each query's weighted loss, and its derivative by each distance. Fewer columns stand for a smaller k."""
         labels = self.labels[:, : distances.shape[1]]
+        # The floor keeps float32 clear of subnormal numbers, which are slow.
         shares = np.exp(np.maximum(distances.min(axis=1, keepdims=True) - distances, -40))
-        shares *= self.factors[:, : distances.shape[1]]
+        shares *= self.vote_weights[:, : distances.shape[1]]
         shares /= shares.sum(axis=1, keepdims=True)
-        if self.many:
+        if self.multiclass:
             errors = np.bincount(labels.ravel(), shares.ravel(), self.slots)
             errors[self.truth] -= 1
-            losses, pull = np.add.reduceat(errors**2, self.firsts), errors.astype(np.float32)[labels]
+            losses, by_share = np.add.reduceat(errors**2, self.first_slots), errors.astype(np.float32)[labels]
         else:
             errors = np.vecdot(shares, labels) - self.truth
-            losses, pull = errors**2, errors[:, None] * labels
-        slope = shares * (np.vecdot(shares, pull)[:, None] - pull)
-        return losses * self.counts, slope * (2 * self.counts[:, None]).astype(np.float32)
+            losses, by_share = errors**2, errors[:, None] * labels
+        slope = shares * (np.vecdot(shares, by_share)[:, None] - by_share)
+        return losses * self.query_weights, slope * (2 * self.query_weights[:, None]).astype(np.float32)
 
-    def loss(self, k: int, scale: float = 1.0) -> float:
-        return float(self.vote(scale * self.distances[:, :k])[0].mean()) + 1e-12
-
-    def evidence(self, k: int) -> float:
-        """The effective number of queries behind the loss, (Σ loss)² / Σ loss². A few errors may make up all of it."""
-        losses = self.vote(self.distances[:, :k])[0] + 1e-12
-        return float(losses.sum() ** 2 / (losses @ losses))
-
-    def rescaled(self) -> tuple[float, np.ndarray]:
-        """The least loss among multiples of the weights, which all have these neighbours, and that multiple."""
-        scale, k = 1.0, self.distances.shape[1]
-        best, margin = self.loss(k), 1 - MARGIN / self.evidence(k)
-        for factor in (2.0, 0.5):
-            while 1 / 64 < scale < 64 and (loss := self.loss(k, scale * factor)) < best * margin:
-                best, scale = loss, scale * factor
-        return best, self.weights * scale
+    def losses(self, scale: float = 1.0, k: int | None = None) -> np.ndarray:
+        """Each query's loss, never 0, with the weights times `scale`. That leaves the neighbours as they are."""
+        return self.vote(scale * self.distances[:, :k])[0] + 1e-12
 
     def gaps(self, kept: np.ndarray, shared: int) -> np.ndarray:
         """(pairs, groups) weighted squared gaps. The first `shared` of the kept coordinates form one group."""
-        blocks = []
+        blocks, step = [], 32  # queries whose gaps fit the cache
         for fold, found in zip(self.folds, self.found, strict=True):
-            points, queries = ((p[:, kept] * self.weights[kept]).astype("f4", "C") for p in fold[2:])
-            for start in range(0, len(found), 32):
-                gaps = points.take(found[start : start + 32], axis=0)
-                gaps -= queries[start : start + 32, None]
+            points, queries = (_weighted(p, self.weights).astype(np.float32) for p in (fold.points, fold.query_points))
+            for start in range(0, len(found), step):
+                gaps = points.take(found[start : start + step], axis=0)
+                gaps -= queries[start : start + step, None]
                 gaps = np.square(gaps, out=gaps).reshape(-1, len(kept))
                 blocks.append(np.c_[gaps[:, :shared].sum(axis=1), gaps[:, shared:]] if shared else gaps)
         return np.vstack(blocks)
 
 
-def _nearest(fold: Fold, weights: np.ndarray, k: int, workers: Workers) -> tuple[np.ndarray, np.ndarray]:
-    kept = np.flatnonzero(weights)
-    points, queries = (np.multiply(p[:, kept], weights[kept], order="C") for p in fold[2:])
-    # A little noise breaks up duplicates, whose whole tie group would be returned.
-    points[:, -1] += np.random.default_rng(0).uniform(-1e-3, 1e-3, len(points))
-    found, distances = np.empty((len(queries), k), np.intp), np.empty((len(queries), k), np.float32)
-    for rows, block in Index(space_of(points)).search(queries, k, workers):
-        first = block.offsets[:-1, None] + np.arange(k)
-        found[rows], distances[rows] = block.point[first], block.distance[first]
-    return found, distances
+class Attempt(NamedTuple):
+    """Weights at their best overall scale."""
 
+    weights: np.ndarray
+    losses: np.ndarray  # of each held-out row
+    vote: HeldOutVote  # under the weights before scaling
 
-def _descend(ballots: Ballots, weights: np.ndarray, start: np.ndarray, shared: int, workers: Workers) -> np.ndarray:
-    """Rprop on Σ loss / (2 mean loss) + a Gaussian prior on the change of t. Idle weights become 0."""
-    kept = np.flatnonzero(weights)
-    shared = int(np.sum(kept < shared))
-    group = np.maximum(np.arange(len(kept)) - max(shared - 1, 0), 0)
-    leaders = kept[np.unique(group, return_index=True)[1]]
-    gaps = ballots.gaps(kept, shared)
-    t, origin = (2 * np.log(w[leaders] / ballots.weights[leaders]) for w in (weights, start))
-    steps, previous = np.full(len(t), 0.5), np.zeros(len(t))
-    precision = ballots.evidence(ballots.distances.shape[1]) / len(ballots.truth) / ballots.loss(ballots.distances.shape[1])
-    for _ in range(STEPS):
-        workers.check()
-        distances = np.sqrt(gaps @ np.exp(t).astype(np.float32) + 1e-8).reshape(ballots.distances.shape)
-        slope = ballots.vote(distances)[1]
-        gradient = (slope / distances).ravel() @ gaps * np.exp(t) * precision
-        gradient += PRIOR * (t - origin)
-        steps = np.minimum(steps * np.where(gradient * previous > 0, 1.2, np.where(gradient * previous < 0, 0.5, 1)), 1)
-        previous = np.where(gradient * previous < 0, 0, gradient)
-        t -= steps * np.sign(previous)
-    parts = gaps.mean(axis=0) * np.exp(t)
-    order = np.argsort(parts, kind="stable")
-    spread = np.bincount(group, (ballots.folds[0].points[:2000, kept] * ballots.weights[kept]).var(axis=0)) * np.exp(t)
-    idle = np.zeros(len(t), bool)
-    idle[order] = np.cumsum(parts[order]) < IDLE * parts.sum()
-    order = np.argsort(spread, kind="stable")
-    idle[order] &= np.cumsum(spread[order]) < IDLE * spread.sum()
-    learned = np.zeros(len(weights))
-    learned[kept] = ballots.weights[kept] * (np.exp(t / 2) * ~idle)[group]
-    return learned
+    def loss(self) -> float:
+        return float(self.losses.mean())
 
 
 def fit_weights(
@@ -150,25 +119,108 @@ def fit_weights(
     workers: Workers,
     progress: Callable[[float], None],
 ) -> tuple[np.ndarray, int]:
-    """Descend from the best of the starts. The first `shared` coordinates keep their proportions."""
-    most = min(len(fold.points) for fold in folds)
-    candidates = min(k or CANDIDATES, KS[-1], most)
+    """Descend from one of the starts, then choose k unless it is given.
 
-    def attempt(weights: np.ndarray) -> tuple[float, np.ndarray, Ballots]:
-        ballots = Ballots(folds, weights, candidates, workers)
-        result = ballots.rescaled()
-        if DEBUG: print("   ", round(result[0], 5), np.count_nonzero(weights), round(result[1].max() / weights.max(), 2))
-        return *result, ballots
+    The first start is the scaled columns alone. The first `shared` coordinates keep their proportions.
+    """
+    examples = min(len(fold.points) for fold in folds)
+    neighbors = min(k or NEIGHBORS, KS[-1], examples)
 
-    best = latest = min(map(attempt, starts), key=lambda found: found[0])
-    start = best[1]
+    def attempt(weights: np.ndarray) -> Attempt:
+        return _rescale(HeldOutVote(folds, weights, neighbors, workers))
+
+    start = best = latest = _choose_start([attempt(weights) for weights in starts])
     for done in range(ROUNDS):
         progress((done + 1) / (ROUNDS + 2))
-        latest = attempt(_descend(latest[2], latest[1], start, shared, workers))
-        best = min(best, latest, key=lambda found: found[0])
-    if k is None:
-        ballots = Ballots(folds, best[1], min(KS[-1], most), workers)
-        losses = {k: ballots.loss(k) for k in KS if k <= most and k >= min(12, most // 2)}
-        if DEBUG: print("   ", {k: round(v, 5) for k, v in losses.items() if k > 10})
-        k = min(k for k, loss in losses.items() if loss <= min(losses.values()) * (1 + K_TOLERANCE))
-    return best[1], k
+        latest = attempt(_descend(latest, start.weights, shared, workers))
+        best = min(best, latest, key=Attempt.loss)
+    if k is not None:
+        return best.weights, k
+    progress((ROUNDS + 1) / (ROUNDS + 2))
+    ks = [choice for choice in KS if choice <= examples] or [examples]
+    vote = HeldOutVote(folds, best.weights, ks[-1], workers)
+    # More neighbours than the weights were learned with may want another scale.
+    scale = min((1.0, 0.7, 1.4, 2.0), key=lambda s: min(vote.losses(s, choice).mean() for choice in ks[::-2]))
+    losses = np.array([vote.losses(scale, choice).mean() for choice in ks])
+    return scale * best.weights, ks[np.argmax(losses <= losses.min() * (1 + K_TOLERANCE))]
+
+
+def _weighted(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    kept = np.flatnonzero(weights)
+    return np.multiply(points[:, kept], weights[kept], order="C")
+
+
+def _nearest(fold: Fold, weights: np.ndarray, k: int, workers: Workers) -> tuple[np.ndarray, np.ndarray]:
+    """The (queries, k) nearest examples, and their distances."""
+    points, queries = _weighted(fold.points, weights), _weighted(fold.query_points, weights)
+    # A little noise breaks up duplicates, whose whole tie group would be returned.
+    points[:, -1] += np.random.default_rng(0).uniform(-1e-3, 1e-3, len(points))
+    found, distances = np.empty((len(queries), k), np.intp), np.empty((len(queries), k), np.float32)
+    for rows, block in Index(space_of(points)).search(queries, k, workers):
+        first = block.offsets[:-1, None] + np.arange(k)
+        found[rows], distances[rows] = block.point[first], block.distance[first]
+    return found, distances
+
+
+def _effective_size(losses: np.ndarray) -> float:
+    """The number of queries behind a loss, (Σ loss)² / Σ loss². A few errors may make up all of it."""
+    return float(losses.sum() ** 2 / (losses @ losses))
+
+
+def _rescale(vote: HeldOutVote) -> Attempt:
+    """Double or halve the weights while the loss falls by more than half of what one typical error adds."""
+    scale, best = 1.0, vote.losses()
+    margin = 1 - 0.5 / _effective_size(best)
+    for factor in (2.0, 0.5):
+        while 1 / 64 < scale < 64 and (losses := vote.losses(scale * factor)).mean() < best.mean() * margin:
+            best, scale = losses, scale * factor
+    return Attempt(vote.weights * scale, best, vote)
+
+
+def _choose_start(attempts: list[Attempt]) -> Attempt:
+    """The best start that uses scores, unless the scaled columns alone are clearly better.
+
+    Where those already separate several classes but for a few rows, the scores must be clearly better instead.
+    """
+    plain = attempts[0]
+    scored = min(attempts[1:], key=Attempt.loss, default=plain)
+    separable = plain.vote.multiclass and _effective_size(plain.losses) < FEW_ERRORS
+    default, other = (plain, scored) if separable else (scored, plain)
+    gains = default.losses - other.losses
+    return other if gains.mean() > STANDARD_ERRORS * gains.std() / np.sqrt(len(gains)) else default
+
+
+def _descend(attempt: Attempt, start: np.ndarray, shared: int, workers: Workers) -> np.ndarray:
+    """Rprop on the loss, as a log-likelihood of its effective size, plus a Gaussian prior on t about the start."""
+    vote, kept = attempt.vote, np.flatnonzero(attempt.weights)
+    shared = int(np.sum(kept < shared))
+    group = np.maximum(np.arange(len(kept)) - max(shared - 1, 0), 0)
+    firsts = kept[np.unique(group, return_index=True)[1]]
+    gaps = vote.gaps(kept, shared)
+    t, origin = (2 * np.log(weights[firsts] / vote.weights[firsts]) for weights in (attempt.weights, start))
+    steps, previous = np.full(len(t), 0.5), np.zeros(len(t))
+    losses = vote.losses()
+    precision = _effective_size(losses) / losses.sum()
+    for _ in range(STEPS):
+        workers.check()
+        distances = np.sqrt(gaps @ np.exp(t).astype(np.float32) + 1e-8).reshape(vote.distances.shape)
+        slope = vote.vote(distances)[1]
+        gradient = (slope / distances).ravel() @ gaps * np.exp(t) * precision + PRIOR * (t - origin)
+        # Rprop's usual factors: a step grows while the gradient keeps its sign, and is halved when that flips.
+        agreement = gradient * previous
+        steps = np.minimum(steps * np.select([agreement > 0, agreement < 0], [1.2, 0.5], 1.0), 1.0)
+        previous = np.where(agreement < 0, 0, gradient)
+        t -= steps * np.sign(previous)
+    # A coordinate that dominates has small gaps between neighbours too, so its variance must also be negligible.
+    variances = np.bincount(group, _weighted(vote.folds[0].points, vote.weights).var(axis=0))
+    dropped = _negligible(gaps.mean(axis=0) * np.exp(t)) & _negligible(variances * np.exp(t))
+    weights = np.zeros(len(start))
+    weights[kept] = vote.weights[kept] * (np.exp(t / 2) * ~dropped)[group]
+    return weights
+
+
+def _negligible(parts: np.ndarray) -> np.ndarray:
+    """Marks the smallest parts, which together are a negligible share of the sum."""
+    order, small = np.argsort(parts, kind="stable"), np.empty(len(parts), bool)
+    small[order] = np.cumsum(parts[order]) < NEGLIGIBLE * parts.sum()
+    return small
