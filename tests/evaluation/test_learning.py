@@ -72,6 +72,21 @@ def test_more_columns_than_rows():
     assert np.mean(predict(x[:300], y[:300], 2, x[300:]).argmax(axis=1) == y[300:]) > 0.8
 
 
+def test_it_finds_a_bend_and_an_interaction_among_many_columns():
+    x = np.random.default_rng(0).normal(size=(1000, 130))
+    y = x[:, 0] ** 2 + x[:, 1] * (1 + x[:, 2])
+    # The best straight line explains 1 of the variance of 4.
+    assert np.mean((predict(x[:700], y[:700], 0, x[700:]) - y[700:]) ** 2) < 1.5
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_huge_and_tiny_units_are_learned_as_well(unit):
+    x = np.random.default_rng(0).uniform(-1, 1, size=(400, 3))
+    y = x[:, 0] ** 2
+    votes = predict(unit * x[:300], unit * y[:300], 0, unit * x[300:]) / unit
+    assert votes == pytest.approx(y[300:], abs=0.1)
+
+
 def test_row_weights_say_which_rows_to_fit():
     x = np.random.default_rng(0).normal(size=(400, 2))
     first = np.arange(400) < 200
