@@ -11,10 +11,10 @@ import time
 
 import duckdb
 import numpy as np
+from knnsql.model.predictor import Predictor
 
 from knnsql import api
 from knnsql.model.model import Model
-from knnsql.model.predictor import Predictor
 from knnsql.search.index import Index
 from knnsql.search.kernels import preload_jit
 

@@ -18,6 +18,7 @@ from knnsql.functions.snapshot import snapshot_of
 from knnsql.functions.statement import Statement
 from knnsql.model.model import Model
 from knnsql.names import find
+from knnsql.notices import current_notices
 from knnsql.options import FORMAT_1_METRICS
 from knnsql.search.space import MetricFunction
 from knnsql.store import files, frames, sources
@@ -64,7 +65,7 @@ def statement_of(con: DuckDBPyConnection) -> Iterator[Statement]:
     with _our_errors():
         con.execute("SELECT knn__statement()").fetchall()
         statement: Statement = session.statement
-        statement.is_held = True
+        statement.is_held, statement.notices = True, current_notices() or statement.notices
         try:
             with statement.notices.collecting():
                 yield statement

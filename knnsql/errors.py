@@ -35,14 +35,18 @@ def unknown(kind: str, name: object, choices: Iterable[str], where: str = "") ->
 def words_of(error: BaseException) -> str:
     """An error's message in knnsql's own words, without what DuckDB wraps around an error in a knn function."""
     text = str(error)
-    if ours := re.search(r"(?:UDF|exception occurred[^\n]*?): (?:Bad\w+|Error): (.*?)(?:\n\nAt:\n|\n\nLINE \d+:|$)", text, re.S):
+    if ours := re.search(
+        r"(?:UDF|exception occurred[^\n]*?): (?:Bad\w+|Error): (.*?)(?:\n\nAt:\n|\n\nLINE \d+:|$)", text, re.S
+    ):
         return ours[1]
     if column := re.search(r'Table function "query" does not support lateral .*? column "(.*?)"', text):
         return (
             f"A knn function was given the column {column[1]!r} where it needs a constant. Write a model, a source "
             "or an option as a constant, as in model := 'risk', with one call for each model."
         )
-    if call := re.search(r"Macro (knn_[a-z_]+)\(\) does not support the supplied.*?Candidate macros:\s*(.*)", text, re.S):
+    if call := re.search(
+        r"Macro (knn_[a-z_]+)\(\) does not support the supplied.*?Candidate macros:\s*(.*)", text, re.S
+    ):
         taken = re.findall(r'(\w+)"? :=', call[2].partition("\n")[0])
         given = re.findall(r"(\w+) :?=", text.partition("\nLINE ")[2])
         wrong = next((name for name in given if name.lower() not in taken), None)

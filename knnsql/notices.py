@@ -45,6 +45,10 @@ class Notices:
 _current: ContextVar[Notices | None] = ContextVar("notices", default=None)
 
 
+def current_notices() -> Notices | None:
+    return _current.get()
+
+
 def warn(message: str, topic: Hashable = None) -> None:
     """Give the column, the count and the way out. Of messages with one `topic`, a statement logs only the first."""
     (_current.get() or Notices()).add(message, topic)

@@ -10,9 +10,9 @@ from knnsql.batch.outputs import Output
 from knnsql.errors import Error, words_of
 from knnsql.store.files.outputs import partial_beside, write_into, writing
 from knnsql.store.files.paths import File, expand, is_path, names_of
-from knnsql.store.quoting import identifier
 from knnsql.store.frames import with_readable_types
-from knnsql.store.sources import name_parts
+from knnsql.store.quoting import identifier
+from knnsql.store.sources import is_query, name_parts, query_sql
 
 
 class Inputs:
@@ -28,6 +28,7 @@ class Inputs:
             self.names = [*map(os.path.expanduser, names), *(file.name for file in self.files)]
         else:
             name = name_parts(names[0])[-1].replace(os.sep, "_") if names else "the data frame"
+            name = "the query" if names and is_query(names[0]) else name
             self.files = [File(name, os.path.abspath(f"{name}.parquet"), os.getcwd(), "parquet")]
             self.names = []
 
@@ -46,11 +47,11 @@ class Inputs:
 
 
 def _table(con: duckdb.DuckDBPyConnection, names: list[str]) -> duckdb.DuckDBPyRelation | None:
-    """The table or view that a lone name stands for. A name that is none may be a file's or a folder's."""
-    if len(names) != 1 or not names[0] or is_path(names[0]):
+    """The table, view or query that a lone name stands for. A name that is none may be a file's or a folder's."""
+    if len(names) != 1 or not names[0] or (is_path(names[0]) and not is_query(names[0])):
         return None
     try:
-        return con.sql(f"FROM {identifier(*name_parts(names[0]))}")
+        return con.sql(f"FROM {query_sql(names[0]) if is_query(names[0]) else identifier(*name_parts(names[0]))}")
     except (duckdb.CatalogException, duckdb.BinderException) as error:
         if os.path.exists(os.path.expanduser(names[0])) or set(names[0]) & set("?["):
             return None

@@ -47,9 +47,10 @@ def score(
     output: str | os.PathLike[str],
     *,
     model: str | None = None,
-    k: int | None = None,
+    k: int | str | None = None,
     proba: bool = False,
     neighbors: bool = False,
+    coverage: float | None = None,
     prefix: str = "",
     new_only: bool = False,
     max_unscored: float = 0.5,
@@ -59,10 +60,10 @@ def score(
 ) -> dict[str, Any]:
     """Write the rows of `inputs`, with a model's predictions, to a file or a folder, and return the job's summary.
 
-    `inputs` is a file, glob or folder, a list of those, or one table's name or data frame.
+    `inputs` is a file, glob or folder, a list of those, or one table's name, SELECT or data frame.
     """
     options = api.session_of(con).reading if reading is None else ReadOptions.of(reading)
-    settings = Settings(k, proba, neighbors, prefix, max_unscored, options)
+    settings = Settings(k, proba, neighbors, prefix, max_unscored, options, coverage)
     summary = None if summary is None else os.fspath(summary)
     return ScoringJob(inputs, os.fspath(output), settings, model, new_only, summary, cluster).run(con)
 
@@ -195,7 +196,7 @@ class ScoringJob:
         refuse_other_origin(output, earlier["inputs"][0], origin_of(file) | state)
         then, now = earlier | earlier["inputs"][0], executor.describe() | state
         # A registered metric can change through anything that it calls or reads.
-        is_same = executor.plan.scorer.model.metric is None and all(
+        is_same = executor.plan.scorer.model.function is None and all(
             then.get(key) == value for key, value in now.items()
         )
         return self.new_only or is_same

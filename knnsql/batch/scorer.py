@@ -17,8 +17,8 @@ from knnsql.model.predictors import Batch
 from knnsql.names import find
 from knnsql.neighbors.arrays import combine_chunks, struct
 from knnsql.neighbors.encoding import UNSEEN
-from knnsql.parallel import Workers
 from knnsql.options import MAX_K
+from knnsql.parallel import Workers
 from knnsql.store.files import wanted_kind
 from knnsql.store.quoting import literal
 
@@ -46,7 +46,9 @@ class Scorer:
         self.types = {self.added[0]: label_type} if model.has_classes else {}
         self.types |= {settings.prefix + "plausible": f"{label_type}[]"} if "plausible" in names else {}
         examples = model.examples.matrix
-        self.bounds = [(np.fmin.reduce(examples[:, at]), np.fmax.reduce(examples[:, at])) for at in model.encoding.slices]
+        self.bounds = [
+            (np.fmin.reduce(examples[:, at]), np.fmax.reduce(examples[:, at])) for at in model.encoding.slices
+        ]
         self.identity = _identity(model)
 
     def _proba_names(self) -> list[str]:
@@ -93,10 +95,14 @@ class Scorer:
         _, distance, example = found.values.flatten()
         ids, labels = (column.take(example) for column in (self.model.example_ids, self.model.example_labels))
         ids, labels = (one.cast(pa.string()) if pa.types.is_dictionary(one.type) else one for one in (ids, labels))
-        return pa.ListArray.from_arrays(found.offsets, struct(id=ids, label=labels, distance=distance), mask=found.is_null())
+        return pa.ListArray.from_arrays(
+            found.offsets, struct(id=ids, label=labels, distance=distance), mask=found.is_null()
+        )
 
     def _count_drift(self, matrix: np.ndarray, counts: Counts) -> None:
-        for feature, at, (least, most) in zip(self.model.definition.features, self.model.encoding.slices, self.bounds, strict=False):
+        for feature, at, (least, most) in zip(
+            self.model.definition.features, self.model.encoding.slices, self.bounds, strict=False
+        ):
             values = matrix[:, at]
             if feature.kind == "category":
                 counts.unseen_categories[feature.name] = int(np.count_nonzero(values == UNSEEN))
@@ -109,9 +115,7 @@ def _classes(con: DuckDBPyConnection, model: Model) -> pa.Array:
     classes, label_type = model.labels.classes, model.rows.types[model.options.label]
     if not pa.types.is_string(classes.type) or label_type.startswith(("VARCHAR", "ENUM")):
         return classes
-    return combine_chunks(
-        con.sql(f"SELECT unnest({literal(classes.to_pylist())})::{label_type}").to_arrow_table()[0]
-    )
+    return combine_chunks(con.sql(f"SELECT unnest({literal(classes.to_pylist())})::{label_type}").to_arrow_table()[0])
 
 
 def _identity(model: Model) -> dict[str, Any]:

@@ -73,7 +73,10 @@ class Job:
         for output in self._written:
             from knnsql.store.files.overwrite_guard import protect_inputs
 
-            protect_inputs([output], [self.train, self.judging["test"], given.get("source"), given.get("examples"), self.metrics, self.db])
+            protect_inputs(
+                [output],
+                [self.train, self.judging["test"], given.get("source"), given.get("examples"), self.metrics, self.db],
+            )
 
     def connect(self, write: bool = False, create: bool = False, memory: bool = False) -> "DuckDBPyConnection":
         """Open the database, with --metrics registered and any --train model fitted as the default.

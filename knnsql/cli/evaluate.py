@@ -75,8 +75,12 @@ def evaluate(
         _show_rows(job, EVALUATE, snapshot, rows)
         return
     overall, name = wording.overall(rows), plain(validation.model.definition.name)
-    unscored = f", and {overall['unscored']:,.0f} unscored for lack of a label or a prediction" * bool(overall["unscored"])
-    print(f"Model {name}, k = {k or validation.model.options.k}, by {validation}: {counted(int(overall['rows'] or 0), 'row')}{unscored}.")
+    unscored = f", and {overall['unscored']:,.0f} unscored for lack of a label or a prediction" * bool(
+        overall["unscored"]
+    )
+    print(
+        f"Model {name}, k = {k or validation.model.options.k}, by {validation}: {counted(int(overall['rows'] or 0), 'row')}{unscored}."
+    )
     drawing.table([("", "model", "baseline"), *wording.beside_baseline(validation, found, overall)])
     if validation.has_classes:
         labels = wording.by_label(rows)
@@ -88,7 +92,9 @@ def evaluate(
             drawing.table([("actual \\ predicted", *labels), *lines])
     if coverage is not None:
         width = f"{wording.amount(overall['width'])}{' labels' * validation.has_classes}"
-        print(f"\nAt a coverage of {coverage:g}, {wording.percent(overall['coverage'])} of the rows are covered. The mean width is {width}.")
+        print(
+            f"\nAt a coverage of {coverage:g}, {wording.percent(overall['coverage'])} of the rows are covered. The mean width is {width}."
+        )
     print(f"\n{wording.against_baseline(validation, found, overall)[1]}")
     if validation.model.options.metric == "euclidean" and not validation.model.definition.chosen:
         log.info("A model fitted with --metric learned is often more accurate.")

@@ -65,7 +65,11 @@ def _show_voters(model: "Model", own: dict[str, Any], found: dict[str, Any], k: 
         print(f"and {counted(more, 'more voter')}")
     if len(shown) < len(names):
         print(f"The {len(shown)} of {len(names):,} features that differ most are shown. --format json gives them all.")
-    if found["voter_count"] < k and not voters[0]["distance"] and model.options.weights in ("distance", "inverse_square"):
+    if (
+        found["voter_count"] < k
+        and not voters[0]["distance"]
+        and model.options.weights in ("distance", "inverse_square")
+    ):
         print(f"With {model.options.weights} weights, examples at distance 0 take the whole vote.")
 
 

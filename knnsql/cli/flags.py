@@ -71,7 +71,12 @@ RESULT: Group = (
 JUDGING: Group = tuple(
     _flag(name, kind | None, None, meaning, metavar=metavar, rich_help_panel="Evaluation options")
     for name, kind, metavar, meaning in [
-        ("method", str, "NAME", "How rows are held out: loo, holdout or kfold. Default: loo, or kfold if the model chose or learned anything."),
+        (
+            "method",
+            str,
+            "NAME",
+            "How rows are held out: loo, holdout or kfold. Default: loo, or kfold if the model chose or learned anything.",
+        ),
         ("test", str, "SOURCE", "Judge on these labelled rows: a table, a view or a file."),
         ("train_fraction", float, "FRACTION", "The share that a holdout trains on. Default: 0.7."),
         ("folds", int, "N", "The number of folds. Default: 5."),

@@ -7,6 +7,7 @@ import typer
 
 from knnsql.cli import flags, printing
 from knnsql.cli.common import Job, command, log
+from knnsql.errors import counted
 from knnsql.store.quoting import literal
 
 ModelName = Annotated[str, typer.Argument(metavar="NAME", help="A model's name.")]
@@ -39,7 +40,7 @@ def load(
             select = files.select(scratch, paths, job.reading)
         con = job.connect(write=True, create=True)
     rows = tables.load_atomically(con, table, select, append)
-    log.info("Loaded %s into %s.", printing.counted(rows, "row"), table)
+    log.info("Loaded %s into %s.", counted(rows, "row"), table)
 
 
 @command(

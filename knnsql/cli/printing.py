@@ -20,11 +20,6 @@ ROWS_THAT_SET_WIDTHS = 10_000
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in chain(range(32), range(127, 160))}
 
 
-def counted(count: int, thing: str) -> str:
-    """A count with its noun: 1 row, 2,000 rows."""
-    return f"{count:,} {thing}{'' if count == 1 else 's'}"
-
-
 def plain(value: object) -> str:
     """A value as one line that cannot steer a terminal."""
     return str(value).translate(_CONTROLS)

@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 from knnsql.cli import flags, signals
 from knnsql.cli.common import Job, command, log
-from knnsql.cli.printing import counted, progress
+from knnsql.cli.printing import progress
+from knnsql.errors import counted
 
 EXAMPLE = "knnsql score data/applicants.csv -o scored.csv --train data/borrowers.csv --label overdue --proba"
 
@@ -15,13 +16,14 @@ EXAMPLE = "knnsql score data/applicants.csv -o scored.csv --train data/borrowers
 @command(EXAMPLE, flags.PREDICTING, uses=["k"])
 def score(
     job: Job,
-    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, globs or folders, or one table.")],
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, globs or folders, or one table or SELECT.")],
     output: Annotated[
         str,
         Option("-o", "--output", help="A file, or a folder that gets one Parquet file for each input.", metavar="OUT"),
     ],
     proba: Annotated[bool, Option("--proba", help="Add a column proba_LABEL for each label.")] = False,
     neighbors: Annotated[bool, Option("--neighbors", help="Add the neighbours' ids, labels and distances.")] = False,
+    coverage: flags.Coverage = None,
     prefix: Annotated[
         str, Option("--prefix", help="Put this before the name of each added column.", metavar="TEXT")
     ] = "",
@@ -44,7 +46,7 @@ def score(
     from knnsql.batch.settings import Settings
 
     k = None if job.train else job.options.get("k")
-    settings = Settings(k, proba, neighbors, prefix, max_unscored, job.reading)
+    settings = Settings(k, proba, neighbors, prefix, max_unscored, job.reading, coverage)
     also_read = [path for path in (job.train, job.metrics) if path]
     scoring = ScoringJob(inputs, output, settings, job.model, new_only, summary, cluster, also_read)
     signals.interrupters.append(scoring.stop)

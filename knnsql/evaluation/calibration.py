@@ -49,7 +49,9 @@ def calibrate(model: Model, k: int | None, coverage: float, workers: Workers) ->
     return calibration
 
 
-def evaluated(validation: Validation, k: int | None, coverage: float | None) -> tuple[Predictions, list[metrics.Figure]]:
+def evaluated(
+    validation: Validation, k: int | None, coverage: float | None
+) -> tuple[Predictions, list[metrics.Figure]]:
     """The held-out predictions, and the rows of knn_evaluate."""
     found = scores.predictions(validation, k)
     more = {} if coverage is None else coverage_scores(validation, found, k, coverage)
@@ -77,4 +79,7 @@ def coverage_scores(validation: Validation, found: Predictions, k: int | None, c
         else:
             row = np.repeat(np.arange(len(fold)), found.sizes)
             widths[own] = (np.bincount(row, found.probability >= least, len(fold)) + (found.support < least))[own]
-    return {name: float(np.average(values, weights=found.weight)) for name, values in [("coverage", covered), ("width", widths)]}
+    return {
+        name: float(np.average(values, weights=found.weight))
+        for name, values in [("coverage", covered), ("width", widths)]
+    }

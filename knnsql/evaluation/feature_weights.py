@@ -84,7 +84,9 @@ class _Search:
     def standardising(self) -> np.ndarray:
         """The powers of two that put unscaled numbers on one scale."""
         metric, features = self.model.metric, self.model.definition.features
-        deviation = statistics(metric.scaler.imputed(self.model.examples.matrix[:, : metric.distance.width]), self.workers).deviation
+        deviation = statistics(
+            metric.scaler.imputed(self.model.examples.matrix[:, : metric.distance.width]), self.workers
+        ).deviation
         values = np.ones(len(features))
         for j, (feature, at) in enumerate(zip(features, self.model.encoding.slices, strict=False)):
             spread = deviation[at].mean() / (DAY if feature.kind == "date" else 1)

@@ -43,9 +43,13 @@ class Method(NamedTuple):
             if not isinstance(given[argument], str):
                 raise Error(f"{argument} is {given[argument]!r}, but it must be a column's name, in quotes.")
             if name == "test":
-                raise Error(f"{argument} divides the model's own examples, so it cannot go with a test source. Leave one out.")
+                raise Error(
+                    f"{argument} divides the model's own examples, so it cannot go with a test source. Leave one out."
+                )
         if name == "loo" and "order_by" in given:
-            raise Error("order_by goes with a holdout or with folds. For leave-one-out by earlier rows, fit with before.")
+            raise Error(
+                "order_by goes with a holdout or with folds. For leave-one-out by earlier rows, fit with before."
+            )
         if name == "loo" and definition.chosen:
             warn(
                 f"Model {definition.name!r} chose its {', '.join(definition.chosen)} from these very examples, so "

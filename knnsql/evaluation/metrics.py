@@ -50,7 +50,12 @@ def evaluate(validation: Validation, found: Predictions, k: int | None, **more: 
         scores["auc"] = defined(auc(validation, found, k))
     else:
         scores = _of_values(found) | {"baseline_mse": baseline["mse"]}
-    overall = {"rows": rows, "unscored": validation.unscored(rows), **scores, **{name: defined(value) for name, value in more.items()}}
+    overall = {
+        "rows": rows,
+        "unscored": validation.unscored(rows),
+        **scores,
+        **{name: defined(value) for name, value in more.items()},
+    }
     figures: list[Figure] = [(metric, None, value) for metric, value in overall.items()]
     return figures + (_by_class(validation.classes, found) if validation.has_classes else [])
 
@@ -62,7 +67,9 @@ def guesses(validation: Validation, found: Predictions) -> Predictions:
     for own, trained in validation.training_parts(found.rows):
         known, weight = outcomes[trained], None if weights is None else weights[trained]
         if validation.has_classes:
-            shares = np.bincount(known, weight, len(validation.classes)) / (len(known) if weight is None else weight.sum())
+            shares = np.bincount(known, weight, len(validation.classes)) / (
+                len(known) if weight is None else weight.sum()
+            )
             predicted[own], squares[own] = shares.argmax(), 1 + shares @ shares - 2 * shares[found.actual[own]]
         else:
             predicted[own] = np.average(known, weights=weight)
@@ -74,7 +81,9 @@ def guessing(validation: Validation, found: Predictions) -> dict[str, float | No
     guessed = guesses(validation, found)
     if not validation.has_classes:
         return _of_values(guessed)
-    error, balanced, brier = (score(name, guessed, len(validation.classes)) for name in ("error", "balanced_error", "brier"))
+    error, balanced, brier = (
+        score(name, guessed, len(validation.classes)) for name in ("error", "balanced_error", "brier")
+    )
     area = 0.5 if np.ptp(found.actual) else None
     return {"error": error, "accuracy": 1 - error, "balanced_error": balanced, "brier": brier, "auc": area}
 
@@ -138,7 +147,9 @@ def thresholds(found: Predictions, positive: int) -> list[Threshold]:
     )
     rates = ((counts / counts[0]).tolist() if counts[0] else [None] * len(levels) for counts in (hits, alarms))
     flagged = np.bincount(level, found.times)[::-1].cumsum()[::-1]
-    return list(map(Threshold, levels.tolist(), map(round, flagged.tolist()), (hits / (hits + alarms)).tolist(), *rates))
+    return list(
+        map(Threshold, levels.tolist(), map(round, flagged.tolist()), (hits / (hits + alarms)).tolist(), *rates)
+    )
 
 
 def best_possible_error(nearest_error: float, classes: int) -> tuple[float, float]:

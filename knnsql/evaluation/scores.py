@@ -42,7 +42,20 @@ class Predictions(NamedTuple):
         voters, actual, none = block.voters, validation.outcome[block.rows], np.empty(0, np.int32)
         tally, row_weights = block.predictor.tally(voters, np.array([k]), weights), validation.row_weights
         weight = block.times if row_weights is None else block.times * row_weights[block.rows]
-        found = cls(block.rows, actual, tally.prediction, tally.support, tally.nearest, block.times, weight, none, none, none, none, none)
+        found = cls(
+            block.rows,
+            actual,
+            tally.prediction,
+            tally.support,
+            tally.nearest,
+            block.times,
+            weight,
+            none,
+            none,
+            none,
+            none,
+            none,
+        )
         if hold is None or not validation.has_classes:
             return found
         voted = np.flatnonzero(tally.parts > 0)

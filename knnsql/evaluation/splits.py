@@ -73,7 +73,9 @@ def in_order(
     """
     distinct, sizes = np.unique(times[np.isfinite(times)], return_counts=True)
     if len(distinct) < 2:
-        raise Error(f"The examples have {len(distinct)} value in order_by, so none is earlier than another. Name another column.")
+        raise Error(
+            f"The examples have {len(distinct)} value in order_by, so none is earlier than another. Name another column."
+        )
     before = np.cumsum(sizes)[:-1]
     cuts = np.unique([distinct[1 + np.abs(before - share * sizes.sum()).argmin()] for share in shares])
     for start, stop in zip(cuts, [*cuts[1:], np.inf], strict=True):
@@ -93,7 +95,7 @@ def content_order(matrix: np.ndarray, categories: Categories, *more: np.ndarray)
             column = np.array([*(zlib.crc32(ascii(text).encode()) for text in texts), -1])[column.astype(np.intp)]
         keys ^= np.where(np.isnan(column), np.nan, column.astype(np.float64) + 0.0).view(np.uint64)
         keys ^= keys >> np.uint64(32)
-        keys *= np.uint64(0x9E3779B97F4A7C15)
+        keys *= np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio, as in Fibonacci hashing
     return np.argsort(keys)
 
 

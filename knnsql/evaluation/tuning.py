@@ -53,7 +53,9 @@ def scored(validation: Validation, objective: str, candidates: Sequence[tuple[in
     if objective == "auc" and len(candidates) > turn:
         turns = [candidates[at : at + turn] for at in range(0, len(candidates), turn)]
         return [score for some in turns for score in scored(validation.portion(1 / len(turns)), objective, some)]
-    preload_jit(2 * min(len(validation.outcome), validation.most or len(validation.outcome)) * sum(k for k, _ in candidates))
+    preload_jit(
+        2 * min(len(validation.outcome), validation.most or len(validation.outcome)) * sum(k for k, _ in candidates)
+    )
     backwards, next_group = candidates[::-1], any(weights in KERNELS for _, weights in candidates)
     totals = np.zeros((len(candidates), 2, classes if objective == "balanced_error" else 1), np.longdouble)
     lock, hold = threading.Lock(), scores.HOLD.get(objective)
@@ -95,8 +97,12 @@ def tune(
 ) -> list[Candidate]:
     """Of equal scores the best has the smallest k, odd if there are two classes, and then the plainest weights."""
     options = validation.model.options
-    weightings = weightings or (WEIGHTS if options.metric == "learned" or options.weights in WEIGHTS[3:] else WEIGHTS[:3])
-    candidates = [(k, weights) for k in range(1, max(1, min(max_k, validation.largest_k)) + 1) for weights in weightings]
+    weightings = weightings or (
+        WEIGHTS if options.metric == "learned" or options.weights in WEIGHTS[3:] else WEIGHTS[:3]
+    )
+    candidates = [
+        (k, weights) for k in range(1, max(1, min(max_k, validation.largest_k)) + 1) for weights in weightings
+    ]
     found = scored(validation, objective, candidates)
     least = min(loss(objective, score) for score in found)
     limit = least + TIE * (1 if objective == "auc" else least)

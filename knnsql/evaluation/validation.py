@@ -169,12 +169,16 @@ class Validation:
             if (model := self._trained(number)) is None:
                 continue
             wanted = k or (ALL if model.options.k == "all" else model.options.k)
-            self._check(wanted, min(self.largest_k, len(model.examples)) if k or not self.refits else len(model.examples))
+            self._check(
+                wanted, min(self.largest_k, len(model.examples)) if k or not self.refits else len(model.examples)
+            )
             ask = Ask(counting, wanted, self.workers, next_group)
             if self.method.name == "loo":
                 results += leave_one_out(model, *self._sample, self.groups, ask)
                 continue
-            matrix, same_row = (self.test.matrix, self.test.same_row) if self.test else (self.model.examples.matrix, None)
+            matrix, same_row = (
+                (self.test.matrix, self.test.same_row) if self.test else (self.model.examples.matrix, None)
+            )
             excluded = None if same_row is None else model.example_at(same_row[rows])
             batch = Batch(matrix.take(rows, axis=0), np.array([wanted]), excluded)
             results += predict_held_out(model, batch, rows, np.ones(len(rows)), ask)

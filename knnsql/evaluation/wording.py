@@ -67,7 +67,9 @@ def by_label(figures: Sequence[Figure]) -> dict[str, dict[str, float | None]]:
     return found
 
 
-def against_baseline(validation: Validation, found: Predictions, scores: Mapping[str, float | None]) -> tuple[bool, str]:
+def against_baseline(
+    validation: Validation, found: Predictions, scores: Mapping[str, float | None]
+) -> tuple[bool, str]:
     """Whether the model clearly beats guessing, and a sentence that says by how much."""
     own, baseline = (scores[name + ("error" if validation.has_classes else "mse")] or 0.0 for name in ("", "baseline_"))
     guess = "always guessing the " + ("commonest class" if validation.has_classes else "average")

@@ -72,7 +72,11 @@ class Call:
             )
         else:
             order = self._by_position([""] * count if fields else (given + [""] * count)[:count], k_name)
-            order = [order[definition.feature_names.index(name)] for name in definition.input_names] if definition.conditions else order
+            order = (
+                [order[definition.feature_names.index(name)] for name in definition.input_names]
+                if definition.conditions
+                else order
+            )
         if not _NOT_A_COLUMN.fullmatch(k_name) and folded(k_name) != "k":
             raise Error(
                 f"The last argument is k, the number of neighbours, but it is the column {k_name!r}. "

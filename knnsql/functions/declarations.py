@@ -32,9 +32,15 @@ TABLE_FUNCTIONS = {
     "use": TableFunction(fit.bind_use, ("name",)),
     "drop": TableFunction(fit.bind_drop, ("name",)),
     "predict": TableFunction(tables.bind_predict, ("source",), ("k", "model", "exclude_self", "coverage", "reading")),
-    "neighbors": TableFunction(tables.bind_neighbors, ("source",), ("k", "with_ties", "model", "exclude_self", "reading")),
+    "neighbors": TableFunction(
+        tables.bind_neighbors, ("source",), ("k", "with_ties", "model", "exclude_self", "reading")
+    ),
     "outliers": TableFunction(tables.bind_outliers, (), ("source", "k", "model", "reading")),
-    "join": TableFunction(join.bind_join, ("source", "examples"), tuple(dict.fromkeys(("features", "k", "with_ties", *SEARCH_NAMES, "exclude_self", "reading")))),
+    "join": TableFunction(
+        join.bind_join,
+        ("source", "examples"),
+        tuple(dict.fromkeys(("features", "k", "with_ties", *SEARCH_NAMES, "exclude_self", "reading"))),
+    ),
     "evaluate": TableFunction(evaluate.EVALUATE.bind, (), ("method", "k", *_VALIDATION, "coverage")),
     "cross_predict": TableFunction(evaluate.bind_cross_predict, (), ("method", "k", *_VALIDATION, "coverage")),
     "confusion": TableFunction(evaluate.CONFUSION.bind, (), ("method", "k", *_VALIDATION)),

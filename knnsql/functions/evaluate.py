@@ -63,14 +63,18 @@ def plan(statement: Statement, given: Mapping[str, Any], added: Sequence[str] = 
     if method.columns:
         snapshot = Snapshot(statement, definition, method.columns)
         spelled = dict(zip(method.columns, snapshot.loader.extra, strict=True))
-        method = method._replace(group_by=spelled.get(method.group_by or ""), order_by=spelled.get(method.order_by or ""))
+        method = method._replace(
+            group_by=spelled.get(method.group_by or ""), order_by=spelled.get(method.order_by or "")
+        )
     if added and method.name != "test":
         check_names(snapshot.loader.present, added)
         judged, loading = snapshot.kept_rows()
     else:
         judged, loading = "", (yield from snapshot.loading())
     if method.name == "test":
-        judged = numbered(statement.source_sql(given["test"], given.get("reading"), snapshot.wanted(definition.options.label)))
+        judged = numbered(
+            statement.source_sql(given["test"], given.get("reading"), snapshot.wanted(definition.options.label))
+        )
         row = statement.narrowed(lambda kinds: _test_types(definition, kinds, added))
         test = Collector(statement, KEPT if added else judged, row)
 
@@ -83,7 +87,9 @@ def plan(statement: Statement, given: Mapping[str, Any], added: Sequence[str] = 
             return validation_of(model, method, statement.workers)
         if (rows := test.table()) is None:
             raise Error(f"The test source {given['test']!r} has no rows. Give it some labelled rows.")
-        return validation_of(model, method, statement.workers, TestSet.of(model, rows.combine_chunks(), statement.workers))
+        return validation_of(
+            model, method, statement.workers, TestSet.of(model, rows.combine_chunks(), statement.workers)
+        )
 
     return Plan(snapshot, Job(loading.inputs + ([test.sql] if test else []), run), judged)
 
@@ -157,7 +163,11 @@ class Scoring(NamedTuple):
 
     def bind(self, statement: Statement, given: dict[str, Any]) -> Binder[str]:
         snapshot, job, _ = yield from plan(statement, given)
-        return self.sql(snapshot, given, statement.once(Job(job.inputs, lambda values: json.dumps(self.rows(job.run(values), given)))))
+        return self.sql(
+            snapshot,
+            given,
+            statement.once(Job(job.inputs, lambda values: json.dumps(self.rows(job.run(values), given)))),
+        )
 
 
 def _doubles(*names: str) -> dict[str, str | None]:
@@ -166,9 +176,14 @@ def _doubles(*names: str) -> dict[str, str | None]:
 
 EVALUATE = Scoring(evaluate_rows, {"metric": "VARCHAR", "label": "VARCHAR", "value": "DOUBLE"})
 CONFUSION = Scoring(confusion_rows, {"actual": None, "predicted": None, "count": "BIGINT"})
-THRESHOLDS = Scoring(threshold_rows, {"threshold": "DOUBLE", "flagged": "BIGINT", **_doubles("precision", "recall", "false_positive_rate")})
+THRESHOLDS = Scoring(
+    threshold_rows,
+    {"threshold": "DOUBLE", "flagged": "BIGINT", **_doubles("precision", "recall", "false_positive_rate")},
+)
 TUNE = Scoring(tune_rows, {"k": "BIGINT", "weights": "VARCHAR", "score": "DOUBLE", "best": "BOOLEAN"})
-IMPORTANCE = Scoring(importance_rows, {"feature": "VARCHAR", **_doubles("score_without", "importance", "standard_error")})
+IMPORTANCE = Scoring(
+    importance_rows, {"feature": "VARCHAR", **_doubles("score_without", "importance", "standard_error")}
+)
 
 
 def bind_cross_predict(statement: Statement, given: dict[str, Any]) -> Binder[str]:
@@ -192,7 +207,9 @@ def adopt(statement: Statement, definition: Definition, k: int, weights: str) ->
     with fit.writing(statement):
         catalog = Catalog(statement.side, statement.database)
         if catalog.definition(definition.name) != definition:
-            raise Error(f"Model {definition.name!r} was changed while it was tuned, so it is left as it is. Tune again.")
+            raise Error(
+                f"Model {definition.name!r} was changed while it was tuned, so it is left as it is. Tune again."
+            )
         chosen = tuple(dict.fromkeys([*definition.chosen, "k", "weights"]))
         with transaction(statement.side):
             catalog.save(replace(definition.with_options(k=k, weights=weights), chosen=chosen))

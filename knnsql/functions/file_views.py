@@ -22,4 +22,8 @@ def _text_categories(statement: Statement, model: str | None) -> list[str]:
     except Error:
         return []  # There may be no model, and the SQL may need none.
     options = snapshot.definition.options
-    return [name for name, kind in snapshot.wanted().items() if name in options.categorical + options.same and kind == "text"]
+    return [
+        name
+        for name, kind in snapshot.wanted().items()
+        if name in options.categorical + options.same and kind == "text"
+    ]

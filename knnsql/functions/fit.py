@@ -11,13 +11,14 @@ import pyarrow as pa
 
 from knnsql.errors import Error
 from knnsql.functions.binding import Binder, Collector, ColumnsOf, Job, Kinds, struct_of, struct_type, template
-from knnsql.functions.statement import Statement, is_query, query_sql
+from knnsql.functions.statement import Statement
 from knnsql.model.definition import Table
 from knnsql.options import NAMES, flag
 from knnsql.store import checksums, features, files, fitting, sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.fitting import Copied, Followed, Request
 from knnsql.store.quoting import identifier, literal
+from knnsql.store.sources import is_query, query_sql
 from knnsql.store.transactions import transaction
 
 Findings = dict[str, Any]
@@ -30,7 +31,9 @@ def writing(statement: Statement) -> Iterator[None]:
     with statement.lock, statement.shared.writing:
         query = f"FROM duckdb_databases() WHERE readonly AND database_name = {literal(statement.database)}"
         if statement.side.execute(query).fetchall():
-            raise Error(f"The database {statement.database!r} is read-only, so its models cannot change. Open it for writing.")
+            raise Error(
+                f"The database {statement.database!r} is read-only, so its models cannot change. Open it for writing."
+            )
         try:
             yield
         except duckdb.InterruptException:
@@ -63,7 +66,9 @@ def _fit(statement: Statement, request: Request, source: Followed | Copied) -> F
     return found | {"warnings": statement.notices.messages}
 
 
-def _fit_rows(statement: Statement, request: Request, rows: object, select: str = "*", categories: Collection[str] = ()) -> Findings:
+def _fit_rows(
+    statement: Statement, request: Request, rows: object, select: str = "*", categories: Collection[str] = ()
+) -> Findings:
     with registered(statement, rows) as name:
         return _fit(statement, request, Copied(f"SELECT {select} FROM {name}", categories))
 
@@ -85,7 +90,9 @@ def _binds(name: str) -> str:
     return f"""NOT starts_with(json_serialize_plan({literal(f"DESCRIBE {name}")})::VARCHAR, '{{"error":true,"error_type":"catalog"')"""
 
 
-def _following(statement: Statement, request: Request, source: str, table: Table, may_differ: bool) -> Binder[Job[Findings]]:
+def _following(
+    statement: Statement, request: Request, source: str, table: Table, may_differ: bool
+) -> Binder[Job[Findings]]:
     with statement.lock:
         try:
             kinds = sources.column_types(statement.side, f"FROM {identifier(*table)}")
@@ -116,8 +123,13 @@ def _copying(statement: Statement, request: Request, source: str, in_transaction
             raise Error(f"The table {source!r} is not committed. {fitting.COMMIT_FIRST}")
     kinds: Kinds = yield ColumnsOf(rows)
     if lossy := re.search(r" (BIT|BIGNUM|UHUGEINT|TIME WITH TIME ZONE)(\[\d*\])*[,)]", struct_type(kinds)):
-        raise Error(f"{source!r} has a {lossy[1]} column, which cannot be copied whole. Cast it, or fit on a stored table.")
-    row, likely = struct_of({name: identifier(name) for name in kinds}), features.likely_features(kinds, request.options())
+        raise Error(
+            f"{source!r} has a {lossy[1]} column, which cannot be copied whole. Cast it, or fit on a stored table."
+        )
+    row, likely = (
+        struct_of({name: identifier(name) for name in kinds}),
+        features.likely_features(kinds, request.options()),
+    )
     collector = Collector(statement, checksums.numbered(rows), row, likely)
 
     def run(_: Any) -> Findings:
@@ -129,10 +141,14 @@ def _copying(statement: Statement, request: Request, source: str, in_transaction
     return Job([collector.sql], run)
 
 
-def plan(statement: Statement, name: Any, source: Any, given: dict[str, Any], replace: Any, reading: Any) -> Binder[Job[Findings]]:
+def plan(
+    statement: Statement, name: Any, source: Any, given: dict[str, Any], replace: Any, reading: Any
+) -> Binder[Job[Findings]]:
     """The source is text, a path, or a data frame that DuckDB can read."""
     kind, reading = (yield from statement.transaction_kind()), statement.reading(reading)
-    request = Request(statement.database, name, given, flag("replace", replace), kind == "open", statement.session.progress)
+    request = Request(
+        statement.database, name, given, flag("replace", replace), kind == "open", statement.session.progress
+    )
     request.options()
     if hasattr(source, "__fspath__"):
         return Job([], lambda _: _fit_files(statement, request, source, reading))
@@ -169,7 +185,9 @@ def _changing(statement: Statement, name: object, column: str, drops: bool) -> s
                     statement.shared.keep(statement.database, name, None)
                 return json.dumps({column: catalog.drop(name) if drops else catalog.use(name)})
 
-    return template("json_row").substitute(row=statement.once(Job([], run)), types=literal(json.dumps({column: "VARCHAR"})))
+    return template("json_row").substitute(
+        row=statement.once(Job([], run)), types=literal(json.dumps({column: "VARCHAR"}))
+    )
 
 
 def bind_use(statement: Statement, given: dict[str, Any]) -> Binder[str]:

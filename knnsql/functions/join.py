@@ -47,18 +47,28 @@ _PAIRED = ("features", "same", "before")
 
 def codes_of(options: Options) -> dict[str, str]:
     """The kinds that keep the spellings of a file's ids and codes."""
-    return dict.fromkeys(filter(None, [options.id]), "id") | dict.fromkeys(options.categorical + options.same, "category")
+    return dict.fromkeys(filter(None, [options.id]), "id") | dict.fromkeys(
+        options.categorical + options.same, "category"
+    )
 
 
 def collected(statement: Statement, rows: str, kinds: Kinds, compared: Collection[str]) -> Collector:
     """Columns that may be compared come as they are, and the others in a type that can bring them back."""
-    casts = {name: arrow_type(kind, True) if name in compared else RETURN_TYPES[carrier(kind)] for name, kind in kinds.items()}
+    casts = {
+        name: arrow_type(kind, True) if name in compared else RETURN_TYPES[carrier(kind)]
+        for name, kind in kinds.items()
+    }
     columns = {name: identifier(name) + f"::{cast}" * (cast != str(kinds[name])) for name, cast in casts.items()}
     return Collector(statement, rows, struct_of(columns), compared)
 
 
 def model_of(
-    statement: Statement, name: str, table: pa.Table, kinds: Kinds, options: Mapping[str, Any], candidates: Collection[str]
+    statement: Statement,
+    name: str,
+    table: pa.Table,
+    kinds: Kinds,
+    options: Mapping[str, Any],
+    candidates: Collection[str],
 ) -> Model:
     """A model with no label that is not stored, with the defaults of a fit. `name` is the source's, for messages."""
     function = statement.shared.metric(Options.checked(options).metric)
@@ -68,7 +78,9 @@ def model_of(
     if definition.options.metric == "haversine" and options.get("metric") is None:
         log.info("%s are taken for degrees, so distances are in kilometres.", listed(definition.feature_names))
     with among_examples(definition):
-        rows = Rows.read(definition, [table], len(table), {n: str(kind) for n, kind in kinds.items()}, statement.workers)
+        rows = Rows.read(
+            definition, [table], len(table), {n: str(kind) for n, kind in kinds.items()}, statement.workers
+        )
     return defaults.first_model(definition, rows, function, statement.workers)
 
 
@@ -82,14 +94,18 @@ def _pairs(option: str, value: Any, source: Kinds, examples: Kinds) -> dict[str,
     if option == "before" and len(pairs) > 1:
         raise Error(f"before has {len(pairs)} columns, but it takes one. Leave the others out.")
     try:
-        return {resolve("column", b, examples, "the examples"): resolve("column", a, source, "the source") for a, b in pairs}
+        return {
+            resolve("column", b, examples, "the examples"): resolve("column", a, source, "the source") for a, b in pairs
+        }
     except Error as error:
         raise Error(f"{error} To pair different names, write {option} := {{'in source': 'in examples'}}.") from None
 
 
 def _family(kind: DuckDBPyType) -> str:
     element = element_of(kind)
-    return "a list of " * is_list(kind) + ("dates" if is_date(element) else "numbers" if element.id in NUMBERS else "other")
+    return "a list of " * is_list(kind) + (
+        "dates" if is_date(element) else "numbers" if element.id in NUMBERS else "other"
+    )
 
 
 def _check_comparable(pairs: Mapping[str, str], source: Kinds, examples: Kinds) -> None:
@@ -111,12 +127,18 @@ class _Joined(NamedTuple):
 def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[str]:
     with_ties, exclude_self = (flag(name, given[name] or False) for name in ("with_ties", "exclude_self"))
     named = {name: given[name] for name in SEARCH_NAMES} | {"k": 1 if given["k"] is None else given["k"]}
-    named |= {name: list(value.values())[0] if name == "before" else list(value.values()) for name in _PAIRED if isinstance(value := given[name], Mapping) and value}
+    named |= {
+        name: list(value.values())[0] if name == "before" else list(value.values())
+        for name in _PAIRED
+        if isinstance(value := given[name], Mapping) and value
+    }
     defaults.check_without_label(named)
     options = Options.checked(named)
     is_self_join = given["source"] == given["examples"]
     examples = statement.source_sql(given["examples"], given["reading"], codes_of(options), None)
-    source = examples if is_self_join else statement.source_sql(given["source"], given["reading"], codes_of(options), None)
+    source = (
+        examples if is_self_join else statement.source_sql(given["source"], given["reading"], codes_of(options), None)
+    )
     kinds: Kinds = yield ColumnsOf(examples)
     own: Kinds = kinds if is_self_join else (yield ColumnsOf(source))
     check_names(own, ["rank", "distance", *(PREFIX + name for name in kinds)])
@@ -147,7 +169,9 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[str]:
                 f"Both sides have {listed(names)}, which is a latitude and a longitude among others. Say which to "
                 f"compare: for the nearest place, features := {list(axes)}."
             )
-        _check_comparable({n: passed[n] for n in [*names, *paired["before"]] if n not in model.options.categorical}, own, kinds)
+        _check_comparable(
+            {n: passed[n] for n in [*names, *paired["before"]] if n not in model.options.categorical}, own, kinds
+        )
         kept, columns = model.examples.kept, {name: combine_chunks(table[name]) for name in kinds}
         columns = columns if kept is None else {name: column.take(from_numpy(kept)) for name, column in columns.items()}
         return _Joined(model, np.array([ALL if options.k == "all" else options.k]), columns)
@@ -160,7 +184,9 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[str]:
 
     ready, is_kept = Deferred(Job([collector.sql], prepare)), is_self_join and exclude_self
     casts = {name: comparable_type(own[found]) for name, found in passed.items()}
-    row = struct_of({n: identifier(found) + f"::{casts[n]}" * (casts[n] != str(own[found])) for n, found in passed.items()})
+    row = struct_of(
+        {n: identifier(found) + f"::{casts[n]}" * (casts[n] != str(own[found])) for n, found in passed.items()}
+    )
     call, columns, example = neighbor_sql(statement.per_row("neighbors", answer, row, *[NUMBER] * is_kept, after=ready))
     for name, kind in kinds.items():
 

@@ -37,7 +37,9 @@ if hasattr(os, "register_at_fork"):
 
 def _create(con: DuckDBPyConnection, name: str, udf: Udf) -> None:
     settings: dict[str, Any] = {"type": "arrow" if udf.takes_arrow else "native", "null_handling": "special"}
-    con.create_function(f"knn__{name}", udf.function, None, con.sqltype(udf.returns), side_effects=udf.side_effects, **settings)
+    con.create_function(
+        f"knn__{name}", udf.function, None, con.sqltype(udf.returns), side_effects=udf.side_effects, **settings
+    )
 
 
 def _database(side: DuckDBPyConnection) -> Database:

@@ -40,13 +40,17 @@ def proba(model: Model, batch: Batch, workers: Workers) -> pa.Array:
 def explain_type(snapshot: Snapshot) -> str:
     definition, label = snapshot.definition, snapshot.label_type
     features = {f.name: explanation.raw_type(f, snapshot.loader.types[f.name]) for f in definition.features}
-    return explanation_type(label if definition.has_classes else "DOUBLE", label, snapshot.id_type, struct_type(features))
+    return explanation_type(
+        label if definition.has_classes else "DOUBLE", label, snapshot.id_type, struct_type(features)
+    )
 
 
 def _handle(statement: Statement, function: ScalarFunction, model: Any) -> int:
     snapshot = snapshot_of(statement, model)
     call = arguments.Call(snapshot, model is not None)
-    return statement.handle(lambda names, given: function.answer(snapshot.model, call.batch(names, given), statement.workers))
+    return statement.handle(
+        lambda names, given: function.answer(snapshot.model, call.batch(names, given), statement.workers)
+    )
 
 
 def bind_choice(statement: Statement, given: dict[str, Any]) -> Binder[str]:

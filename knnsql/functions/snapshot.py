@@ -58,7 +58,10 @@ class Snapshot:
 
     def wanted(self, *more: str | None) -> dict[str, str]:
         """The kinds that a file's columns are read as: those of the inputs, and of some more of the model's columns."""
-        return {name: files.wanted_kind(self.loader.types[name]) for name in [*self.definition.input_names, *filter(None, more)]}
+        return {
+            name: files.wanted_kind(self.loader.types[name])
+            for name in [*self.definition.input_names, *filter(None, more)]
+        }
 
     @property
     def model(self) -> Model:
@@ -102,7 +105,9 @@ class Snapshot:
 
         def is_new(checksum: str, types: list[str]) -> str:
             if types != self._type_names():
-                raise Error(f"This transaction has changed the columns of {self.definition.table.name!r}. {COMMIT_FIRST}")
+                raise Error(
+                    f"This transaction has changed the columns of {self.definition.table.name!r}. {COMMIT_FIRST}"
+                )
             found.update(checksum=checksum, model=self._model or self._kept(lambda _: checksum))
             return "" if found["model"] else "new"
 
@@ -121,7 +126,9 @@ class Snapshot:
         columns = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in loader.selected.items())
         checksum = checksums.summed(loader.row_hash, numbered)
         check = f"knn__run({self.statement.handle(is_new)}, ({checksum}), ({self._types_query(numbered)}))"
-        collector = Collector(self.statement, f"(FROM {numbered} WHERE (SELECT {check} <> ''))", struct_of(loader.selected))
+        collector = Collector(
+            self.statement, f"(FROM {numbered} WHERE (SELECT {check} <> ''))", struct_of(loader.selected)
+        )
         return Job([collector.sql], run)
 
     def _types_query(self, source: str) -> str:
@@ -144,7 +151,11 @@ class Snapshot:
             return None
         if not set(model.encoding.zones) <= {None, self.statement.session.settings.get("TimeZone")}:
             return None
-        return model if (now := checksum(model)) is None or model.rows.fingerprint == self.loader.fingerprint(now) else None
+        return (
+            model
+            if (now := checksum(model)) is None or model.rows.fingerprint == self.loader.fingerprint(now)
+            else None
+        )
 
     def _built(self, rows: Rows) -> Model:
         with among_examples(self.definition):
@@ -160,7 +171,10 @@ class Snapshot:
 
         def checksum(model: Model) -> str | None:
             stamp = shared.checked_at.get(self.key)
-            if stamp is not None and stamp in (("writes", writes, id(model)), self._read_only() if stamp[0] == "oid" else None):  # type: ignore[index]
+            if stamp is not None and stamp in (
+                ("writes", writes, id(model)),
+                self._read_only() if stamp[0] == "oid" else None,
+            ):  # type: ignore[index]
                 return None
             return self.loader.checksum(len(model.rows), statement.workers.threads)
 

@@ -1,25 +1,18 @@
 """One statement that calls knn functions: its transaction, the models that it uses and the sources that it names."""
 
-import os
-import re
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-import duckdb
-
-from knnsql.errors import Error
 from knnsql.functions.binding import Binder, Bindings
 from knnsql.functions.session import CLOCK, Session
 from knnsql.model.definition import Table
 from knnsql.notices import Notices
 from knnsql.parallel import Workers
-from knnsql.store import files, sources, statements
+from knnsql.store import files, sources
 from knnsql.store.catalog import Catalog
-from knnsql.store.quoting import identifier, literal
-
-_LIKE_A_QUERY = re.compile(r"(?:[\s(]|--.*\n)*(select|from|with|values|table|pivot|unpivot)[\s(*'\"]", re.IGNORECASE)
+from knnsql.store.quoting import identifier
 
 
 class Context(NamedTuple):
@@ -43,22 +36,6 @@ class Transaction:
     copies: set[Table] = field(default_factory=set)
 
 
-def is_query(source: str) -> bool:
-    return bool(_LIKE_A_QUERY.match(source)) and not os.path.exists(source)
-
-
-def query_sql(source: str) -> str:
-    """A SELECT statement as it may follow FROM. A source only reads, so that a read-only service can take any."""
-    try:
-        script = duckdb.extract_statements(source)
-    except duckdb.ParserException as error:
-        raise Error(f"The source looks like a query, but it is not valid SQL. {error}") from None
-    indirect = [name for name in statements.called(source) if name in statements.RUNNING_SQL_TEXT or "__" in name]
-    if indirect or not statements.is_plain_query(script):
-        raise Error("A source that is SQL must be one SELECT that changes nothing and runs no other SQL text.")
-    return f"query({literal(source)})"
-
-
 class Statement(Bindings):
     def __init__(self, session: Session, context: Context) -> None:
         previous: Statement | None = session.statement
@@ -66,7 +43,9 @@ class Statement(Bindings):
         super().__init__(session.side, session.lock, previous.notices if previous and previous.is_dry else Notices())
         self._session, self.shared, self.context = weakref.ref(session), session.database, context
         is_same = previous and previous.transaction.id == context.transaction_id
-        self.transaction: Transaction = previous.transaction if previous and is_same else Transaction(context.transaction_id)
+        self.transaction: Transaction = (
+            previous.transaction if previous and is_same else Transaction(context.transaction_id)
+        )
         self.database, self.workers = context.database, Workers(context.threads, session.stop)
         self.cache: dict[object, object] = {}  # its snapshots, and what else its calls share
         self.is_held = False  # by Python, which goes on to run other statements on its behalf
@@ -129,12 +108,12 @@ class Statement(Bindings):
         """What follows FROM. A name that is no committed table or file is left to the caller, who may have such a CTE."""
         source, options = sources.check_text(source), self.reading(reading)
         parts = sources.name_parts(source)
-        if len(parts) == 1 and not files.is_path(source) and not is_query(source):
+        if len(parts) == 1 and not files.is_path(source) and not sources.is_query(source):
             return identifier(*parts)
         if table := self.table_named(source):
             return identifier(*table)
-        if is_query(source):
-            return query_sql(source)
+        if sources.is_query(source):
+            return sources.query_sql(source)
         if not files.is_path(source):
             return identifier(*parts)
         with self.lock:

@@ -101,7 +101,9 @@ def prediction_sql(snapshot: Snapshot, fields: Collection[str]) -> dict[str, str
     """The SQL for each field of an answer, with labels in their own type."""
     label = snapshot.label_type
     types = {"prediction": label, "plausible": f"{label}[]"} if snapshot.definition.has_classes else {}
-    return {name: f"CAST({_ANSWER}.{name} AS {types[name]})" if name in types else f"{_ANSWER}.{name}" for name in fields}
+    return {
+        name: f"CAST({_ANSWER}.{name} AS {types[name]})" if name in types else f"{_ANSWER}.{name}" for name in fields
+    }
 
 
 def prediction_struct(model: Model, columns: dict[str, pa.Array]) -> dict[str, pa.Array]:
@@ -125,7 +127,11 @@ def bind_predict(statement: Statement, given: dict[str, Any]) -> Binder[str]:
 
     def answer(*arguments: pa.Array) -> pa.Array:
         model, ks, calibration = prepared.value
-        return struct(**prediction_struct(model, results.predict(model, queries.batch(model, ks, *arguments), workers, calibration)))
+        return struct(
+            **prediction_struct(
+                model, results.predict(model, queries.batch(model, ks, *arguments), workers, calibration)
+            )
+        )
 
     prepared = Deferred(Job(queries.loading.inputs, prepare))
     call = statement.per_row("class" if definition.has_classes else "value", answer, *queries.arguments, after=prepared)
@@ -137,7 +143,11 @@ def neighbor_sql(listed: str) -> tuple[str, dict[str, str], str]:
 
     A row with no neighbour keeps one row of NULLs.
     """
-    return f"unnest(coalesce({listed}, [NULL]))", {name: f"{_ANSWER}.{name}" for name in ("rank", "distance")}, f"{_ANSWER}.example"
+    return (
+        f"unnest(coalesce({listed}, [NULL]))",
+        {name: f"{_ANSWER}.{name}" for name in ("rank", "distance")},
+        f"{_ANSWER}.example",
+    )
 
 
 def bind_neighbors(statement: Statement, given: dict[str, Any]) -> Binder[str]:
@@ -172,14 +182,18 @@ def bind_outliers(statement: Statement, given: dict[str, Any]) -> Binder[str]:
                 f"{len(model.examples) - 1:,} others. Choose a smaller k, or add examples."
             )
         radius = np.inf if model.options.within is None else model.options.within
-        return model.once(("outliers", k), lambda: OutlierFactor(model.index(workers), model.examples.matrix, k, radius, workers))
+        return model.once(
+            ("outliers", k), lambda: OutlierFactor(model.index(workers), model.examples.matrix, k, radius, workers)
+        )
 
     def arrow(scores: Scores) -> dict[str, pa.Array]:
         return {name: from_numpy(values, ~np.isnan(values)) for name, values in scores._asdict().items()}
 
     if given["source"] is not None:
         queries = yield from _queries(snapshot, given, columns)
-        ready = Deferred(Job(queries.loading.inputs, lambda values: (model := queries.loading.run(values), factor_of(model))))
+        ready = Deferred(
+            Job(queries.loading.inputs, lambda values: (model := queries.loading.run(values), factor_of(model)))
+        )
 
         def answer(rows: pa.Array) -> pa.Array:
             model, factor = ready.value
@@ -198,4 +212,6 @@ def bind_outliers(statement: Statement, given: dict[str, Any]) -> Binder[str]:
     check_names(snapshot.loader.present, columns)
     source, loading = snapshot.kept_rows()
     scored = Deferred(Job(loading.inputs, of_table))
-    return with_columns(source, statement.per_row("outlier", rows_of(lambda: scored.value), NUMBER, after=scored), columns, True)
+    return with_columns(
+        source, statement.per_row("outlier", rows_of(lambda: scored.value), NUMBER, after=scored), columns, True
+    )

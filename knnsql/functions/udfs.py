@@ -90,7 +90,9 @@ def _per_row(*columns: pa.ChunkedArray) -> pa.Array:
 
 
 def _distance(*columns: pa.ChunkedArray) -> pa.Array:
-    return scalars.distance(lookup_handle(columns[0][0].as_py()), *(in_plain_layout(combine_chunks(c)) for c in columns[1:]))
+    return scalars.distance(
+        lookup_handle(columns[0][0].as_py()), *(in_plain_layout(combine_chunks(c)) for c in columns[1:])
+    )
 
 
 UDFS = {
@@ -99,7 +101,9 @@ UDFS = {
     "call": Udf(_call, "VARCHAR"),
     "run": Udf(_call, "VARCHAR", side_effects=True),
     "committed": _of_statement(lambda s, name, model: scalars.committed_handle(s, SCALAR_FUNCTIONS[name], model)),
-    "result_type": _of_statement(lambda s, name, model: json.dumps(SCALAR_FUNCTIONS[name].result_type(snapshot_of(s, model)))),
+    "result_type": _of_statement(
+        lambda s, name, model: json.dumps(SCALAR_FUNCTIONS[name].result_type(snapshot_of(s, model)))
+    ),
     "map_key": _of_statement(lambda s, model: scalars.map_key(snapshot_of(s, model).label_type)),
     "given_type": _of_statement(scalars.given_type),
     "distance": Udf(_distance, "DOUBLE", takes_arrow=True),

@@ -50,9 +50,13 @@ class Calibration(NamedTuple):
         if not len(errors):
             return cls(np.inf)
         units = [float(np.average(values, weights=times)) or np.inf for values in (spread, nearest)]
-        tried = list(itertools.product(SPREAD_WEIGHTS, DISTANCE_WEIGHTS))[: None if times.sum() >= FEWEST_TO_CHOOSE else 1]
+        tried = list(itertools.product(SPREAD_WEIGHTS, DISTANCE_WEIGHTS))[
+            : None if times.sum() >= FEWEST_TO_CHOOSE else 1
+        ]
         unscaled = [cls(1.0, for_spread / units[0], for_distance / units[1]) for for_spread, for_distance in tried]
-        scaled = [one._replace(limit=_quantile(errors / one.margin(spread, nearest), times, coverage)) for one in unscaled]
+        scaled = [
+            one._replace(limit=_quantile(errors / one.margin(spread, nearest), times, coverage)) for one in unscaled
+        ]
         return min(scaled, key=lambda one: np.average(one.margin(spread, nearest), weights=times))
 
     def warn_if_unbounded(self, held_out: int, coverage: float) -> None:

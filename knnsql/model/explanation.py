@@ -56,7 +56,9 @@ class Cutoff(NamedTuple):
     @classmethod
     def of(cls, model: Model, positive: object, threshold: float) -> "Cutoff":
         if not model.has_classes:
-            raise Error(f"--threshold is for classes, but model {model.definition.name!r} does regression. Leave it out.")
+            raise Error(
+                f"--threshold is for classes, but model {model.definition.name!r} does regression. Leave it out."
+            )
         others = model.labels.texts.to_pylist()
         label = others.pop(model.labels.code_of(positive))
         return cls(label, threshold, others[0] if len(others) == 1 else f"not {label}")
@@ -79,7 +81,13 @@ class Account(NamedTuple):
 
     @classmethod
     def of(
-        cls, model: Model, row: Batch, positive: object, threshold: float | None, workers: Workers, advance: Callable[[], None]
+        cls,
+        model: Model,
+        row: Batch,
+        positive: object,
+        threshold: float | None,
+        workers: Workers,
+        advance: Callable[[], None],
     ) -> "Account":
         if threshold is None:
             positive, threshold = model.options.positive, model.options.threshold
@@ -104,7 +112,10 @@ class Account(NamedTuple):
 
 def _voted(model: Model, examples: np.ndarray, voters: Voters, tally: Tally, rules: vote.Rules) -> pa.Array:
     queries = len(voters.offsets) - 1
-    query, power = voters.per_entry(np.arange(queries)), {vote.DISTANCE: 1, vote.INVERSE_SQUARE: 2}.get(rules.weights, 0)
+    query, power = (
+        voters.per_entry(np.arange(queries)),
+        {vote.DISTANCE: 1, vote.INVERSE_SQUARE: 2}.get(rules.weights, 0),
+    )
     with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
         unit = np.where(tally.nearest > 0, tally.nearest, 1.0)[query] ** power
         votes = np.where(tally.votes > 0, tally.votes / unit, 0.0)
@@ -179,7 +190,9 @@ def explain(model: Model, batch: Batch, workers: Workers) -> pa.Array:
 
     def use(block: Block) -> pa.Array:
         voters = predictor.voters(block, query)
-        return _voted(model, block.listing.entry, voters, predictor.tally(voters, batch.ks_of(block.rows)), predictor.rules)
+        return _voted(
+            model, block.listing.entry, voters, predictor.tally(voters, batch.ks_of(block.rows)), predictor.rules
+        )
 
     voted = index.answer(use, _VOTED, query, predictor.entries, workers, merges_rows=len(batch.ks) == 1)
     (prediction, votes, count, listed), answered = voted.flatten(), flags(voted.is_valid())

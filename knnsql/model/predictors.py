@@ -34,7 +34,10 @@ class Batch(NamedTuple):
         return self.ks if len(self.ks) == 1 else self.ks[rows]
 
     def query(self, within: float | None, next_group: bool = False, all_ties: bool = True) -> Query:
-        k, radius = int(self.ks[0] if len(self.ks) == 1 else self.ks.max(initial=0)), np.inf if within is None else within
+        k, radius = (
+            int(self.ks[0] if len(self.ks) == 1 else self.ks.max(initial=0)),
+            np.inf if within is None else within,
+        )
         return Query(self.matrix, k or 1, radius, self.excluded, self.groups, next_group, all_ties)
 
 
@@ -130,7 +133,9 @@ class Predictor:
             return voters
         if self._totals is None:
             self._totals = self._sums(np.zeros(len(self.outcomes), np.intp), 1, np.arange(len(self.outcomes)))
-        rest = np.tile(self._totals, len(rows)) - self._moments(voters.per_entry(np.arange(len(rows))), len(rows), voters)
+        rest = np.tile(self._totals, len(rows)) - self._moments(
+            voters.per_entry(np.arange(len(rows))), len(rows), voters
+        )
         if query.excluded is not None:
             query_of, excluded = query.groups.members(query.excluded[rows])
             rest -= self._sums(query_of, len(rows), excluded)

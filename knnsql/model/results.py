@@ -87,7 +87,10 @@ def prediction_fields(definition: Definition, with_range: bool = False) -> dict[
     if definition.has_classes:
         fields, ranges = {"prediction": pa.int32(), Classifier.support: REAL}, {"plausible": pa.list_(pa.int32())}
     else:
-        fields, ranges = {"prediction": REAL, Regressor.support: REAL}, {"prediction_low": REAL, "prediction_high": REAL}
+        fields, ranges = (
+            {"prediction": REAL, Regressor.support: REAL},
+            {"prediction_low": REAL, "prediction_high": REAL},
+        )
     counts = {"voter_count": INTEGER} if definition.has_conditions else {}
     return fields | {"nearest_distance": REAL} | counts | (ranges if with_range else {})
 
@@ -115,7 +118,11 @@ def with_labels(columns: dict[str, pa.Array], classes: pa.Array) -> dict[str, pa
 
 
 def predict(
-    model: Model, batch: Batch, workers: Workers, calibration: Calibration | None = None, all_probabilities: bool = False
+    model: Model,
+    batch: Batch,
+    workers: Workers,
+    calibration: Calibration | None = None,
+    all_probabilities: bool = False,
 ) -> dict[str, pa.Array]:
     """The `prediction_fields` and, if asked, each class's probability, named by its code. All come from one search."""
     classes = len(model.labels.classes) if all_probabilities else 0

@@ -124,7 +124,9 @@ def _settle_draw(voters: Voters, i: int, rules: Rules, votes: np.ndarray, totals
 
 
 @helper
-def _by_threshold(voters: Voters, i: int, rules: Rules, votes: np.ndarray, totals: np.ndarray, everything: float) -> int:
+def _by_threshold(
+    voters: Voters, i: int, rules: Rules, votes: np.ndarray, totals: np.ndarray, everything: float
+) -> int:
     """The positive class if its probability reaches the threshold, or else the likeliest other."""
     own, most = totals[rules.positive], 0.0
     if own / everything >= rules.threshold - TIE:

@@ -178,7 +178,10 @@ def without_marks(array: pa.Array, marks: Sequence[str]) -> pa.Array:
         given = numbers(array, Feature("", "number"))
         marked = np.isin(given, values.astype(np.float32) if given.dtype == np.float32 else values)
     else:
-        keys, (distinct, index) = {*map(category_key, [*marks, *values])}, distinct_values(array, Feature("", "category"))
+        keys, (distinct, index) = (
+            {*map(category_key, [*marks, *values])},
+            distinct_values(array, Feature("", "category")),
+        )
         marked = np.array([category_key(value) in keys for value in distinct])[index]
     return array.take(from_numpy(np.arange(len(array)), ~marked)) if marked.any() else array
 

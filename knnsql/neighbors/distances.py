@@ -40,7 +40,9 @@ def between(a: pa.Array, b: pa.Array, name: str, p: float, metric: MetricFunctio
     return from_numpy(distances, ~np.isnan(distances))
 
 
-def _of_one_length(a: pa.Array, b: pa.Array, length: int, name: str, p: float, metric: MetricFunction | None) -> np.ndarray:
+def _of_one_length(
+    a: pa.Array, b: pa.Array, length: int, name: str, p: float, metric: MetricFunction | None
+) -> np.ndarray:
     encoding = Encoding([Feature("knn_distance's list", "category" if name == "hamming" else "number", length)])
     x, y = encoding.fit_transform([a], Workers()).astype(np.float64), encoding.transform([b], warns=False)
     usable = np.ones(len(x), bool)

@@ -154,7 +154,11 @@ class Encoding:
             """One pass, which a NaN, an infinity or a number near the limit fails."""
             return float(np.einsum("ij,ij->", rows, rows)) < MAX_MAGNITUDE**2 / 2
 
-        if all(workers.map(is_ordinary, [matrix[rows] for rows in row_chunks(matrix)])) if workers else is_ordinary(matrix):
+        if (
+            all(workers.map(is_ordinary, [matrix[rows] for rows in row_chunks(matrix)]))
+            if workers
+            else is_ordinary(matrix)
+        ):
             return None
         finite = np.isfinite(matrix)
         if matrix.dtype == np.float64 and len(large := np.argwhere(finite & (np.abs(matrix) > MAX_MAGNITUDE))):

@@ -163,7 +163,9 @@ class NeighborIndex:
             return [(slice(None), int(sizes.max()))]
         return [(band, int(sizes[band].max())) for band in _bands(sizes)]
 
-    def _search(self, queries: Queries, beyond: int, workers: Workers) -> Iterator[tuple[slice | np.ndarray, Neighbors]]:
+    def _search(
+        self, queries: Queries, beyond: int, workers: Workers
+    ) -> Iterator[tuple[slice | np.ndarray, Neighbors]]:
         """With at least `beyond` more examples after the k-th one's tie group, where there are that many."""
         if not beyond or queries.k == ALL:
             yield from self.searcher.search(queries, workers)

@@ -80,7 +80,9 @@ class Metric:
         widest = differences.max(axis=0)
         terms = (differences / np.where(widest > 0, widest, 1)) ** self.power
         if len(terms) > len(self.distance.features):
-            terms = np.array([terms[self.scaler.feature_of == j].sum(axis=0) for j in range(len(self.distance.features))])
+            terms = np.array(
+                [terms[self.scaler.feature_of == j].sum(axis=0) for j in range(len(self.distance.features))]
+            )
         return terms / np.maximum(terms.sum(axis=0), 1)
 
 
@@ -259,7 +261,9 @@ class Learned(Metric):
             (own[columns[0]] if len(columns) == 1 else shared)[:] += term
         claims = ((x != a) & ~(np.isnan(x) & np.isnan(a))) * (self.learned.shares[:, None] + 1e-12)
         own += shared * claims / np.maximum(claims.sum(axis=0), 1e-300)
-        by_feature = np.add.reduceat(own, [at.start for at in self.distance.encoding.slices[: len(self.distance.features)]])
+        by_feature = np.add.reduceat(
+            own, [at.start for at in self.distance.encoding.slices[: len(self.distance.features)]]
+        )
         return by_feature / np.maximum(by_feature.sum(axis=0), 1e-300)
 
 

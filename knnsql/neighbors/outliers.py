@@ -115,7 +115,9 @@ class OutlierFactor:
             k_distance[zero[block.rows]] = np.where(first < offsets[1:], distance[first], 0.0)
 
         if len(zero):
-            self.index.map(nearest_different, Query(query.matrix[zero], 1, self.radius, next_group=True), self.entries, workers)
+            self.index.map(
+                nearest_different, Query(query.matrix[zero], 1, self.radius, next_group=True), self.entries, workers
+            )
         return k_distance
 
     def _lof(self, blocks: list[_Neighborhoods], reach: np.ndarray, workers: Workers) -> np.ndarray:

@@ -11,7 +11,9 @@ def _has_duplicates(points: np.ndarray, keys: list[np.ndarray]) -> bool:
     n, d = points.shape
     rows = np.unique(np.random.default_rng(0).integers(n, size=int(16 * n**0.5))) if n > 1024 else np.arange(n)
     # The first features settle most wide data.
-    samples = (np.column_stack([points[rows, :width], *(key[rows] for key in keys)]) for width in sorted({min(16, d), d}))
+    samples = (
+        np.column_stack([points[rows, :width], *(key[rows] for key in keys)]) for width in sorted({min(16, d), d})
+    )
     return all(len(rows) - len(distinct_rows(sample)[0]) > (32 if n > 1024 else 0) for sample in samples)
 
 

@@ -87,7 +87,9 @@ class Scaler:
             origin = np.select([scaling == "none", scaling == "minmax"], [origin, low], mean)
             scale = np.select([scaling == "none", scaling == "minmax"], [scale, high - low], deviation)
             robust = np.flatnonzero(scaling == "robust").tolist()
-            for j, (median, size) in zip(robust, workers.map(robust_scale, [matrix[:, j] for j in robust]), strict=True):
+            for j, (median, size) in zip(
+                robust, workers.map(robust_scale, [matrix[:, j] for j in robust]), strict=True
+            ):
                 if size:
                     origin[j], scale[j] = median, size
             scale[(scaling != "none") & (low == high)] = np.inf

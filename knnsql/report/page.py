@@ -10,14 +10,14 @@ import numpy as np
 
 from knnsql import __version__
 from knnsql.evaluation import DEFAULT_MAX_K, autotune, cautions, importance, metrics, scores, tuning, wording
-from knnsql.evaluation.scores import Predictions
-from knnsql.evaluation.tuning import Candidate
 from knnsql.evaluation.importance import Importance
 from knnsql.evaluation.method import Method
-from knnsql.search.kernels import JIT_THRESHOLD
+from knnsql.evaluation.scores import Predictions
+from knnsql.evaluation.tuning import Candidate
 from knnsql.evaluation.validation import Validation
 from knnsql.report import charts
 from knnsql.report.regions import regions
+from knnsql.search.kernels import JIT_THRESHOLD
 from knnsql.search.neighbors import TIE
 
 # The choice of k and the features' worth take many runs, so of more rows than this they judge a sample.
@@ -75,7 +75,8 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
         smooth_name=smooth_name,
         overall=overall,
         verdict=wording.against_baseline(validation, found, overall),
-        beside=wording.beside_baseline(validation, found, overall),
+        beside=(beside := wording.beside_baseline(validation, found, overall)),
+        guessing={name: guess for name, _, guess in beside},
         objective=objective,
         objective_name=name,
         direction=wording.direction(objective),
@@ -98,7 +99,15 @@ def _roots(candidates: list[Candidate], worth: list[Importance]) -> tuple[list[C
     rows = ((name, without or 0.0, rise or 0.0, error) for name, without, rise, error in worth)
     return (
         [candidate._replace(score=candidate.score**0.5) for candidate in candidates],
-        [Importance(name, without**0.5, without**0.5 - max(without - rise, 0) ** 0.5, error and error / (2 * without**0.5 or 1)) for name, without, rise, error in rows],
+        [
+            Importance(
+                name,
+                without**0.5,
+                without**0.5 - max(without - rise, 0) ** 0.5,
+                error and error / (2 * without**0.5 or 1),
+            )
+            for name, without, rise, error in rows
+        ],
     )
 
 

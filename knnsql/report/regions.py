@@ -60,7 +60,11 @@ def regions(model: Model, ranked: Sequence[str], k: int, workers: Workers) -> Re
     """Over the first two of the ranked features that are not lists, or None if there are not two, or there are conditions."""
     single = {feature.name for feature in model.definition.features if not feature.length}
     pair = [name for name in ranked if name in single][:2]
-    if len(pair) < 2 or model.definition.has_conditions or (flat := ignoring(model, set(ranked) - set(pair), k, workers)) is None:
+    if (
+        len(pair) < 2
+        or model.definition.has_conditions
+        or (flat := ignoring(model, set(ranked) - set(pair), k, workers)) is None
+    ):
         return None
     outcome = model.outcomes
     sampled, _ = splits.sample(outcome, MOST_DOTS)

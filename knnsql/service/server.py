@@ -21,8 +21,8 @@ from knnsql.service.protocol import decode, encode, pack, unpack
 from knnsql.service.results import ResultStore
 from knnsql.service.sandbox import lock_down
 from knnsql.service.status import StatusError
-from knnsql.store import statements
 from knnsql.service.transport import Client
+from knnsql.store import statements
 
 REQUEST_BYTES = 2 * 2**20
 """A statement with its parameters. It travels back in tickets, which must fit in a client's 4 MiB."""

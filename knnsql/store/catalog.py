@@ -56,7 +56,9 @@ def _definition(row: Row, database: str) -> Definition:
     if row.format_version == 1:  # it had only the features, one rule for their gaps, and labels that match exactly
         layout = {"features": [{**details, "missing": options.missing} for details in layout], "trims_labels": False}
         layout |= {"conditions": [], "chosen": [], "registered_metric": options.metric not in FORMAT_1_METRICS}
-    features = tuple(Feature(name, **details) for name, details in zip(row.features, layout.pop("features"), strict=True))
+    features = tuple(
+        Feature(name, **details) for name, details in zip(row.features, layout.pop("features"), strict=True)
+    )
     layout |= {"conditions": tuple(Feature(**one) for one in layout["conditions"]), "chosen": tuple(layout["chosen"])}
     table = Table(row.table_catalog or database, row.table_schema, row.table_name)
     return Definition(row.name, table, features, options, **layout)
@@ -129,7 +131,10 @@ class Catalog:
             self._delete(old)
         options, table = asdict(definition.options), definition.table
         layout = {
-            "features": [{name: value for name, value in asdict(feature).items() if name != "name"} for feature in definition.features],
+            "features": [
+                {name: value for name, value in asdict(feature).items() if name != "name"}
+                for feature in definition.features
+            ],
             "conditions": list(map(asdict, definition.conditions)),
             **{name: getattr(definition, name) for name in _DETAILS},
         }

@@ -45,9 +45,16 @@ def first_model(definition: Definition, rows: Rows, function: MetricFunction | N
 
 def _flagging_gaps(definition: Definition, rows: Rows) -> Definition:
     options = definition.options
-    if options.missing != "auto" or rows.gaps is None or not metric_class(options.metric, definition.registered_metric).flags_gaps:
+    if (
+        options.missing != "auto"
+        or rows.gaps is None
+        or not metric_class(options.metric, definition.registered_metric).flags_gaps
+    ):
         return definition
-    has_gaps, never_filled = rows.gaps[rows.has_label(definition)].any(axis=0), (options.before, options.id, *options.same)
+    has_gaps, never_filled = (
+        rows.gaps[rows.has_label(definition)].any(axis=0),
+        (options.before, options.id, *options.same),
+    )
     features = (
         replace(feature, missing="flag") if gap and not feature.length and feature.name not in never_filled else feature
         for feature, gap in zip(definition.features, has_gaps, strict=False)
@@ -69,7 +76,9 @@ def _scaling_robustly(model: Model, workers: Workers) -> Model:
         if deviation > ROBUST_RATIO * scale > 0:
             features[j] = replace(feature, scale="robust")
             extreme = max(statistics.low[at.start], statistics.high[at.start], key=lambda value: abs(value - median))
-            extreme, median = (np.datetime64(int(v // DAY), "D") if feature.kind == "date" else f"{v:.12g}" for v in (extreme, median))
+            extreme, median = (
+                np.datetime64(int(v // DAY), "D") if feature.kind == "date" else f"{v:.12g}" for v in (extreme, median)
+            )
             warn(
                 f"{feature.name!r} has extreme values, such as {extreme} beside a median of {median}, so it is scaled "
                 "by its interquartile range. If such a value marks a gap, name it in missing_values."
@@ -79,7 +88,9 @@ def _scaling_robustly(model: Model, workers: Workers) -> Model:
 
 def _warn_of_units(model: Model) -> None:
     features, scaler, options = model.definition.features, model.metric.scaler, model.options
-    scaled = [(feature, at) for feature, at in zip(features, model.encoding.slices, strict=False) if feature.scale != "none"]
+    scaled = [
+        (feature, at) for feature, at in zip(features, model.encoding.slices, strict=False) if feature.scale != "none"
+    ]
     if not scaled or scaler.statistics is None:
         return
     is_constant = scaler.statistics.low == scaler.statistics.high
@@ -90,7 +101,10 @@ def _warn_of_units(model: Model) -> None:
         )
     if options.within is not None:
         with np.errstate(divide="ignore"):
-            steps = [(f, options.within / scaler.weights[at.start] / (DAY if f.kind == "date" else 1)) for f, at in scaled[:3]]
+            steps = [
+                (f, options.within / scaler.weights[at.start] / (DAY if f.kind == "date" else 1))
+                for f, at in scaled[:3]
+            ]
         units = ", or ".join(f"{step:.4g}{' days' * (f.kind == 'date')} in {f.name!r}" for f, step in steps)
         warn(
             f"The features are scaled, so within := {options.within:g} is not in their own units: it allows a "

@@ -54,7 +54,9 @@ class Columns:
 
     def list_length(self, name: str) -> int | None:
         column = identifier(name)
-        lengths = self.con.execute(f"SELECT len({column}) FROM {self.source} WHERE len({column}) > 0 LIMIT 1").fetchall()
+        lengths = self.con.execute(
+            f"SELECT len({column}) FROM {self.source} WHERE len({column}) > 0 LIMIT 1"
+        ).fetchall()
         return lengths[0][0] if lengths else None
 
     def _first_values(self, name: str) -> list[Any]:
@@ -63,7 +65,11 @@ class Columns:
     def empty(self, names: Collection[str]) -> list[str]:
         plain = [name for name in names if not is_list(self.kinds[name])]
         floats = [name for name in plain if self.kinds[name].id in ("float", "double")]
-        blank = [n for n in plain if self._first[n].null_count == len(self._first) or n in floats and not self._first_values(n)]
+        blank = [
+            n
+            for n in plain
+            if self._first[n].null_count == len(self._first) or n in floats and not self._first_values(n)
+        ]
         counts = self.aggregated([name for name in blank if name not in floats], "count($column)")
         counts |= self.aggregated([name for name in blank if name in floats], "count(nullif($column, 'nan'))")
         lists = [name for name in names if name not in plain and self.list_length(name) is None]
@@ -95,7 +101,9 @@ class Columns:
         """The one identifier whose values are unique. Of several, one with "id" in its name."""
         names = [name for name, reason in identifiers.items() if reason != _DISTINCT and not is_list(self.kinds[name])]
         names = [name for name in names if len(set(map(str, self._first_values(name)))) == len(self._first)]
-        unique = [n for n, (repeats,) in self.aggregated(names, "count(*) - count(DISTINCT $column)").items() if not repeats]
+        unique = [
+            n for n, (repeats,) in self.aggregated(names, "count(*) - count(DISTINCT $column)").items() if not repeats
+        ]
         unique = [name for name in unique if words(name)[-1:] == ["id"]] or unique
         return unique[0] if len(unique) == 1 else None
 
@@ -104,7 +112,11 @@ class Columns:
         texts = [name for name in names if marks and self.kinds[name].id == "varchar"]
         unmarked = f"FILTER (NOT list_contains({literal(list(marks))}, trim($column)))"
         numbers = rf"count(*) FILTER (regexp_full_match(trim($column), '[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?') AND NOT list_contains({literal(list(marks))}, trim($column)))"
-        return [n for n, (values, parsed) in self.aggregated(texts, f"count($column) {unmarked}", numbers).items() if 0 < values == parsed]
+        return [
+            n
+            for n, (values, parsed) in self.aggregated(texts, f"count($column) {unmarked}", numbers).items()
+            if 0 < values == parsed
+        ]
 
 
 def likely_features(names: Collection[str], options: Options) -> list[str]:
@@ -196,7 +208,11 @@ def _choose_features(
     if len(set(names)) < len(names):
         raise Error(f"The feature {max(names, key=names.count)!r} is named twice. Name it once, and use significance.")
     if not names:
-        raise Error(f"The model has no features. It needs a column of {where}" + f" besides the label {label!r}" * bool(label) + ".")
+        raise Error(
+            f"The model has no features. It needs a column of {where}"
+            + f" besides the label {label!r}" * bool(label)
+            + "."
+        )
     check_width(len(names))
 
     optional = [name for name in names if name not in asked_for]
@@ -245,7 +261,9 @@ def define(
     if not metric_class(options.metric, registered_metric).scales:
         for option in ("scale", "significance"):
             if getattr(options, option) not in (None, "none" if option == "scale" else None, getattr(Options, option)):
-                raise Error(f"The metric {options.metric!r} sets its own scales, so it takes no {option}. Leave that out.")
+                raise Error(
+                    f"The metric {options.metric!r} sets its own scales, so it takes no {option}. Leave that out."
+                )
     marked = columns.are_marked_numbers(names, options.missing_values)
     features = tuple(_feature(columns, n, options, n in marked, registered_metric) for n in names)
     check_width(sum(feature.width for feature in features))

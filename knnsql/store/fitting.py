@@ -85,7 +85,9 @@ def fit(
         table = source.table if isinstance(source, Followed) else _copy(catalog, request, source.query, options)
         columns = features.Columns(con, identifier(*table), sources.column_types(con, f"FROM {identifier(*table)}"))
         declared = source.categories if isinstance(source, Copied) else ()
-        definition, ignored = features.define(columns, request.name, table, request.given, bool(function), None, declared)
+        definition, ignored = features.define(
+            columns, request.name, table, request.given, bool(function), None, declared
+        )
         model = defaults.first_model(definition, Loader(con, definition).load(workers), function, workers)
         if request.given.get("k") is not None and options.k != "auto":
             model.ks()
@@ -105,7 +107,9 @@ def _refuse_unseen(con: DuckDBPyConnection, source: Followed) -> None:
     query = checksums.of_all_columns(identifier(*source.table))
     committed = con.execute(query).fetchall()[0][0]
     # A view of random() or now() never has the same checksum twice, so its checksum shows nothing.
-    if committed != source.checksum and (sources.is_base_table(con, source.table) or not _is_volatile(con, query, committed)):
+    if committed != source.checksum and (
+        sources.is_base_table(con, source.table) or not _is_volatile(con, query, committed)
+    ):
         raise Error(
             f"{source.table.name!r} is not as this connection sees it: it has uncommitted changes, or changed "
             f"meanwhile. {COMMIT_FIRST} If a temp table has the same name, write 'temp.' before it to mean that one; "

@@ -64,7 +64,9 @@ class Loader:
         for name in definition.columns:
             if (found := name if name in present else find(name, present)) is None:
                 gone = unknown("column", name, present, where)
-                raise Error(f"{gone} Model {definition.name!r} needs it: restore it, or fit again with replace := true.")
+                raise Error(
+                    f"{gone} Model {definition.name!r} needs it: restore it, or fit again with replace := true."
+                )
             self.found[name] = found
         self.extra = [find(name, self.found) or resolve("column", name, present, where) for name in extra]
         self.found = {name: name for name in self.extra} | self.found if extra else self.found

@@ -1,5 +1,6 @@
 """What a source's name stands for: a table or view that every connection sees, files, or something of the caller's."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from duckdb.sqltypes import DuckDBPyType
 from knnsql.errors import Error
 from knnsql.model.definition import Table
 from knnsql.names import same
+from knnsql.store import statements
 from knnsql.store.quoting import identifier, literal
 
 INTEGERS = {sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint", "hugeint")}
@@ -18,6 +20,7 @@ NUMBERS = INTEGERS | {"float", "double", "decimal"}
 TEXTS = {"varchar", "uuid", "blob"}
 
 _PART = r'"(?:[^"]|"")+"|[^."]+'
+_LIKE_A_QUERY = re.compile(r"(?:[\s(]|--.*\n)*(select|from|with|values|table|pivot|unpivot)[\s(*'\"]", re.IGNORECASE)
 
 
 def is_list(kind: DuckDBPyType) -> bool:
@@ -30,6 +33,22 @@ def is_date(kind: DuckDBPyType) -> bool:
 
 def element_of(kind: DuckDBPyType) -> Any:
     return dict(kind.children)["child"] if is_list(kind) else kind
+
+
+def is_query(source: str) -> bool:
+    return bool(_LIKE_A_QUERY.match(source)) and not os.path.exists(source)
+
+
+def query_sql(source: str) -> str:
+    """A SELECT statement as it may follow FROM. A source only reads, so that a read-only service can take any."""
+    try:
+        script = duckdb.extract_statements(source)
+    except duckdb.ParserException as error:
+        raise Error(f"The source looks like a query, but it is not valid SQL. {error}") from None
+    indirect = [name for name in statements.called(source) if name in statements.RUNNING_SQL_TEXT or "__" in name]
+    if indirect or not statements.is_plain_query(script):
+        raise Error("A source that is SQL must be one SELECT that changes nothing and runs no other SQL text.")
+    return f"query({literal(source)})"
 
 
 def name_parts(source: str) -> list[str]:
@@ -88,5 +107,7 @@ def comment_of(con: DuckDBPyConnection, table: Table) -> str | None:
 
 def check_text(source: object) -> str:
     if not isinstance(source, str) or not source:
-        raise Error(f"The source is {source!r}, but it must be the name of a table, a view or a file, or a SELECT, in quotes.")
+        raise Error(
+            f"The source is {source!r}, but it must be the name of a table, a view or a file, or a SELECT, in quotes."
+        )
     return source

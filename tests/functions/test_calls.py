@@ -230,7 +230,7 @@ def test_text_matches_a_category_that_is_a_number_by_value(con):
     "labels",
     [
         "'yes', 'Yes'",
-        "'', ' '",
+        "'', '-'",
         "'element1', 'element2'",
         """'a"b', 'c''d.e'""",
         "'É', 'é'",

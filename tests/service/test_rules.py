@@ -7,6 +7,7 @@ from adbc_driver_flightsql import dbapi
 
 import knnsql
 from knnsql.service import rules
+from knnsql.store import statements
 
 from .clients import refused
 

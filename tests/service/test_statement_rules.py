@@ -3,12 +3,12 @@
 import duckdb
 import pyarrow as pa
 import pytest
+from knnsql.service.access import Settings
 from programs import run
 from sample_files import save
 
 from knnsql import Error
 from knnsql.service import protocol, rules, server
-from knnsql.service.access import Settings
 
 
 @pytest.mark.parametrize(

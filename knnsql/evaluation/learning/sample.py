@@ -1,10 +1,10 @@
 """The rows to learn from, in an order that depends only on their content, and the targets that the scores fit."""
 
-import zlib
 from typing import NamedTuple
 
 import numpy as np
 
+from knnsql.evaluation.splits import content_order
 from knnsql.neighbors.learned import Categories
 
 # Learning takes at most this many rows, and fewer of a wide table, so its time stops growing. Every row still votes.
@@ -47,15 +47,7 @@ class Sample(NamedTuple):
 
 def draw(matrix: np.ndarray, categories: Categories, outcome: np.ndarray, classes: int, weights: np.ndarray) -> Sample:
     """Sort the rows of positive weight by a hash of their content, then draw a seeded random sample."""
-    keys = np.zeros(len(matrix), np.uint64)
-    for column, texts in zip([*matrix.T, outcome, weights], [*categories, None, None], strict=True):
-        if texts is not None:
-            column = np.array([*(zlib.crc32(ascii(text).encode()) for text in texts), -1])[column.astype(np.intp)]
-        # Equal values must have equal bits: there is one NaN, and adding 0.0 turns -0.0 into 0.0.
-        keys ^= np.where(np.isnan(column), np.nan, column + 0.0).view(np.uint64)
-        keys ^= keys >> np.uint64(32)
-        keys *= np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio, as in Fibonacci hashing
-    order = np.argsort(keys)
+    order = content_order(matrix, categories, outcome, weights)
     order = order[weights[order] > 0]
     size = min(len(order), MOST_ROWS, max(MOST_CELLS // matrix.shape[1], ROWS_AT_ANY_WIDTH))
     rows = order[np.random.default_rng(0).choice(len(order), size, replace=False)]

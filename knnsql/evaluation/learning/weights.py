@@ -15,6 +15,7 @@ import numpy as np
 from knnsql.evaluation.learning.sample import Sample
 from knnsql.parallel import Workers
 from knnsql.search.index import Index
+from knnsql.search.neighbors import Queries
 from knnsql.search.space import space_of
 
 # The choices of k. The weights exp(-d) already favour the nearest, so a smaller k gains nothing. Noisy labels need a
@@ -156,7 +157,7 @@ def _nearest(fold: Fold, weights: np.ndarray, k: int, workers: Workers) -> tuple
     # A little noise breaks up duplicates, whose whole tie group would be returned.
     points[:, -1] += np.random.default_rng(0).uniform(-1e-3, 1e-3, len(points))
     found, distances = np.empty((len(queries), k), np.intp), np.empty((len(queries), k), np.float32)
-    for rows, block in Index(space_of(points)).search(queries, k, workers):
+    for rows, block in Index(space_of(points)).search(Queries(queries, k), workers):
         first = block.offsets[:-1, None] + np.arange(k)
         found[rows], distances[rows] = block.point[first], block.distance[first]
     return found, distances
