@@ -220,8 +220,10 @@ _count_classes, _average_values = Kernel(count_classes), Kernel(average_values)
 
 
 def empty_tally(queries: int, entries: int, prediction: type) -> Tally:
-    by_query = np.empty(queries, prediction), np.empty(queries), np.empty(queries), np.empty(queries, np.int64)
-    return Tally(*by_query, np.empty(entries), np.empty(entries))
+    by_entry = np.empty(entries), np.empty(entries)
+    return Tally(
+        np.empty(queries, prediction), np.empty(queries), np.empty(queries), np.empty(queries, np.int64), *by_entry
+    )
 
 
 def classify(voters: Voters, ks: np.ndarray, rules: Rules, class_weights: np.ndarray) -> Tally:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -45,9 +46,9 @@ class Vocabulary:
     def add(self, value: object) -> int:
         return self.codes.setdefault(category_key(value), len(self.codes))
 
-    def code(self, value: object) -> int:
+    def code(self, value: Any) -> int:
         """A value's code, or UNSEEN. It may come in another type than the examples have, as files often give it."""
-        if (code := self.codes.get(str(value) if type(value) is int else value)) is not None:  # type: ignore[arg-type]
+        if (code := self.codes.get(str(value) if type(value) is int else value)) is not None:
             return code
         key = category_key(value)
         if key is None or key in self.codes:

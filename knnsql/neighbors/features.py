@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,6 +21,6 @@ class Feature:
         return self.length or 1
 
 
-def per_column(features: Sequence[Feature], values: Sequence[object] | np.ndarray) -> np.ndarray:
+def per_column(features: Sequence[Feature], values: Any) -> np.ndarray:
     """One value for each feature, repeated for each of its columns in a matrix."""
-    return np.repeat(values, [feature.width for feature in features])  # type: ignore[call-overload]
+    return np.repeat(values, [feature.width for feature in features])

@@ -56,7 +56,7 @@ class Farthest(NamedTuple):
 def incomplete_rows(features: Sequence[Feature], gaps: np.ndarray | None) -> np.ndarray | None:
     """The rows with a gap that is not filled in, or None. `gaps` comes from the encoding."""
     required = [j for j, feature in enumerate(features) if feature.missing == "null"]
-    return rows if gaps is not None and (rows := gaps[:, required].any(axis=1)).any() else None
+    return np.asarray(rows) if gaps is not None and (rows := gaps[:, required].any(axis=1)).any() else None
 
 
 class NeighborIndex:

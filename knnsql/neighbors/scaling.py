@@ -69,7 +69,7 @@ class Scaler:
     ) -> None:
         feature_of, missing = per_column(features, range(len(features))), [feature.missing for feature in features]
         self.medians = np.full(len(feature_of), np.nan)
-        for j in np.flatnonzero(per_column(features, missing) != "null"):
+        for j in np.flatnonzero(per_column(features, missing) != "null").tolist():
             self.medians[j] = _median(features[feature_of[j]], matrix[:, j])
         self.imputes = bool(np.isfinite(self.medians).any())
         self.flagged = np.flatnonzero(per_column(features, missing) == "flag")

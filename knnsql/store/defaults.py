@@ -76,11 +76,11 @@ def _scaling_robustly(model: Model, workers: Workers) -> Model:
         if deviation > ROBUST_RATIO * scale > 0:
             features[j] = replace(feature, scale="robust")
             extreme = max(statistics.low[at.start], statistics.high[at.start], key=lambda value: abs(value - median))
-            extreme, median = (
+            shown = (
                 np.datetime64(int(v // DAY), "D") if feature.kind == "date" else f"{v:.12g}" for v in (extreme, median)
             )
             warn(
-                f"{feature.name!r} has extreme values, such as {extreme} beside a median of {median}, so it is scaled "
+                f"{feature.name!r} has extreme values, such as {next(shown)} beside a median of {next(shown)}, so it is scaled "
                 "by its interquartile range. If such a value marks a gap, name it in missing_values."
             )
     return model.redefined(replace(model.definition, features=tuple(features)), workers)

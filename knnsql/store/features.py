@@ -150,7 +150,8 @@ def _kind(name: str, kind: DuckDBPyType) -> Any:
 
 
 def _feature(columns: Columns, name: str, options: Options, is_number: bool, registered_metric: bool) -> Feature:
-    kind, length = "number" if is_number else _kind(name, columns.kinds[name]), None
+    kind: Any = "number" if is_number else _kind(name, columns.kinds[name])
+    length = None
     metric = metric_class(options.metric, registered_metric)
     if is_list(columns.kinds[name]) and not (length := columns.list_length(name)):
         raise Error(f"The list column {name!r} has no values, so its length is unknown. Exclude it.")

@@ -66,7 +66,7 @@ def test_regression_agrees_with_scikit_learn(con):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_csv_serves_as_examples_and_as_queries(con, form):
     Path("form.csv").write_bytes(FORMS[form].encode())
-    knnsql.fit(con, "f", "form.csv", label="city", features=["rate", "joined"], k=1)
+    knnsql.fit(con, "f", "form.csv", label="city", features=["rate", "joined"], k=1, missing="null")
     knnsql.score(con, "form.csv", "out.parquet", model="f")
     out = pq.read_table("out.parquet").to_pydict()
     assert (out["prediction"], out["nearest_distance"]) == (["Zürich", "Köln", None], [0, 0, None])

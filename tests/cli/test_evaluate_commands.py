@@ -37,14 +37,15 @@ def test_evaluate_puts_the_baseline_beside_the_error(db):
 
 def test_evaluate_gives_rows_for_a_test_file_and_another_k(db):
     done = run("evaluate", "--db", db, "--test", db.parent / "borrowers.csv", "--k", 1, "--format", "json")
-    assert {"metric": "error", "label": None, "value": 0} in json.loads(done.stdout)
+    # The file holds the examples themselves, with their ids, so each is judged without itself.
+    assert json.loads(done.stdout) == json.loads(run("evaluate", "--db", db, "--k", 1, "--format", "json").stdout)
     assert "no column 'overdue'" in run("evaluate", "--db", db, "--test", "applicants", status=1).stderr
 
 
 def test_evaluate_a_regression_from_a_file():
     shown = lines(run("evaluate", *SAMPLE, "--label", "income", "--folds", 3))
     assert "3-fold cross-validation: 60 rows" in shown[0]
-    assert [line.split()[0] for line in shown[3:7]] == ["mse", "rmse", "mae", "r2"]
+    assert [line.split()[0] for line in shown[3:8]] == ["mse", "rmse", "mae", "mape", "r2"]
 
 
 def test_tune_draws_the_curve_and_says_when_the_range_is_too_short():
@@ -68,8 +69,8 @@ def test_apply_stores_the_best_and_a_failure_changes_nothing(db):
 def test_a_model_that_changed_meanwhile_is_left_alone(bank):
     tuned = api.snapshot(bank).definition
     knnsql.fit(bank, "risk", "borrowers", label="overdue", k=7, replace=True)
-    with pytest.raises(knnsql.Error, match="changed while it was tuned"):
-        evaluate.adopt(api.session_of(bank), "memory", tuned, 1, "distance")
+    with pytest.raises(knnsql.Error, match="changed while it was tuned"), api.statement_of(bank) as statement:
+        evaluate.adopt(statement, tuned, 1, "distance")
     assert api.snapshot(bank).options.k == 7
 
 
@@ -117,7 +118,7 @@ def test_explain_shows_an_unseen_category_as_typed_and_warns():
     loans = ["--train", ROOT / "data" / "loans.csv", "--label", "overdue", "--features", "age,housing"]
     done = run("explain", "age=29", "housing=rnet", *loans)
     assert "this row 29 rnet" in lines(done)
-    assert "No example has housing = rnet" in done.stderr and "'rent'" in done.stderr
+    assert "no example has, such as 'rnet'" in done.stderr and "'rent'" in done.stderr
 
 
 def test_explain_says_why_a_twin_votes_alone():

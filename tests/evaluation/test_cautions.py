@@ -18,7 +18,7 @@ def homes(con):
 
 
 def warnings_for(con, caplog, changed):
-    con.execute(f"CREATE TABLE recent AS SELECT * REPLACE ({changed}) FROM ex")
+    con.execute(f"CREATE TABLE recent AS SELECT * REPLACE (x + 0.25 AS x) FROM (SELECT * REPLACE ({changed}) FROM ex)")
     evaluated(con, "test := 'recent'")
     return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
 
@@ -30,7 +30,7 @@ def test_a_misspelt_class_is_counted_and_the_closest_named(homes, caplog):
 
 def test_a_feature_with_unseen_categories_is_named(homes, caplog):
     (warning,) = warnings_for(homes, caplog, "replace(home, 'R', 'r') AS home")
-    assert warning.startswith("'home'") and "5 of 10 test rows" in warning and "'Rent'" in warning
+    assert warning.startswith("'home'") and "5 of the 10 rows" in warning and "'Rent'" in warning
 
 
 def test_many_unseen_classes_make_few_warnings(homes, caplog):

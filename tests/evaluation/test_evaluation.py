@@ -15,11 +15,9 @@ from sklearn.preprocessing import StandardScaler
 from small import fitted, one, refused
 
 import knnsql
-from knnsql import api
-from knnsql.evaluation import leave_one_out, scores, splits
+from knnsql.evaluation import scores, splits
+from knnsql.evaluation.method import Method
 from knnsql.evaluation.metrics import best_possible_error
-from knnsql.evaluation.validation import Method, Validation
-from knnsql.parallel import Workers
 
 
 def store(con, name, x, y, **more):
@@ -105,7 +103,7 @@ def test_a_row_never_votes_for_itself_but_its_twin_does(con):
 @pytest.mark.parametrize("twins", [True, False])
 @pytest.mark.parametrize("ties", ["share", "all", "first"])
 def test_leave_one_out_of_classes_is_a_literal_loop(con, ties, twins, grouping, monkeypatch):
-    monkeypatch.setattr(leave_one_out, "BLOCK_NEIGHBOURS", 20)
+    monkeypatch.setattr("knnsql.neighbors.entries.BLOCK_ENTRIES", 20)
     x, rng = points(twins)
     y, groups = rng.choice(3, 48, p=[0.5, 0.3, 0.2]), groupings(grouping, rng)
     store(con, "ex", x, y, g=np.arange(48) if groups is None else groups)
@@ -184,7 +182,7 @@ def test_each_training_part_is_scaled_by_itself(con, arguments):
     rng = np.random.default_rng(2)
     x = rng.standard_cauchy(size=(90, 2))
     y = rng.normal(size=90) + np.tanh(x[:, 0])
-    fit(con, x, y)
+    fit(con, x, y, scale="zscore")
     parts = splits.folds(y, None, 5, 3) if "kfold" in arguments else [splits.holdout(y, None, 0.7, 3)]
     theirs = make_pipeline(StandardScaler(), KNeighborsRegressor(5))
     predicted = [theirs.fit(np.delete(x, part, 0), np.delete(y, part)).predict(x[part]) for part in parts]
@@ -215,8 +213,7 @@ def test_class_weights_and_baselines_come_from_each_training_part(con, arguments
 def test_a_baseline_never_sees_the_labels_that_are_held_out(con):
     fitted(con, "x, g, y", "(1, 0, 0.5), (2, 0, 0.5), (3, 1, 10.5), (4, 1, 10.5)", "features := ['x'], id := 'g'")
     assert evaluated(con, "folds := 2, group_by := 'g'")["baseline_mse"] == 100
-    trial = Validation(api.snapshot(con), Workers(), Method("holdout"), groups=np.array([0, 0, 1, 1]))
-    assert str(trial).startswith("a holdout of 30% of the groups")
+    assert str(Method("holdout", group_by="g")).startswith("a holdout of 30% of the groups")
 
 
 @pytest.mark.parametrize("rare", [0, 1])
@@ -289,7 +286,7 @@ def test_groups_stop_a_customer_from_judging_itself(con, method):
 
 def test_a_missing_group_is_the_row_alone_and_rows_left_out_are_counted(con):
     rows = "(NULL, 'p', 'a'), (1, NULL, 'a'), (1, NULL, 'a'), (5, 'q', 'b'), (5, 'q', 'b'), (6, 'r', NULL)"
-    fitted(con, "x, g, y", rows, "features := ['x']")
+    fitted(con, "x, g, y", rows, "features := ['x'], missing := 'null'")
     assert confused(con, "group_by := 'g'") == {("a", "a"): 2, ("b", "a"): 2}
     assert_has(evaluated(con), {"rows": 4, "unscored": 2})
 
@@ -376,7 +373,7 @@ def test_bad_input_is_named(bank, call, words):
         CREATE VIEW ageless AS SELECT income, overdue FROM borrowers;
         CREATE VIEW nobody AS FROM borrowers LIMIT 0;
         CREATE VIEW unlabelled AS SELECT age, income, NULL AS overdue FROM borrowers;
-        CREATE VIEW recoded AS SELECT age, income, overdue = 'Yes' AS overdue FROM borrowers;
+        CREATE VIEW recoded AS SELECT age, income, overdue[2:] AS overdue FROM borrowers;
     """)
     if "pay" in call:
         knnsql.fit(bank, "pay", "borrowers", label="income")

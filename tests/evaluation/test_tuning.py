@@ -1,7 +1,5 @@
 """knn_tune, knn_importance and the two 'auto's."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import reference
@@ -12,8 +10,7 @@ from test_evaluation import evaluated, fit, literal_loop, points, store
 
 import knnsql
 from knnsql import api
-from knnsql.evaluation import autotune, tuning
-from knnsql.parallel import Workers
+from knnsql.evaluation import tuning
 
 
 def loop_score(objective, loop, y, ties="share", class_weights=None):
@@ -79,14 +76,14 @@ def test_importance_is_the_score_lost_without_each_feature(con):
     whole = loop_score("mse", literal_loop(x, 3, "share", "uniform"), y)
     without = [loop_score("mse", literal_loop(np.delete(x, j, 1), 3, "share", "uniform"), y) for j in range(3)]
     expected = [(f"x{j}", approx(without[j]), approx(without[j] - whole)) for j in (2, 0, 1)]
-    assert con.execute("FROM knn_importance()").fetchall() == expected
+    assert con.execute("SELECT * EXCLUDE (standard_error) FROM knn_importance()").fetchall() == expected
 
 
 def test_importance_of_the_only_feature(con):
     fitted(con, "x, y", "(1, 0.5), (2, 0.5), (8, 3.5), (9, 3.5)")
-    assert con.execute("FROM knn_importance()").fetchall() == [("x", approx(4), approx(4))]
+    assert con.execute("FROM knn_importance()").fetchall() == [("x", approx(4), approx(4), 0)]
     fitted(con, "x, y", "([1, 0], 'a'), ([2, 0], 'a'), ([0, 1], 'b')", "metric := 'cosine'")
-    assert con.execute("FROM knn_importance()").fetchall() == [("x", None, None)]
+    assert con.execute("FROM knn_importance()").fetchall() == [("x", None, None, None)]
 
 
 def test_k_auto_is_stored_and_keeps_the_weighting(con):
@@ -103,10 +100,9 @@ def test_k_auto_is_stored_and_keeps_the_weighting(con):
 def test_the_weighting_can_be_chosen_along_with_k(con):
     x = np.random.default_rng(0).normal(size=(60, 2))
     fit(con, x, x.sum(axis=1))
-    model = api.snapshot(con)
-    chosen = autotune.settled(model.with_options(replace(model.options, k="auto"), Workers()), Workers(), True).options
-    assert chosen.weights != "uniform"
-    assert con.execute("SELECT k, weights FROM knn_tune() WHERE best").fetchall() == [(chosen.k, chosen.weights)]
+    [best] = con.execute("SELECT k, weights FROM knn_tune() WHERE best").fetchall()
+    found = knnsql.fit(con, "chosen", "ex", label="y", k="auto")
+    assert (found["k"], found["weights"]) == best and found["weights"] != "uniform"
 
 
 def test_k_auto_finds_a_rare_class_with_balanced_weights(con):

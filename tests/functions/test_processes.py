@@ -14,6 +14,7 @@ from small import fitted, one, refit
 
 import knnsql
 from knnsql import api
+from knnsql.parallel import Workers
 
 MANY_LABELS = """
 import knnsql
@@ -58,6 +59,7 @@ def test_memory_does_not_grow_with_labels_or_ties():
         MANY_LABELS,
         """
         con = many_labels()
+        import logging; logging.disable()  # the category is unseen on purpose
         con.execute("CALL knn_fit('town', 'ex', label := 'x', features := ['y'], categorical := ['y'])")
         print(con.execute("SELECT avg(knn_regress('unseen', 5, model := 'town')) FROM range(20000)").fetchall()[0][0])
         """,
@@ -172,7 +174,7 @@ def test_closing_frees_the_index_without_the_garbage_collector():
     con = knnsql.connect()
     fitted(con, "x, y", "(0,'a'), (10,'b')")
     assert one(con, "knn_classify(4, 1)") == "a"
-    index = weakref.ref(api.snapshot(con).predictor.index)
+    index = weakref.ref(api.snapshot(con).index(Workers()))
     gc.disable()
     try:
         con.close()

@@ -86,7 +86,7 @@ def test_k_may_differ_by_row(con):
 
 
 def test_k_above_the_usable_examples(con):
-    fitted(con, "x, y", "(1,'a'), (2,'b'), (3,'b'), (NULL,'a')")
+    fitted(con, "x, y", "(1,'a'), (2,'b'), (3,'b'), (NULL,'a')", "missing := 'null'")
     assert one(con, "knn_classify(1, 3)") == "b"
     refused(con, "SELECT knn_classify(1, 4)", "k is 4", "3 usable examples", "Choose k from 1 to 3")
 
@@ -100,7 +100,7 @@ ROWS = {"x": [0.0, 4.0, 20.0, float("nan")], "y": list("abcd")}
 def test_null_nan_and_infinity_are_missing(con, source):
     con.execute("CREATE TABLE ex AS FROM (VALUES (0,'a'), (4,'b'), (20,'c'), ('nan'::DOUBLE,'d')) t(x, y)")
     con.execute("CREATE TABLE q AS FROM (VALUES (1), (NULL), ('nan'::DOUBLE), ('inf'::DOUBLE), (19)) t(x)")
-    found = knnsql.fit(con, "m", source, label="y")
+    found = knnsql.fit(con, "m", source, label="y", missing="null")
     assert (found["examples_used"], found["examples_left_out"]) == (3, 1)
     assert column(con, "knn_classify(x, 1) FROM q") == ["a", None, None, None, "c"]
     assert column(con, "knn_proba(x, 1)['a'] FROM q") == [1, None, None, None, 0]

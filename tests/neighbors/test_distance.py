@@ -91,7 +91,12 @@ def test_a_constant_feature_counts_for_nothing_under_scaling(con):
 
 
 def test_dates_and_timestamps_are_days(con):
-    fitted(con, "d, y", "(DATE '2026-01-01','a'), (DATE '2026-01-11','b'), ('infinity'::DATE,'c')", "scale := 'none'")
+    fitted(
+        con,
+        "d, y",
+        "(DATE '2026-01-01','a'), (DATE '2026-01-11','b'), ('infinity'::DATE,'c')",
+        "scale := 'none', missing := 'null'",
+    )
     assert distances(con, "TIMESTAMP '2026-01-02 12:00' AS d", 2) == approx([1.5, 8.5])
     assert one(con, "knn_classify('2026-01-09', 1), knn_classify(TIMESTAMPTZ '2026-01-02 00:00Z', 1)") == ("b", "a")
 

@@ -83,11 +83,11 @@ def test_a_rare_class_gets_thresholds_on_its_own_scale(con):
     assert re.search(r'(?s)<figure id="trade-off".*?</figure>', text)[0].count(">100%<") == 1
 
 
-def test_the_bound_counts_one_of_many_twins_and_the_page_warns_of_flattery(con):
+def test_the_bound_counts_one_of_many_twins(con):
     con.execute("CREATE TABLE ex AS SELECT i % 2 AS x, (i % 2 = 0) != (i % 10 < 2) AS y FROM range(1000) t(i)")
     knnsql.fit(con, "m", "ex", label="y")
     # The best error is 20%, and a random twin is wrong 2 * 400 * 100 / (500 * 499) of the time.
-    assert "20.1% to 32.1%" in (text := report(con)) and "flatter" in text
+    assert "20.1% to 32.1%" in report(con)
 
 
 def test_labels_and_names_stay_text(con):

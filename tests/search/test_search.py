@@ -134,8 +134,8 @@ def test_the_race_hands_over_to_a_quicker_filter(monkeypatch):
 def test_a_filter_can_be_named(monkeypatch, name, kind):
     monkeypatch.setenv("KNNSQL_FILTER", name)
     index = Index(space_of(np.eye(3)))
-    [(_, found)] = index.search(Queries(np.eye(3), 1), Workers())
-    assert type(index.current.filter) is kind and found.point.tolist() == [0, 1, 2]
+    points = [point for _, found in index.search(Queries(np.eye(3), 1), Workers()) for point in found.point]
+    assert type(index.current.filter) is kind and points == [0, 1, 2]
 
 
 @pytest.mark.parametrize("name", ["plain", "tree", "sweep"])
