@@ -13,6 +13,7 @@ from knnsql.model.examples import Rows
 from knnsql.model.labels import Labels
 from knnsql.model.model import Model
 from knnsql.neighbors.columns import DAY, is_number, is_text, parsed_numbers
+from knnsql.neighbors.features import Feature
 from knnsql.neighbors.metrics import metric_class
 from knnsql.neighbors.scaling import robust_scale
 from knnsql.notices import warn
@@ -76,14 +77,16 @@ def _scaling_robustly(model: Model, workers: Workers) -> Model:
         if deviation > ROBUST_RATIO * scale > 0:
             features[j] = replace(feature, scale="robust")
             extreme = max(statistics.low[at.start], statistics.high[at.start], key=lambda value: abs(value - median))
-            shown = (
-                np.datetime64(int(v // DAY), "D") if feature.kind == "date" else f"{v:.12g}" for v in (extreme, median)
-            )
             warn(
-                f"{feature.name!r} has extreme values, such as {next(shown)} beside a median of {next(shown)}, so it is scaled "
-                "by its interquartile range. If such a value marks a gap, name it in missing_values."
+                f"{feature.name!r} has extreme values, such as {_shown(feature, extreme)} beside a median of "
+                f"{_shown(feature, median)}, so it is scaled by its interquartile range. "
+                "If such a value marks a gap, name it in missing_values."
             )
     return model.redefined(replace(model.definition, features=tuple(features)), workers)
+
+
+def _shown(feature: Feature, value: float) -> str:
+    return str(np.datetime64(int(value // DAY), "D")) if feature.kind == "date" else f"{value:.12g}"
 
 
 def _warn_of_units(model: Model) -> None:

@@ -7,8 +7,6 @@ from small import column, fitted, one, refit, refused
 
 import knnsql
 from knnsql import api
-from knnsql.functions import fit
-from knnsql.store import fitting
 
 
 def state(con):
@@ -218,7 +216,8 @@ GOOD = {"x": [1, 2, 3], "y": ["a", "b", "a"]}
         ({**GOOD, "x": [[1, 2], [3], [4, 5]]}, {}, "length 1"),
         ({**GOOD, "x": [[0.0] * 4097] * 3}, {}, "4,096"),
         ({**GOOD, "x": [{"a": 1}] * 3}, {}, "cannot be a feature"),
-        ({**GOOD, "x": [float("nan")] * 3}, {}, "no usable examples"),
+        ({**GOOD, "x": [float("nan")] * 3}, {}, r"x \(empty\)"),
+        ({**GOOD, "x": [float("nan")] * 3}, {"features": ["x"], "missing": "null"}, "no usable examples"),
         ({**GOOD, "x": [0, 0, 0]}, {"metric": "cosine"}, "zero vector"),
     ],
 )
@@ -271,7 +270,7 @@ def test_a_change_to_one_element_of_a_wide_table_is_noticed(con, kind):
 def test_a_table_that_is_loaded_in_pieces(con):
     con.execute("""CREATE TABLE ex AS SELECT range AS id, if(range % 1000 = 7, NULL, range) AS x,
         'zone' || range // 1000000 AS zone, ['p', 'q'][range % 2 + 1]::ENUM('q', 'p') AS y FROM range(2500000)""")
-    assert refit(con, "features := ['x', 'zone']")["examples_left_out"] == 2500
+    assert refit(con, "features := ['x', 'zone'], missing := 'null'")["examples_left_out"] == 2500
     con.execute("CREATE TABLE q AS SELECT 2499007.2 AS x, 'zone2' AS zone")
     assert one(con, "neighbor_id, neighbor_label FROM knn_neighbors('q')") == (2499008, "p")
     assert api.snapshot(con) is api.snapshot(con)
@@ -297,10 +296,7 @@ def test_long_lists_are_refused_before_they_are_read(con, source, length, words)
     rows = f"SELECT range(range, range + {length}) AS v, range % 2 AS y FROM range(1000000000)"
     con.execute(f"CREATE VIEW ex AS {rows}")
     with pytest.raises(knnsql.Error, match=words):
-        if source == "ex":
-            knnsql.fit(con, "m", "ex", label="y")
-        else:
-            fit.fit(api.session_of(con), fitting.Request("memory", "m", {"label": "y"}, False), rows)
+        knnsql.fit(con, "m", "ex" if source == "ex" else rows, label="y")
 
 
 def test_a_dropped_column_or_table_is_named(con):
