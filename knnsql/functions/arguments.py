@@ -11,8 +11,8 @@ from knnsql.functions.binding import Kinds, struct_type
 from knnsql.functions.snapshot import Snapshot
 from knnsql.model.definition import Definition
 from knnsql.model.model import match_inputs
-from knnsql.model.predictors import Batch
 from knnsql.names import find, folded
+from knnsql.neighbors.arrays import fields_of
 
 MOST = 16
 # The type of an argument that was not given. No feature can have it.
@@ -46,19 +46,19 @@ class Call:
 
     def __init__(self, snapshot: Snapshot, names_model: bool) -> None:
         self.snapshot, self.names_model = snapshot, names_model
-        self.orders: dict[tuple[str, int], list[int]] = {}
+        self.orders: dict[tuple[Any, ...], list[int]] = {}
 
-    def batch(self, names: pa.Array, arguments: pa.Array) -> Batch:
+    def features_and_k(self, names: pa.Array, arguments: pa.Array) -> tuple[list[pa.Array], pa.Array | None]:
         """`names` has DuckDB's name for each argument. The last of several arguments is k."""
-        model, columns = self.snapshot.model, arguments.flatten()
+        columns = fields_of(arguments)
         k = columns.pop() if len(columns) > 1 else None
-        fields = columns[0].type.names if len(columns) == 1 and pa.types.is_struct(columns[0].type) else None
+        fields = columns[0].type.names if len(columns) == 1 and isinstance(columns[0], pa.StructArray) else None
         if fields:
-            columns = columns[0].flatten()
+            columns = fields_of(columns[0])
         # DuckDB may evaluate equal expressions once, so calls with different arguments can share a handle.
-        if (key := (f"{names[0].as_py()}{fields}", len(columns))) not in self.orders:
-            self.orders[key] = self._order(names[0].as_py(), fields, len(columns), k is not None)
-        return Batch(model.encode([columns[i] for i in self.orders[key]]), model.ks(k))
+        if (key := (names[0].as_py(), len(columns), *(fields or ()))) not in self.orders:
+            self.orders[key] = self._order(key[0], fields, len(columns), k is not None)
+        return [columns[i] for i in self.orders[key]], k
 
     def _order(self, names: str, fields: list[str] | None, count: int, has_k: bool) -> list[int]:
         given = [_column_name(name) for name in names.removesuffix(SEPARATOR).split(SEPARATOR)]

@@ -47,7 +47,7 @@ def check_unchanged(snapshot: Snapshot) -> Binder[None]:
         with statement.lock:
             return statement.side.execute(f"SELECT {expression}").fetchall()[0][0]
 
-    _ = snapshot.model  # first, so that a commit from now on cannot get into it unnoticed
+    _ = snapshot.version  # first, so that a commit from now on cannot get into it unnoticed
     plan = committed(question := _plan(f"FROM {snapshot.loader.source}"))
     is_same = (yield question) == plan
     for table in set(_scanned_tables(json.loads(plan))):

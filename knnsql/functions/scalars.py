@@ -46,11 +46,15 @@ def explain_type(snapshot: Snapshot) -> str:
 
 
 def _handle(statement: Statement, function: ScalarFunction, model: Any) -> int:
-    snapshot = snapshot_of(statement, model)
-    call = arguments.Call(snapshot, model is not None)
-    return statement.handle(
-        lambda names, given: function.answer(snapshot.model, call.batch(names, given), statement.workers)
-    )
+    snapshot, workers = snapshot_of(statement, model), statement.workers
+    call, for_classes = arguments.Call(snapshot, model is not None), function.answer in (results.classify, proba)
+
+    def answer(names: pa.Array, given: pa.Array) -> pa.Array:
+        return function.answer(
+            *snapshot.version.asked(*call.features_and_k(names, given), workers, for_classes), workers
+        )
+
+    return statement.handle(answer)
 
 
 def bind_choice(statement: Statement, given: dict[str, Any]) -> Binder[str]:
@@ -66,12 +70,12 @@ def bind_choice(statement: Statement, given: dict[str, Any]) -> Binder[str]:
 
 def bind_own_rows(statement: Statement, function: ScalarFunction, model: Any) -> Binder[str]:
     """The subquery for a call's handle, which first loads the examples that the caller's transaction sees."""
-    loading = yield from snapshot_of(statement, model).loading()
+    loading = yield from snapshot_of(statement, model).loading_version()
     return f"SELECT {statement.after(Deferred(loading), _handle(statement, function, model))}"
 
 
 def committed_handle(statement: Statement, function: ScalarFunction, model: Any) -> str:
-    _ = snapshot_of(statement, model).model  # now, on one thread, and not when DuckDB's threads are waiting
+    _ = snapshot_of(statement, model).version  # now, on one thread, and not when DuckDB's threads are waiting
     return str(_handle(statement, function, model))
 
 

@@ -6,14 +6,15 @@ Each connection has a side cursor, on which Python reads committed rows and stor
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import duckdb
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, unknown
 from knnsql.functions.handles import new_handle
+from knnsql.model.appended import Appended
 from knnsql.model.model import Model
 from knnsql.names import find, folded
 from knnsql.options import METRICS
@@ -27,15 +28,24 @@ _NO_VARIABLES = """CREATE TEMP MACRO getvariable(name) AS
     error('A view of examples cannot use getvariable, as a model belongs to every connection. Write the value in.')"""
 CLOCK = "knn__clock.main.knn__tick()"
 
+Version: TypeAlias = Model | Appended
+
+
+class Stamp(NamedTuple):
+    """A base table had this fingerprint, and needs no new one while either of the others is as it was."""
+
+    fingerprint: str
+    read_only: int | None  # the id of its file's attachment, if that is read-only
+    writes: int | None
+
 
 class Database:
     """What the connections to one database share: registered metrics, and the latest version of each model."""
 
     def __init__(self) -> None:
         self.metrics: dict[str, MetricFunction] = {}
-        self.models: dict[tuple[str, str], Model] = {}
-        # For a model whose table is known not to change by itself, what was true of the database when it was checked.
-        self.checked_at: dict[tuple[str, str], Hashable] = {}
+        self.models: dict[tuple[str, str], Version] = {}
+        self.checked_at: dict[tuple[str, str], Stamp] = {}
         self.loading: defaultdict[tuple[str, str], threading.Lock] = defaultdict(threading.Lock)
         self.writing = threading.Lock()
         # A program that makes every write itself may set this. It counts the writes, and is None during one.
@@ -51,7 +61,7 @@ class Database:
             raise Error(f"{error} A metric of your own needs knnsql.register_metric or --metrics, in each process.")
         return None
 
-    def keep(self, database: str, name: str, model: Model | None) -> None:
+    def keep(self, database: str, name: str, model: Version | None) -> None:
         key = (database, folded(name))
         self.checked_at.pop(key, None)
         self.models.pop(key, None)

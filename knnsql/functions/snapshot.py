@@ -4,13 +4,16 @@ A statement with a transaction of its own sees the committed rows, which the sid
 transaction, the statement itself sums their hashes, and hands the rows over unless a model of just those is at hand.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 from knnsql.errors import Error
-from knnsql.functions.binding import KEPT, Binder, Collector, Job, struct_of
+from knnsql.functions.binding import KEPT, Binder, Collector, Job, struct_of, template
+from knnsql.functions.session import Stamp, Version
 from knnsql.functions.statement import Statement
 from knnsql.model import gaps
+from knnsql.model.appended import Appended, is_worth_appending
 from knnsql.model.definition import Definition
 from knnsql.model.examples import Rows
 from knnsql.model.model import Model
@@ -18,6 +21,7 @@ from knnsql.names import folded
 from knnsql.notices import warn
 from knnsql.store import checksums, files, sources
 from knnsql.store.catalog import Catalog
+from knnsql.store.checksums import NUMBER
 from knnsql.store.fitting import COMMIT_FIRST
 from knnsql.store.loading import Loader, among_examples
 from knnsql.store.quoting import identifier, literal
@@ -46,7 +50,7 @@ class Snapshot:
         with statement.lock:
             self.loader = Loader(statement.side, definition, extra)
         self.key = statement.database, folded(definition.name)
-        self._model: Model | None = None
+        self._version: Version | None = None
 
     @property
     def label_type(self) -> str:
@@ -64,71 +68,93 @@ class Snapshot:
         }
 
     @property
-    def model(self) -> Model:
+    def version(self) -> Version:
         """Unless a job of `loading` has run, that of the committed rows."""
-        if self._model is None:
+        if self._version is None:
             with self.statement.lock:
-                if self._model is None:
+                if self._version is None:
                     self._use(self._committed())
-        assert self._model
-        return self._model
+        assert self._version
+        return self._version
 
-    def _use(self, model: Model) -> None:
-        self._model, learned_from = model, self.definition.learned_from
-        if learned_from and not learned_from / 2 < len(model.examples) < 2 * learned_from:
+    @property
+    def model(self) -> Model:
+        return self.version.whole(self.statement.workers)
+
+    def _use(self, version: Version) -> None:
+        self._version, learned_from = version, self.definition.learned_from
+        size = version.size if isinstance(version, Appended) else len(version.examples)
+        if learned_from and not learned_from / 2 < size < 2 * learned_from:
             warn(
                 f"Model {self.definition.name!r} learned its distance from {learned_from:,} examples, and now has "
-                f"{len(model.examples):,}. Fit it again with replace := true, to learn from these."
+                f"{size:,}. Fit it again with replace := true, to learn from these."
             )
 
     def needs_own_rows(self) -> Binder[bool]:
         """Whether the statement may see other rows than the committed ones."""
         if (yield from self.statement.transaction_kind()) == "automatic":
             return False
-        is_frozen = (stamp := self.statement.shared.checked_at.get(self.key)) is not None and stamp == self._read_only()
+        stamp = self.statement.shared.checked_at.get(self.key)
+        is_frozen = stamp and stamp.read_only and stamp.read_only == self._read_only()
         return not is_frozen and self.definition.table not in self.statement.transaction.copies
 
-    def loading(self) -> Binder[Job[Model]]:
+    def loading_version(self) -> Binder[Job[Version]]:
         if (yield from self.needs_own_rows()):
-            return self.loading_from(checksums.numbered(self.loader.source))
-        return Job([], lambda _: self.model)
+            return self._loading_from(checksums.numbered(self.loader.source))
+        return Job([], lambda _: self.version)
+
+    def loading(self) -> Binder[Job[Model]]:
+        return self._whole((yield from self.loading_version()))
+
+    def _whole(self, job: Job[Version]) -> Job[Model]:
+        return Job(job.inputs, lambda values: job.run(values).whole(self.statement.workers))
 
     def kept_rows(self) -> tuple[str, Job[Model]]:
         """For a function that returns the examples' own rows: a query for them, to name KEPT, and their model."""
         if self.definition.table in self.statement.transaction.copies:
             raise Error(f"This transaction began before {self.definition.table.name!r} was made. {COMMIT_FIRST}")
-        return checksums.numbered(self.loader.source), self.loading_from(KEPT)
+        return checksums.numbered(self.loader.source), self._whole(self._loading_from(KEPT))
 
-    def loading_from(self, numbered: str) -> Job[Model]:
+    def _loading_from(self, numbered: str) -> Job[Version]:
         """The model of these rows, as the caller sees them."""
-        loader, found = self.loader, dict[str, Any]()
+        loader, statement, found = self.loader, self.statement, dict[str, Any]()
+        kept = self._kept()
+        base = _base_of(kept) if kept else None
 
-        def is_new(checksum: str, types: list[str]) -> str:
+        def rows_at_hand(sums: list[str], types: list[str]) -> str:
+            """How many of the first rows need not be handed over."""
             if types != self._type_names():
                 raise Error(
                     f"This transaction has changed the columns of {self.definition.table.name!r}. {COMMIT_FIRST}"
                 )
-            found.update(checksum=checksum, model=self._model or self._kept(lambda _: checksum))
-            return "" if found["model"] else "new"
+            checksum, of_base, size = sums
+            found.update(checksum=checksum, version=self._version or self._matching(self._kept(), checksum))
+            if found["version"]:
+                return "-1"
+            if base and is_worth_appending(base, int(size)) and self._matching(base, of_base):
+                found["base"] = base
+            return str(len(found["base"].rows) if "base" in found else 0)
 
-        def run(_: Sequence[Any]) -> Model:
-            with self.statement.lock:
+        def run(_: Sequence[Any]) -> Version:
+            with statement.lock:
                 table = collector.table()
-                if not (model := self._model or found.get("model")):
+                if not (version := self._version or found.get("version")):
                     if table is None:
-                        table = loader.con.sql(f"SELECT {columns} FROM {loader.source} LIMIT 0").to_arrow_table()
-                    rows = loader.rows_from([table.combine_chunks()], len(table), self.statement.workers)
-                    rows.fingerprint = loader.fingerprint(found.get("checksum", "0"))
-                    model = self._built(rows)
-                self._use(model)
-            return model
+                        table = loader.con.sql(f"SELECT {loader.columns} FROM {loader.source} LIMIT 0").to_arrow_table()
+                    after = found["base"].rows if "base" in found else None
+                    rows = loader.rows_from(
+                        [table.combine_chunks()], len(table), statement.workers, found.get("checksum", "0"), after
+                    )
+                    version = self._appended(found["base"], rows) if after else self._built(rows)
+                self._use(version)
+            return version
 
-        columns = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in loader.selected.items())
-        checksum = checksums.summed(loader.row_hash, numbered)
-        check = f"knn__run({self.statement.handle(is_new)}, ({checksum}), ({self._types_query(numbered)}))"
-        collector = Collector(
-            self.statement, f"(FROM {numbered} WHERE (SELECT {check} <> ''))", struct_of(loader.selected)
-        )
+        of_base = checksums.total(f"CASE WHEN {NUMBER} <= {len(base.rows)} THEN hash END") if base else "NULL"
+        hashes = f"(SELECT {NUMBER}, {loader.row_hash} AS hash FROM {numbered})"
+        sums = f"SELECT [{checksums.total('hash')}, {of_base}, count(*)::VARCHAR] FROM {hashes}"
+        at_hand = f"knn__run({statement.handle(rows_at_hand)}, ({sums}), ({self._types_query(numbered)}))::BIGINT"
+        wanted = template("new_rows").substitute(at_hand=at_hand, source=numbered)
+        collector = Collector(statement, f"({wanted})", struct_of(loader.selected))
         return Job([collector.sql], run)
 
     def _types_query(self, source: str) -> str:
@@ -144,55 +170,71 @@ class Snapshot:
         definition = self.definition
         return self.statement.shared.metric(definition.options.metric, True) if definition.registered_metric else None
 
-    def _kept(self, checksum: Callable[[Model], str | None]) -> Model | None:
-        """The shared model, if it is still this one. A checksum of None says that its rows cannot have changed."""
-        model = self.statement.shared.models.get(self.key) if self.is_shared else None
-        if not model or (model.definition, model.function) != (self.definition, self._function):
+    def _kept(self) -> Version | None:
+        """The version that the connections share, if it is of this definition. Its rows may be others."""
+        kept = self.statement.shared.models.get(self.key) if self.is_shared else None
+        if not kept or (kept.definition, kept.function) != (self.definition, self._function):
             return None
-        if not set(model.encoding.zones) <= {None, self.statement.session.settings.get("TimeZone")}:
+        if not set(kept.rows.encoding.zones) <= {None, self.statement.session.settings.get("TimeZone")}:
             return None
-        return (
-            model
-            if (now := checksum(model)) is None or model.rows.fingerprint == self.loader.fingerprint(now)
-            else None
-        )
+        return self._keep(kept.built) if isinstance(kept, Appended) and kept.built else kept
 
-    def _built(self, rows: Rows) -> Model:
+    def _matching(self, version: Version | None, checksum: str) -> Version | None:
+        return version if version and version.rows.fingerprint == self.loader.fingerprint(checksum) else None
+
+    def _keep(self, version: Version) -> Version:
+        if self.is_shared:
+            self.statement.shared.keep(*self.key, version)
+        return version
+
+    def _built(self, rows: Rows) -> Version:
         with among_examples(self.definition):
             usable = rows.usable(self.definition)
         model = Model.of(self.definition, rows, self._function, self.statement.workers, usable)
         gaps.warn_of_left_out(self.definition, rows, usable, model.examples)
-        if self.is_shared:
-            self.statement.shared.keep(*self.key, model)
-        return model
+        return self._keep(model)
 
-    def _committed(self) -> Model:
-        statement, shared, writes = self.statement, self.statement.shared, self.statement.shared.writes()
+    def _appended(self, base: Model, tail: Rows) -> Version:
+        with contextlib.suppress(Error):  # With all the rows, the message will name the right one.
+            if (appended := Appended(base, tail, self.statement.workers)).is_useful:
+                return self._keep(appended)
+        return self._built(base.rows.followed_by(tail))
 
-        def checksum(model: Model) -> str | None:
-            stamp = shared.checked_at.get(self.key)
-            if stamp is not None and stamp in (
-                ("writes", writes, id(model)),
-                self._read_only() if stamp[0] == "oid" else None,
-            ):  # type: ignore[index]
-                return None
-            return self.loader.checksum(len(model.rows), statement.workers.threads)
-
-        seen = shared.models.get(self.key)
-        if not (model := self._kept(checksum)):
-            with shared.loading[self.key], transaction(statement.side):
+    def _committed(self) -> Version:
+        shared, writes = self.statement.shared, self.statement.shared.writes()
+        kept, stamp = self._kept(), shared.checked_at.get(self.key)
+        if kept and stamp and stamp.fingerprint == kept.rows.fingerprint:
+            if (writes is not None and stamp.writes == writes) or (
+                stamp.read_only and stamp.read_only == self._read_only()
+            ):
+                return kept
+        seen, read_only = shared.models.get(self.key), None
+        if not (version := kept and self._checked(kept)):
+            with shared.loading[self.key], transaction(self.statement.side):
                 # Another connection may have loaded it while this one waited, or have fitted it anew.
-                if shared.models.get(self.key) is seen or not (model := self._kept(checksum)):
-                    del seen
-                    model = self._loaded()
-                    if (stamp := self._read_only()) and self._is_base_table():
-                        shared.checked_at[self.key] = stamp
-        stamp = ("writes", writes, id(model))
-        if writes is not None and shared.checked_at.get(self.key, stamp[:1]) != stamp and self._is_base_table():
-            shared.checked_at[self.key] = self._read_only() or stamp
-        return model
+                other = self._kept() if shared.models.get(self.key) is not seen else None
+                del kept, seen
+                version, read_only = (other and self._checked(other)) or self._loaded(), self._read_only()
+        if (
+            (read_only or writes is not None)
+            and self.is_shared
+            and sources.is_base_table(self.statement.side, self.definition.table)
+        ):
+            shared.checked_at[self.key] = Stamp(version.rows.fingerprint, read_only or self._read_only(), writes)
+        return version
 
-    def _loaded(self) -> Model:
+    def _checked(self, kept: Version) -> Version | None:
+        """The kept version if the table still has its rows, or one with the rows that have been appended since."""
+        base, workers = _base_of(kept), self.statement.workers
+        checksum, size = self.loader.checksum(len(base.rows), workers.threads)
+        if version := self._matching(kept, checksum) or self._matching(base, checksum):
+            return version
+        with contextlib.suppress(Error):  # A full reading names the row.
+            if is_worth_appending(base, size) and (tail := self.loader.tail(base.rows, size, checksum, workers)):
+                return self._appended(base, tail)
+        return None
+
+    def _loaded(self) -> Version:
         side, name = self.statement.side, self.definition.name
         if self.is_shared:
             self.statement.shared.keep(*self.key, None)
@@ -203,14 +245,15 @@ class Snapshot:
         self.definition = definition
         return self._built(loader.load(self.statement.workers))
 
-    def _is_base_table(self) -> bool:
-        return self.is_shared and sources.is_base_table(self.statement.side, self.definition.table)
-
-    def _read_only(self) -> Hashable:
-        """Nothing can change a base table in a read-only file, so it needs no checksum while that stays attached."""
+    def _read_only(self) -> int | None:
+        """Nothing can change a base table in a read-only file while that stays attached. This is its attachment's id."""
         with self.statement.lock:
             rows = self.statement.side.execute(
                 "SELECT database_oid FROM duckdb_databases() WHERE readonly AND type = 'duckdb' "
                 f"AND lower(database_name) = lower({literal(self.definition.table.catalog)})"
             ).fetchall()
-        return ("oid", rows[0][0]) if rows else None
+        return rows[0][0] if rows else None
+
+
+def _base_of(version: Version) -> Model:
+    return version.base if isinstance(version, Appended) else version

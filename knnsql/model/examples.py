@@ -57,10 +57,11 @@ class Rows:
         types: Mapping[str, str],
         workers: Workers,
         extra: Sequence[str] = (),
+        after: "Rows | None" = None,
     ) -> "Rows":
-        """From a table of `size` rows, whole or in parts."""
+        """From a table of `size` rows, whole or in parts. If they come `after` other rows, categories keep their codes."""
         options = definition.options
-        encoding = Encoding(definition.inputs, options.missing_values)
+        encoding = after.encoding.copy() if after else Encoding(definition.inputs, options.missing_values)
         names = filter(None, [options.label, options.id, options.row_weights, *extra])
         kept, done = {name: list[pa.Array]() for name in names}, 0
         for part in parts:
@@ -84,6 +85,15 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.matrix)
+
+    def followed_by(self, tail: "Rows") -> "Rows":
+        """These rows and those that were read after them."""
+        matrix, gaps = np.concatenate([self.matrix, tail.matrix]), None
+        if self.gaps is not None or tail.gaps is not None:
+            width = len(self.encoding.features)
+            gaps = np.concatenate([np.zeros((len(r), width), bool) if r.gaps is None else r.gaps for r in (self, tail)])
+        columns = {name: pa.concat_arrays([column, tail.columns[name]]) for name, column in self.columns.items()}
+        return Rows(tail.encoding, matrix, gaps, columns, tail.types, tail.fingerprint)
 
     def has_label(self, definition: Definition) -> np.ndarray:
         """For a model with no label, every row counts as having one."""

@@ -46,6 +46,11 @@ def _trimmed(classes: pa.Array, codes: np.ndarray) -> tuple[pa.Array, np.ndarray
     return classes.take(from_numpy(kept)), new_code.astype(np.int32)[codes]
 
 
+def balanced(sizes: np.ndarray) -> np.ndarray:
+    """Class weights that give each class the same total."""
+    return sizes.sum() / (np.count_nonzero(sizes) * np.maximum(sizes, 1))
+
+
 class Labels:
     def __init__(self, array: pa.Array, name: str, trims: bool = True) -> None:
         self.array, self.name, self.trims = array, name, trims
@@ -123,8 +128,7 @@ class Labels:
         """The factor on each class's votes. A class that the option names may have left the table since."""
         weights = np.ones(len(self.classes))
         if option == "balanced":
-            sizes = np.bincount(self.codes, minlength=len(weights))
-            return len(self.codes) / (np.count_nonzero(sizes) * np.maximum(sizes, 1))
+            return balanced(np.bincount(self.codes, minlength=len(weights)))
         for label, weight in option.items() if isinstance(option, dict) else ():
             if (code := self.code_of(label, required=False)) != UNSEEN:
                 weights[code] = weight

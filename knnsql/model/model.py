@@ -4,7 +4,7 @@ import json
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +14,10 @@ from knnsql.model import gaps
 from knnsql.model.definition import Definition
 from knnsql.model.examples import Examples, Rows
 from knnsql.model.labels import Labels
-from knnsql.model.predictors import Classifier, Predictor, Regressor
+from knnsql.model.predictors import Batch, Classifier, Predictor, Regressor
 from knnsql.names import find
 from knnsql.neighbors.arrays import Column, flags, from_numpy
-from knnsql.neighbors.columns import numbers
+from knnsql.neighbors.columns import is_text, numbers
 from knnsql.neighbors.encoding import Encoding
 from knnsql.neighbors.features import Feature
 from knnsql.neighbors.ids import Ids
@@ -29,6 +29,9 @@ from knnsql.search.neighbors import ALL
 from knnsql.search.space import MetricFunction
 
 Built = TypeVar("Built")
+# The k of a call: one for each row, or one for all, or 'all', or the model's own.
+K: TypeAlias = pa.Array | float | str | None
+_K = Feature("k", "number")
 
 
 def match_inputs(definition: Definition, names: Iterable[str], where: str = "the row") -> list[str]:
@@ -109,7 +112,7 @@ class Model:
         """A model of some of the examples, with the scaling and class weights of all."""
         part = replace(self, examples=self.examples.take(rows, self.has_classes))
         if self.has_classes:
-            part._built["class_weights"] = self.class_weights
+            part._built["class weights"] = self.class_weights
         return part
 
     def once(self, key: Hashable, build: Callable[[], Built]) -> Built:
@@ -153,7 +156,7 @@ class Model:
 
     @property
     def class_weights(self) -> np.ndarray:
-        return self.once("class_weights", lambda: self.labels.class_weights(self.options.class_weights))
+        return self.once("class weights", lambda: self.labels.class_weights(self.options.class_weights))
 
     def index(self, workers: Workers) -> NeighborIndex:
         return self.once("index", lambda: NeighborIndex(self.metric, self.examples.matrix, workers))
@@ -178,9 +181,13 @@ class Model:
     @property
     def example_ids(self) -> pa.Array:
         """Each example's value in the id column, or else its row number."""
-        if self.options.id:
-            return self.column(self.options.id)
-        return self.once("numbers", lambda: from_numpy(self.examples.table_rows(np.arange(len(self.examples))) + 1))
+
+        def build() -> pa.Array:
+            if self.options.id:
+                return self.column(self.options.id)
+            return from_numpy(self.examples.table_rows(np.arange(len(self.examples))) + 1)
+
+        return self.once("example ids", build)
 
     @property
     def example_labels(self) -> pa.Array:
@@ -204,26 +211,35 @@ class Model:
     def encode(self, columns: Sequence[Column]) -> np.ndarray:
         """Queries as a matrix, from a column for each input. It warns of values that are missing or unseen."""
         matrix = self.encoding.transform(columns)
-        if any(column.null_count or pa.types.is_floating(column.type) for column in columns) or self.encoding.marks:
-            gaps.warn_of_queries(self.definition, self.encoding.gaps(matrix))
+        gaps.warn_of_queries(self.definition, self.encoding.gaps(matrix))
         return matrix
+
+    def asked(
+        self, columns: Sequence[Column], k: K, workers: Workers, for_classes: bool = False
+    ) -> tuple["Model", Batch]:
+        """Queries as a batch, and the model to put it to. `for_classes` says that they ask for a class."""
+        return self, Batch(self.encode(columns), self.ks(k))
+
+    def whole(self, workers: Workers) -> "Model":
+        """Itself. Only an `Appended` has work to do here."""
+        return self
 
     def matrix(self, table: pa.Table | pa.RecordBatch, where: str = "the row") -> np.ndarray:
         """Like `encode`, with a table's columns matched by name."""
         return self.encode([table[name] for name in match_inputs(self.definition, table.schema.names, where)])
 
-    def ks(self, k: pa.Array | float | str | None = None) -> np.ndarray:
+    def ks(self, k: K = None) -> np.ndarray:
         """A checked k for each row, or one for all. It is the model's own if none is given, and 0 for a NULL."""
         if not isinstance(k, pa.Array):
             return np.array([self._checked(self.options.k if k is None else k)])
         if k.null_count == len(k):
             return np.zeros(1, np.int64)
-        if k.type == pa.string() and k.unique().to_pylist() == ["all"]:
+        if is_text(k.type) and k.unique().to_pylist() == ["all"]:
             return self.ks("all")
-        values = numbers(k, Feature("k", "number"))
+        values = numbers(k, _K)
         raw = values.tobytes()  # Comparing bytes keeps the GIL; NumPy would release it and wait to get it back.
         if not k.null_count and raw[values.itemsize :] == raw[: -values.itemsize]:
-            return np.array([self._checked(float(values[0]))])
+            return self.once(("ks", float(values[0])), lambda: np.array([self._checked(float(values[0]))]))
         given = flags(k.is_valid())
         for value in np.unique(values[given])[: MAX_K + 1]:
             self._checked(float(value))

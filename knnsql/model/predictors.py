@@ -1,7 +1,7 @@
 """The two tasks. A classifier or a regressor gives the examples in an index their labels, and has neighbours vote."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -9,9 +9,9 @@ import pyarrow as pa
 from knnsql.model import vote
 from knnsql.model.examples import Examples
 from knnsql.model.vote import Rules, Tally, Voters
-from knnsql.neighbors.arrays import starts_of
-from knnsql.neighbors.entries import Entries, Groups
-from knnsql.neighbors.index import Block, NeighborIndex, Query
+from knnsql.neighbors.arrays import in_row_order, starts_of
+from knnsql.neighbors.entries import NO_COUNTS, Entries, Groups
+from knnsql.neighbors.index import PIECE, Block, NeighborIndex, Query
 from knnsql.options import WEIGHTS, Options
 from knnsql.parallel import Workers
 
@@ -20,6 +20,8 @@ Result = TypeVar("Result")
 NONE = np.empty(0)
 # The most classes for which examples that share no category with a query are counted, and not listed.
 MOST_COUNTED_CLASSES = 256
+# Search and vote are fused for batches of this many rows and up to this k, once this many rows have been asked about.
+FEWEST_FUSED, MOST_FUSED_K, FUSED_AFTER = 64, 200, 200_000
 
 
 class Batch(NamedTuple):
@@ -48,7 +50,9 @@ class Predictor:
     outcomes: np.ndarray  # each example's class code or value
     entries: Entries
     outcome: np.ndarray  # each entry's
-    variance = NONE
+    variance = class_weights = NONE
+    _fused: Any = None  # or False once it is known not to suit
+    _asked = 0
 
     def __init__(self, index: NeighborIndex, examples: Examples, options: Options, by_example: bool) -> None:
         self.index, self.options, self.rules, self.weights = index, options, Rules.of(options), examples.weights
@@ -83,12 +87,65 @@ class Predictor:
     ) -> pa.Array:
         """`result` for each row, or NULL where a number is missing."""
         query = self.query(batch)
+        if (answers := self._answer_fused(result, kind, query, batch.ks, workers)) is not None:
+            return answers
 
         def use(block: Block) -> pa.Array:
             voters = self.voters(block, query)
             return result(voters, self._tally(voters, batch.ks_of(block.rows), self.rules))
 
         return self.index.answer(use, kind, query, self.entries, workers, merges_rows=len(batch.ks) == 1)
+
+    def _answer_fused(
+        self,
+        result: Callable[[Voters, Tally], pa.Array],
+        kind: pa.DataType,
+        query: Query,
+        ks: np.ndarray,
+        workers: Workers,
+    ) -> pa.Array | None:
+        """None unless the query is a plain one on a quick tree, in a job large enough to repay another kernel."""
+        is_plain = len(ks) == 1 and query.excluded is None and not query.next_group and query.k <= MOST_FUSED_K
+        if not is_plain or self._fused is False or self.index.is_crowded or len(query.matrix) < FEWEST_FUSED:
+            return None
+        if (seconds_each := self.index.searcher.quick_tree_seconds()) is None:
+            return None
+        if (fused := self._fused) is None or fused.tree is not self.index.searcher.filter:
+            if not (fused := self._new_fused(len(query.matrix))):
+                return None
+        rows, queries = self.index.prepared(query)
+
+        def piece(some: slice) -> tuple[np.ndarray, pa.Array] | None:
+            votes = fused.vote(queries.take(some), ks)
+            return votes and (rows[some], result(*votes))
+
+        parts = (
+            workers.map(piece, workers.spans(len(rows), seconds_each, PIECE * 8 // (query.k + 3))) if len(rows) else []
+        )
+        if None not in parts:
+            return in_row_order(parts, len(query.matrix), kind)  # type: ignore[arg-type]
+        self._fused = fused if fused.spare <= MOST_FUSED_K else False
+        return None
+
+    def _new_fused(self, rows: int) -> Any:
+        from knnsql.model import fused
+
+        entries, self._asked = self.entries, self._asked + rows
+        if (
+            entries.in_row_order
+            or entries.longest > 8
+            or self._counts_farthest
+            or not self.index.metric.is_searched_as_reported
+        ):
+            self._fused = False
+        elif fused.is_loaded() or self._asked >= FUSED_AFTER:
+            starts = np.empty(0, np.int64) if entries.starts is None else entries.starts
+            examples = NO_COUNTS if entries.examples is None else entries.examples
+            lookup = fused.Lookup(
+                starts, examples, self.outcome, entries.counts, self.mass, self.variance, self.class_weights
+            )
+            self._fused = fused.Fused(self.index.searcher, lookup, self.rules, entries.longest)
+        return self._fused
 
     def voters(self, block: Block, query: Query) -> Voters:
         offsets, distance, entry, counts = block.listing

@@ -91,6 +91,11 @@ def lists(offsets: np.ndarray, items: pa.Array, valid: np.ndarray | None = None)
     return pa.ListArray.from_arrays(from_numpy(offsets.astype(np.int32)), items, mask=mask)
 
 
+def fields_of(array: pa.StructArray) -> list[pa.Array]:
+    """With NULL where the struct is NULL. Where none is, this keeps the GIL, which Arrow's `flatten` does not."""
+    return array.flatten() if array.null_count else list(map(array.field, range(array.type.num_fields)))
+
+
 def struct(**fields: pa.Array) -> pa.Array:
     return pa.StructArray.from_arrays(list(fields.values()), list(fields))
 

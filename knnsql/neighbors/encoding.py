@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,13 @@ import pyarrow as pa
 from knnsql.errors import Error, listed
 from knnsql.names import find
 from knnsql.neighbors import columns as convert
-from knnsql.neighbors.arrays import Column
+from knnsql.neighbors.arrays import Column, view
 from knnsql.neighbors.columns import BadList, category_key
 from knnsql.neighbors.features import Feature, per_column
 from knnsql.notices import warn
 from knnsql.options import MAX_MAGNITUDE
 from knnsql.parallel import Workers
+from knnsql.search.kernels import Kernel, is_jit_loaded
 
 UNSEEN = -1
 _TRUTHS = dict.fromkeys(["1", "t", "y", "yes"], "true") | dict.fromkeys(["0", "f", "n", "no"], "false")
@@ -27,6 +28,25 @@ CHUNK_VALUES = 1 << 17
 def row_chunks(matrix: np.ndarray) -> list[slice]:
     rows = max(1, CHUNK_VALUES // matrix.shape[1])
     return [slice(start, start + rows) for start in range(0, len(matrix), rows)]
+
+
+# NumPy lets go of the GIL for all but small arrays, and getting it back takes longer than such work on one batch does.
+SMALL_ROWS = 200
+WIDE = {kind.id for kind in (pa.int32(), pa.int64(), pa.float32(), pa.float64())}
+
+
+@partial(Kernel, holds_gil=True)
+def _copy_column(values: np.ndarray, matrix: np.ndarray, j: int) -> None:
+    for i in range(len(values)):
+        matrix[i, j] = values[i]
+
+
+@partial(Kernel, holds_gil=True)
+def _count_unusual(values: np.ndarray) -> int:
+    count = 0
+    for i in range(len(values)):
+        count += not abs(values[i]) <= MAX_MAGNITUDE
+    return count
 
 
 def _as_integer(key: str) -> str:
@@ -83,8 +103,16 @@ class Encoding:
         stops = np.cumsum([feature.width for feature in features]).tolist()
         self.slices = [slice(stop - feature.width, stop) for feature, stop in zip(features, stops, strict=True)]
         self.feature_of = per_column(features, range(len(features)))
+        self._is_plain = [f.kind == "number" and not f.length and not marks for f in features]
         self.vocabularies = [Vocabulary() for _ in features]
         self.zones: list[str | None] = [None] * len(features)  # of timestamps with a time zone
+
+    def copy(self) -> "Encoding":
+        """One that can learn more categories without changing this one."""
+        other = Encoding(self.features, self.marks)
+        for own, theirs in zip(self.vocabularies, other.vocabularies, strict=True):
+            theirs.codes = own.codes.copy()
+        return other
 
     def categories(self) -> list[list[str | None] | None]:
         """For each column of the matrix, the text of each code, or None if it holds numbers."""
@@ -94,7 +122,17 @@ class Encoding:
     def transform(self, columns: Sequence[Column], warns: bool = True) -> np.ndarray:
         """The matrix of some queries. A category that no example has is UNSEEN."""
         matrix = np.empty((len(columns[0]), len(self.feature_of)))
+        is_large = len(matrix) > SMALL_ROWS and is_jit_loaded()
         for j, column in enumerate(columns):
+            if (
+                is_large
+                and self._is_plain[j]
+                and isinstance(column, pa.Array)
+                and column.type.id in WIDE
+                and not column.null_count
+            ):
+                _copy_column.fast(view(column), matrix, self.slices[j].start)
+                continue
             unseen = self._fill(matrix, j, column, learn=False)
             if unseen and warns:
                 name, rows = self.features[j].name, (matrix[:, self.slices[j]] == UNSEEN).any(axis=1).sum()
@@ -153,6 +191,8 @@ class Encoding:
 
         def is_ordinary(rows: np.ndarray) -> bool:
             """One pass, which a NaN, an infinity or a number near the limit fails."""
+            if not workers and len(rows) > SMALL_ROWS and is_jit_loaded():
+                return not _count_unusual.fast(rows.reshape(-1))
             return float(np.einsum("ij,ij->", rows, rows)) < MAX_MAGNITUDE**2 / 2
 
         if (

@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 
 # Queries in one piece of a large batch: small enough that threads finish together.
 PIECE = 8192
+_FIRST_ROWS = np.arange(2048)  # np.arange would let go of the GIL for each of DuckDB's batches
 
 
 class Query(NamedTuple):
@@ -72,7 +73,7 @@ class NeighborIndex:
         space = metric.space(self.points.points, workers, counts=self.points.counts, groups=groups)
         self.searcher = Index(space, distance.function)
         # Whether queries have been repeating or having very many neighbours, so that it pays to answer equal ones once.
-        self._is_crowded = True
+        self.is_crowded = True
 
     @cached_property
     def examples(self) -> Entries:
@@ -92,14 +93,16 @@ class NeighborIndex:
 
     def prepared(self, query: Query) -> tuple[np.ndarray, Queries]:
         """The rows that have a distance to anything, and those rows as search takes them."""
-        metric, matrix, rows = self.metric, query.matrix, np.arange(len(query.matrix))
+        metric, matrix, rows = self.metric, query.matrix, _FIRST_ROWS[: len(query.matrix)]
+        rows = rows if len(rows) == len(matrix) else np.arange(len(matrix))
         if (incomplete := incomplete_rows(metric.distance.features, metric.distance.encoding.gaps(matrix))) is not None:
             rows, matrix = rows[~incomplete], matrix[~incomplete]
         points = metric.points(matrix[:, : self._width])
         if (undefined := metric.undefined(points)) is not None:
             rows, matrix, points = rows[~undefined], matrix[~undefined], points[~undefined]
         windows = self.eligibility.windows(matrix[:, self._width :]) if self.eligibility else NO_WINDOWS
-        points = np.require(metric.queries(points), np.float64, ["C", "W"])
+        points = np.ascontiguousarray(metric.queries(points), np.float64)
+        points = points if points.flags.writeable else points.copy()  # numba would compile a read-only array apart
         return rows, Queries(points, query.k, metric.searched(query.radius), windows)
 
     def map(self, use: Callable[[Block], Result], query: Query, entries: Entries, workers: Workers) -> list[Result]:
@@ -125,7 +128,7 @@ class NeighborIndex:
     ) -> pa.Array:
         """Like `map`, as one array with NULL for a row in no block. With `merges_rows`, equal rows may be asked once."""
         size, index, listed = len(query.matrix), None, list[int]()
-        if merges_rows and self._is_crowded and query.excluded is None and size > 1:
+        if merges_rows and self.is_crowded and query.excluded is None and size > 1:
             matrix, index = distinct_rows(query.matrix)
             query = query._replace(matrix=matrix)
 
@@ -134,7 +137,7 @@ class NeighborIndex:
             return block.rows, use(block)
 
         answers = in_row_order(self.map(part, query, entries, workers), len(query.matrix), kind)
-        self._is_crowded = sum(listed) > (64 + 4 * query.k) * len(answers) or 2 * len(answers) < size
+        self.is_crowded = sum(listed) > (64 + 4 * query.k) * len(answers) or 2 * len(answers) < size
         return answers if index is None or len(answers) == size else answers.take(from_numpy(index))
 
     def _blocks(

@@ -1,5 +1,6 @@
 """Each metric turns raw rows into points, in a space that `search` can search."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -41,12 +42,25 @@ class Metric:
     scales = True  # whether `scale` and `significance` apply
     flags_gaps = False  # whether missing := 'auto' keeps the rows with gaps
     may_be_undefined = False
+    is_searched_as_reported = True
     power = 2.0
 
     def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
         self.distance, significance = distance, distance.options.significance
         significance = significance if isinstance(significance, dict) else {}
         self.scaler = Scaler(distance.features, significance, self.power, matrix, workers)
+
+    def extended(self, encoding: Encoding, count: int, more: np.ndarray, workers: Workers) -> "Metric | None":
+        """This metric of `count` examples, fitted to some more. None unless at most its features' weights change."""
+        scaler = self.scaler.extended(count, more, workers) if self._only_weights_follow(encoding) else None
+        if scaler is None:
+            return None
+        other = copy.copy(self)
+        other.scaler, other.distance = scaler, self.distance._replace(encoding=encoding)
+        return other
+
+    def _only_weights_follow(self, encoding: Encoding) -> bool:
+        return self.scaler.statistics is None and self.distance.function is None
 
     def points(self, matrix: np.ndarray) -> np.ndarray:
         return self.scaler.transform(matrix).astype(np.float64, copy=False)
@@ -99,6 +113,9 @@ class Minkowski(Metric):
     def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
         self.power = power_of(distance.options.metric, distance.options.p)
         super().__init__(distance, matrix, workers)
+
+    def _only_weights_follow(self, encoding: Encoding) -> bool:
+        return True
 
     def points(self, matrix: np.ndarray) -> np.ndarray:
         return _active(self.scaler.fill(matrix), self.scaler.weights)
@@ -166,7 +183,7 @@ def find_axes(names: Sequence[str], or_x_and_y: bool = False) -> tuple[str, str]
 class Haversine(Metric):
     """Kilometres on a sphere. Points are unit vectors, whose Euclidean distance is the chord of the arc."""
 
-    scales = False
+    scales = is_searched_as_reported = False
 
     def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
         super().__init__(distance, matrix, workers)
@@ -223,6 +240,9 @@ class Mahalanobis(Metric):
         flat = np.linalg.qr(vectors[:, ~kept] / deviation[:, None]).Q
         self.whitening = self.whitening - flat @ (flat.T @ self.whitening) if kept.any() else np.zeros((len(kept), 1))
 
+    def _only_weights_follow(self, encoding: Encoding) -> bool:
+        return False
+
     def points(self, matrix: np.ndarray) -> np.ndarray:
         # Not a BLAS product, whose rounding depends on the batch: equal rows must get equal points.
         return np.clip(np.einsum("ij,jk->ik", self.scaler.fill(matrix) - self.mean, self.whitening), -1e150, 1e150)
@@ -239,6 +259,13 @@ class Learned(Metric):
         if distance.learned:
             self.learned = LearnedDistance.from_json(distance.learned)
             self._transform = self.learned.bind(distance.encoding.categories()[: distance.width])
+
+    def _only_weights_follow(self, encoding: Encoding) -> bool:
+        """A category that is new to the table may be one that was learned, and so move a query."""
+        pairs = zip(
+            encoding.vocabularies, self.distance.encoding.vocabularies[: len(self.distance.features)], strict=False
+        )
+        return all(len(new.codes) == len(old.codes) for new, old in pairs)
 
     def inputs(self, matrix: np.ndarray) -> np.ndarray:
         """Raw rows as they are learned from. A gap stays NaN, as does all of a feature that is switched off."""

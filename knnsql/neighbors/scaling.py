@@ -1,5 +1,6 @@
 """Imputation, scaling and significance: what is measured from the examples, and applied to queries alike."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -39,10 +40,17 @@ def statistics(matrix: np.ndarray, workers: Workers) -> Statistics:
         return low, high, mean, root_of_squares * (high > low), np.full(len(low), values.shape[1])
 
     lows, highs, means, roots, sizes = np.array(workers.map(of_chunk, row_chunks(matrix))).transpose(1, 0, 2)
-    low, high, mean = lows.min(axis=0), highs.max(axis=0), (means * sizes).sum(axis=0) / len(matrix)
-    span = np.maximum(high - low, 1e-300)
+    return _merged(lows, highs, means, roots, sizes, origin)
+
+
+def _merged(
+    lows: np.ndarray, highs: np.ndarray, means: np.ndarray, roots: np.ndarray, sizes: np.ndarray, origin: np.ndarray
+) -> Statistics:
+    """From a row for each part: its mean less the origin, and the root of its sum of squared deviations."""
+    low, high, count = lows.min(axis=0), highs.max(axis=0), sizes.sum(axis=0)
+    mean, span = (means * sizes).sum(axis=0) / count, np.maximum(high - low, 1e-300)
     squares = ((roots / span) ** 2 + sizes * ((means - mean) / span) ** 2).sum(axis=0)
-    return Statistics(low, high, origin + mean, np.sqrt(squares / len(matrix)) * span)
+    return Statistics(low, high, origin + mean, np.sqrt(squares / count) * span)
 
 
 def robust_scale(column: np.ndarray) -> tuple[float, float]:
@@ -77,27 +85,49 @@ class Scaler:
         flags = np.ones(len(self.flagged))
         self.categories = np.r_[per_column(features, [f.kind == "category" for f in features]), flags].astype(bool)
 
-        scaling = per_column(features, [feature.scale for feature in features])
-        origin = np.zeros(len(scaling))
-        scale = per_column(features, [DAY if feature.kind == "date" else 1.0 for feature in features]).astype(float)
-        self.statistics = None
-        if (scaling != "none").any():
-            filled = self.imputed(matrix)
-            low, high, mean, deviation = self.statistics = statistics(filled, workers)
-            origin = np.select([scaling == "none", scaling == "minmax"], [origin, low], mean)
-            scale = np.select([scaling == "none", scaling == "minmax"], [scale, high - low], deviation)
-            robust = np.flatnonzero(scaling == "robust").tolist()
-            for j, (median, size) in zip(
-                robust, workers.map(robust_scale, [matrix[:, j] for j in robust]), strict=True
-            ):
+        self._scaling = per_column(features, [feature.scale for feature in features])
+        self._units = per_column(features, [DAY if feature.kind == "date" else 1.0 for feature in features]).astype(
+            float
+        )
+        factors = np.array([float(significance.get(feature.name, 1)) for feature in features])[self.feature_of]
+        self._factors = factors ** (1 / power if power < np.inf else 1)
+        robust = np.flatnonzero(self._scaling == "robust").tolist()
+        self._robust = dict(zip(robust, workers.map(robust_scale, [matrix[:, j] for j in robust]), strict=True))
+        self._settle(statistics(self.imputed(matrix), workers) if (self._scaling != "none").any() else None)
+
+    def _settle(self, measured: Statistics | None) -> None:
+        self.statistics, scaling, flags = measured, self._scaling, np.ones(len(self.flagged))
+        origin, scale = np.zeros(len(scaling)), self._units
+        if measured:
+            low, high, mean, deviation = measured
+            is_scaled, by_range = scaling != "none", scaling == "minmax"
+            origin = np.where(is_scaled, np.where(by_range, low, mean), origin)
+            scale = np.where(is_scaled, np.where(by_range, high - low, deviation), scale)
+            for j, (median, size) in self._robust.items():
                 if size:
                     origin[j], scale[j] = median, size
-            scale[(scaling != "none") & (low == high)] = np.inf
-
-        factors = np.array([float(significance.get(feature.name, 1)) for feature in features])[self.feature_of]
-        self.origin = np.r_[origin, 0 * flags]
+            scale[is_scaled & (low == high)] = np.inf
+        self.origin = np.concatenate([origin, 0 * flags])
         with np.errstate(over="ignore", divide="ignore"):
-            self.weights = np.minimum(factors ** (1 / power if power < np.inf else 1) / np.r_[scale, flags], 1e300)
+            self.weights = np.minimum(self._factors / np.concatenate([scale, flags]), 1e300)
+
+    def extended(self, count: int, more: np.ndarray, workers: Workers) -> "Scaler | None":
+        """The scaler of these `count` examples and some more. Medians and quartiles need them all, so then it is None."""
+        if self.imputes or self._robust:
+            return None
+        other = copy.copy(self)
+        if self.statistics:
+            parts = np.array([self.statistics, statistics(more, workers)]).transpose(1, 0, 2)
+            sizes, origin = np.array([[count], [len(more)]]), self.statistics.mean
+            other._settle(_merged(parts[0], parts[1], parts[2] - origin, parts[3] * np.sqrt(sizes), sizes, origin))
+        return other
+
+    def stretch_from(self, other: "Scaler") -> float:
+        """The most by which two distances can compare differently under this scaler and the other."""
+        if ((self.weights > 0) != (active := other.weights > 0)).any():
+            return np.inf
+        ratios = self.weights[active] / other.weights[active]
+        return float(ratios.max() / ratios.min()) if len(ratios) else 1.0
 
     def imputed(self, matrix: np.ndarray) -> np.ndarray:
         if not self.imputes or (finite := np.isfinite(matrix)).all():

@@ -111,12 +111,12 @@ def inlined(function: helpers.Function) -> helpers.Function:
     return register_jitable(forceinline=True, **FLAGS)(function)
 
 
-def compiled(function: Callable[..., Any]) -> Any:
-    """A kernel that releases the GIL. It is compiled, or loaded from the cache, when first called."""
+def compiled(function: Callable[..., Any], holds_gil: bool = False) -> Any:
+    """A kernel that releases the GIL, unless it is too short for that to pay. It is compiled, or loaded from the cache, when first called."""
     with _lock:
         while helpers.pending:
             inlined(helpers.pending.pop())
-    dispatcher: Any = numba.njit(nogil=True, **FLAGS)(function)
+    dispatcher: Any = numba.njit(nogil=not holds_gil, **FLAGS)(function)
     try:
         dispatcher._cache = _Cache(function)
     except RuntimeError:  # numba found no folder that it can write to

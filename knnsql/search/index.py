@@ -25,6 +25,8 @@ from knnsql.search.space import MetricFunction, Space, is_euclidean
 STEP_SECONDS, STEP_PAIRS = 0.05, 1 << 16
 # The tree always wins up to the first of these widths, and is tried first up to the second.
 TREE_ONLY, TREE_FIRST = 6, 16
+# A query that takes longer than this makes the Python around it negligible.
+QUICK_SECONDS = 8e-6
 FILTERS = ("brute_force", "tree", "precise_tree", "sweep", "tiles")
 
 
@@ -91,6 +93,17 @@ class Index:
                     self.current = Throughput(BruteForce(self.space, self.metric), each, True)
         assert self.current
         return self.current.seconds_each
+
+    @property
+    def filter(self) -> Filter | None:
+        return self.current and self.current.filter
+
+    def quick_tree_seconds(self) -> float | None:
+        """The time for a query, if the filter is a tree that has proved quick and no challenger is due."""
+        current = self.current
+        if current and current.measured and current.seconds_each < QUICK_SECONDS and hasattr(current.filter, "walks"):
+            return None if self.due() else current.seconds_each
+        return None
 
     def search(self, queries: Queries, workers: Workers) -> Iterator[tuple[slice, Neighbors]]:
         """Blocks of neighbours, each with the queries that it is for."""

@@ -14,8 +14,12 @@ JIT_THRESHOLD = {"cold": 0.4, "loaded": 0.003}
 INTERPRETED_STEP_SECONDS = 2.5e-6
 
 
+def is_jit_loaded() -> bool:
+    return "knnsql.search.compiler" in sys.modules
+
+
 def jit_threshold() -> float:
-    return JIT_THRESHOLD["loaded" if "knnsql.search.compiler" in sys.modules else "cold"]
+    return JIT_THRESHOLD["loaded" if is_jit_loaded() else "cold"]
 
 
 def preload_jit(steps: int) -> None:
@@ -27,8 +31,8 @@ def preload_jit(steps: int) -> None:
 class Kernel:
     """A loop that is interpreted until that has cost more than compiling it would. Both give the same bits."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Any], holds_gil: bool = False) -> None:
+        self.function, self.holds_gil = function, holds_gil
         self.compiled: Callable[..., Any] | None = None
         self.spent = 0.0
 
@@ -43,5 +47,5 @@ class Kernel:
         if self.compiled is None:
             from knnsql.search.compiler import compiled
 
-            self.compiled = compiled(self.function)
+            self.compiled = compiled(self.function, self.holds_gil)
         return self.compiled(*arguments)

@@ -39,7 +39,7 @@ class Call:
         self.began = self.stopped_at = time.monotonic()
         self.stopped: StatusError | None = None
         self.rows = 0
-        self.logged = True
+        self.logged, self.writes = True, False
         self._locked = False
         self._fetching = threading.Lock()
         self._unread: Iterator[pa.RecordBatch] | None = None

@@ -44,6 +44,9 @@ class CursorPool:
         self._unused: dict[bytes, None] = {}
         self._lock = threading.RLock()
         self._closing = False
+        self._writes = self._writers = 0
+        # Every write is the server's own, so a model need not hash a table to know that it has not changed.
+        api.session_of(con).database.writes = lambda: None if self._writers else self._writes
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     @contextmanager
@@ -74,6 +77,7 @@ class CursorPool:
         finally:
             with self._lock:
                 self._running.remove(call)
+                self._writes, self._writers = self._writes + call.writes, self._writers - call.writes
                 lease.owner = None if lease.owner is call else lease.owner
                 lease.last_used, lease.reusable = time.monotonic(), lease.reusable and not call.stopped
             call.release()
@@ -81,6 +85,12 @@ class CursorPool:
                 self._give_back(lease)
             if call.logged or outcome != "ok":
                 self._log(peer, outcome, call, what)
+
+    def may_write(self, call: Call) -> None:
+        """Count this call as a write, from now until it ends."""
+        with self._lock:
+            self._writers += not call.writes
+            self._writes, call.writes = self._writes + 1, True
 
     def begin(self) -> bytes:
         """Returns the new transaction's id."""
@@ -102,6 +112,7 @@ class CursorPool:
                 return
         try:
             with self.call(context, "COMMIT" if commit else "ROLLBACK", transaction_id, ends=True) as call:
+                self.may_write(call)
                 failed, call.lease.failed = call.lease.failed, True
                 if commit and failed:
                     raise StatusError("ABORTED", "A statement of this transaction failed, so it was rolled back.")

@@ -118,11 +118,13 @@ class Server:
             with self._pool.call(client.context, f"ingest into {request.table}", transaction_id) as call:
                 if not self._config.write:
                     raise rules.needs_write("to ingest rows")
+                self._pool.may_write(call)
                 execution.ingest(call, request, upload.open())
         else:
             handle = self._handle(client, kind, request)
             with self._call(client, handle) as call:
                 script = execution.parse(call, handle.query, self._config.write)
+                self._pool.may_write(call)
                 execution.execute(call, script, upload.open() if script[0].named_parameters else ())
         return [encode("PutResult", app_metadata=encode("DoPutUpdateResult", record_count=call.rows))]
 
@@ -197,6 +199,7 @@ class Server:
             if statements.is_plain_query(script) and (not handle.parameters or sum(map(len, parameters)) == 1):
                 call.logged = False
                 return None
+            self._pool.may_write(call)
             return execution.execute(call, script, parameters)
 
     def _schemas(self, client: Client, handle: Any) -> tuple[bytes, bytes]:

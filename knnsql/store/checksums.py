@@ -33,9 +33,14 @@ def row_hash(kinds: Mapping[str, Any]) -> str:
     return f"hash(hash({NUMBER}, {', '.join(_hashable(name, kind) for name, kind in kinds.items())}))"
 
 
-def summed(value: str, rows: str) -> str:
-    """SQL for a sum over the rows, modulo 2^64, as text."""
-    return f"SELECT (coalesce(sum({value}), 0) % {1 << 64})::VARCHAR FROM {rows}"
+def total(value: str) -> str:
+    """SQL for a sum, modulo 2^64, as text."""
+    return f"(coalesce(sum({value}), 0) % {1 << 64})::VARCHAR"
+
+
+def summed(value: str, rows: str, *more: str) -> str:
+    """A query for the `total` of a value over the rows, and for any more aggregates."""
+    return f"SELECT {', '.join([total(value), *more])} FROM {rows}"
 
 
 def of_all_columns(source: str) -> str:

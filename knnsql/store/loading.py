@@ -78,20 +78,31 @@ class Loader:
     def fingerprint(self, checksum: str) -> str:
         return f"{int(checksum):016x}{hashlib.sha256(repr(self.types).encode()).hexdigest()[:16]}"
 
-    def checksum(self, rows: int, threads: int) -> str:
-        """`rows` is a guess at the table's size."""
-        query = checksums.summed(self.row_hash, numbered(self.source))
+    def checksum(self, rows: int, threads: int) -> tuple[str, int]:
+        """With the table's size. `rows` is a guess at that."""
+        query = checksums.summed(self.row_hash, numbered(self.source), "count(*)")
         parts = min(threads, rows * self.width // 2_000_000)
         # DuckDB scans a row group on one thread, so a short, wide table is hashed in parts.
         if parts > 1 and rows < ROW_GROUP * threads and self.width > WIDE and self._rowids_count_up():
             cuts = [*(rows * part // parts for part in range(parts)), 1 << 62]
             sums = " UNION ALL ".join(
-                f"SELECT sum({self.row_hash}) AS part FROM (SELECT rowid + 1 AS {NUMBER}, * FROM {self.source} "
+                f"SELECT sum({self.row_hash}) AS part, count(*) AS size FROM (SELECT rowid + 1 AS {NUMBER}, * FROM {self.source} "
                 f"WHERE rowid >= {low} AND rowid < {high})"
                 for low, high in itertools.pairwise(cuts)
             )
-            query = checksums.summed("part", f"({sums})")
-        return str(self.con.execute(query).fetchall()[0][0])
+            query = checksums.summed("part", f"({sums})", "sum(size)")
+        [(checksum, size)] = self.con.execute(query).fetchall()
+        return checksum, size
+
+    def tail(self, base: Rows, size: int, checksum: str, workers: Workers) -> Rows | None:
+        """The rows after the base's, if the table of this size and checksum is the base's rows and then those."""
+        rows = f"(FROM {self.source} LIMIT {size - len(base)} OFFSET {len(base)})"
+        source = f"(SELECT row_number() OVER () + {len(base)} AS {NUMBER}, * FROM {rows})"
+        table = self.con.sql(f"SELECT {self.columns}, {self.row_hash} FROM {source}").to_arrow_table()
+        added = sum(int(view(chunk).sum()) for chunk in table.columns[-1].chunks)
+        if self.fingerprint(str((int(checksum) - added) % (1 << 64))) != base.fingerprint:
+            return None
+        return self.rows_from([table], len(table), workers, checksum, base)
 
     def _rowids_count_up(self) -> bool:
         if self.hides_rowid or not is_base_table(self.con, self.definition.table):
@@ -105,25 +116,33 @@ class Loader:
         casts = {name: arrow_type(kind, name in compared) for name, kind in self.kinds.items()}
         return {n: identifier(self.found[n]) + f"::{cast}" * (cast != self.types[n]) for n, cast in casts.items()}
 
-    def rows_from(self, parts: Iterable[pa.Table], size: int, workers: Workers) -> Rows:
+    @property
+    def columns(self) -> str:
+        return ", ".join(f"{sql} AS {identifier(name)}" for name, sql in self.selected.items())
+
+    def rows_from(
+        self, parts: Iterable[pa.Table], size: int, workers: Workers, checksum: str = "0", after: Rows | None = None
+    ) -> Rows:
         with among_examples(self.definition):
-            return Rows.read(self.definition, map(table_in_plain_layout, parts), size, self.types, workers, self.extra)
+            parts = map(table_in_plain_layout, parts)
+            rows = Rows.read(self.definition, parts, size, self.types, workers, self.extra, after)
+        rows.fingerprint = self.fingerprint(checksum)
+        return rows
 
     def load(self, workers: Workers) -> Rows:
         """Call it in a transaction."""
         # Only a base table is sure to have the same rows at each reading in a transaction, and so has a size here.
         size = check_size(self.con, self.definition.table, self.width) or 0
         ordered = self.con.execute("SELECT current_setting('preserve_insertion_order')").fetchall()[0][0]
-        columns = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in self.selected.items())
         apart, source = bool(ordered and size) and self.width > WIDE, numbered(self.source)
         if apart:
             # A last row holds the checksum, which another thread works out meanwhile.
             checksum = f"SELECT ({checksums.summed(self.row_hash, source)})::UBIGINT AS {_HASH}"
-            query = f"SELECT {columns}, 0::UBIGINT AS {_HASH} FROM {self.source} UNION ALL BY NAME {checksum}"
+            query = f"SELECT {self.columns}, 0::UBIGINT AS {_HASH} FROM {self.source} UNION ALL BY NAME {checksum}"
         else:
             # One scan gives the rows and their hashes, so they agree even if a file changes meanwhile.
             order = "" if ordered else f"ORDER BY {NUMBER} ASC"
-            query = f"SELECT {columns}, {self.row_hash} AS {_HASH} FROM {source} {order}"
+            query = f"SELECT {self.columns}, {self.row_hash} AS {_HASH} FROM {source} {order}"
         relation, sums = self.con.sql(query), list[int]()
 
         def without_hashes(parts: Iterable[pa.Table], left: int) -> Iterator[pa.Table]:
