@@ -35,14 +35,16 @@ def _our_errors() -> Iterator[None]:
         raise Error(words_of(error)) from error
 
 
+def database_path(database: str | os.PathLike[str] | None) -> str:
+    path = ":memory:" if database is None else os.fspath(database)
+    # Or DuckDB would open a CSV or Parquet file as a database in memory, and lose what is written to it.
+    return f"duckdb:{path}" if files.has_data_extension(path) else path
+
+
 def connect(database: str | os.PathLike[str] | None = None, read_only: bool = False) -> DuckDBPyConnection:
     """A plain DuckDB connection with the knn functions in it. With no path, the database is in memory."""
-    path = ":memory:" if database is None else os.fspath(database)
-    if files.has_data_extension(path):
-        # Or DuckDB would open a CSV or Parquet file as a database in memory, and lose what is written to it.
-        path = f"duckdb:{path}"
     with _our_errors():
-        con = duckdb.connect(path, read_only=read_only)
+        con = duckdb.connect(database_path(database), read_only=read_only)
     register(con)
     return con
 

@@ -7,6 +7,8 @@ from conftest import ROOT
 
 LAYERS = [
     "dbt",
+    "sqlalchemy",
+    "sklearn",
     "cli",
     "service",
     "report",

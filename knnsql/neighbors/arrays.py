@@ -48,6 +48,8 @@ def in_plain_layout(array: pa.Array) -> pa.Array:
         lengths = np.where(flags(array.is_valid()), view(array.value_lengths()), 0)
         offsets = from_numpy(np.concatenate([[0], np.cumsum(lengths)]))
         return pa.LargeListArray.from_arrays(offsets, in_plain_layout(array.flatten()), mask=array.is_null())
+    if pa.types.is_dictionary(kind):
+        return pa.DictionaryArray.from_arrays(array.indices, in_plain_layout(array.dictionary))
     if not isinstance(kind, pa.BaseExtensionType):
         return array.cast(_UNVIEWED[kind]) if kind in _UNVIEWED else array
     if kind.extension_name == "arrow.bool8":

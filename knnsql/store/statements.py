@@ -86,6 +86,12 @@ def manages(statement: Statement) -> bool:
     return statement.type == StatementType.CALL and not _MANAGING.isdisjoint(words(statement.query)[1:2])
 
 
+def changes_only_models(script: list[Statement]) -> bool:
+    """Whether a script calls knn_fit, knn_use or knn_drop, as a CALL or in a query, and otherwise only queries."""
+    others = [one for one in script if one.type.name not in ("CALL", "SELECT") or not called(one.query) & _MANAGING]
+    return len(others) < len(script) and all(is_plain_query([one]) for one in others)
+
+
 def is_pivot(statement: Statement) -> bool:
     """Whether this is a query with a PIVOT in it, which DuckDB splits into several statements."""
     starts = {"pivot", "pivot_wider", "select", "from", "with", "("}
