@@ -1,6 +1,7 @@
 """scikit-learn estimators. They fit as knn_fit does, in a database that lasts only that long, and keep the model."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -12,7 +13,7 @@ import pyarrow as pa
 from knnsql.errors import Error, counted, listed, require
 from knnsql.model import results
 from knnsql.model.predictors import Batch
-from knnsql.names import find
+from knnsql.names import find, folded
 from knnsql.neighbors.arrays import from_numpy, table_in_plain_layout, view
 from knnsql.notices import Notices, warn
 from knnsql.options import METRICS, Options, one_of
@@ -106,6 +107,10 @@ class _Estimator(BaseEstimator):
             X = validate_data(self, X, reset=reset, dtype=[np.float64, np.float32], ensure_all_finite=False)
             columns = [from_numpy(column) for column in X.T]
         names = getattr(self, "feature_names_in_", [f"x{j}" for j in range(len(columns))])
+        if reset and len(set(map(folded, names))) < len(names):
+            counts = Counter(map(folded, names))
+            alike = listed(name for name in names if counts[folded(name)] > 1)
+            raise Error(f"X has the columns {alike}, but names must differ in more than letter case. Rename them.")
         return pa.table(columns, names=list(names))
 
     def _given(self, table: pa.Table) -> dict[str, Any]:
@@ -168,7 +173,7 @@ class _Estimator(BaseEstimator):
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
         """The distances of each row's nearest examples, and their positions in the X that was fitted.
 
-        Without X, the neighbours of each of those rows among the others. A row with too few has inf and -1 for the rest.
+        Without X, the neighbours of each of those rows among the others. A row with too few ends in inf and -1.
         """
         check_is_fitted(self)
         model = self._model

@@ -82,7 +82,7 @@ class Dialect(duckdb_sqlalchemy.Dialect):
     driver = "knnsql"
     supports_statement_cache = True
 
-    def connect(  # type: ignore[override]
+    def connect(
         self, database: str, url_config: dict[str, Any], read_only: bool = False, config: dict[str, Any] | None = None
     ) -> Connection:
         # The base dialect would add a setting of its own, and DuckDB would then refuse knnsql.connect on the same file.

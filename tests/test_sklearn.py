@@ -23,7 +23,7 @@ from knnsql.options import NAMES
 from knnsql.sklearn import KNNClassifier, KNNRegressor
 
 EXPECTED_FAILURES = {
-    "check_sample_weight_equivalence_on_dense_data": "A weight of 2 doubles a vote; a second copy takes a second place.",
+    "check_sample_weight_equivalence_on_dense_data": "A weight of 2 doubles a vote; a copy takes a second place.",
     "check_classifiers_train": "A tied vote goes to the nearer class, where the check expects the first class.",
 }
 
@@ -130,6 +130,11 @@ def test_a_frame_leaves_out_identifiers_and_says_so_but_an_array_has_none(caplog
     for unnamed in (frame.to_numpy(), frame.set_axis([0, 1], axis=1)):
         assert KNNRegressor().fit(unnamed, VALUES).findings_["features"] == ["x0", "x1"]
     assert KNNRegressor(before="x0").fit(frame.to_numpy(), VALUES).findings_["features"] == ["x1"]
+
+
+def test_names_that_sql_cannot_tell_apart_are_refused():
+    with pytest.raises(knnsql.Error, match="'t', 'T', but names must differ"):
+        KNNRegressor().fit(pd.DataFrame(X, columns=["t", "u", "T"]), VALUES)
 
 
 def test_sample_weight_is_a_factor_on_the_vote():
