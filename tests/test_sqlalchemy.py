@@ -56,6 +56,7 @@ def test_pandas_writes_fits_and_reads():
 def test_a_session_predicts_from_its_own_examples_until_it_rolls_back(engine):
     with orm.Session(engine) as session, engine.connect() as other:
         session.add(Box(width=5, name="medium"))
+        session.flush()
         assert (session.scalar(PREDICT), other.scalar(PREDICT)) == ("medium", "large")
         session.rollback()
         assert session.scalar(PREDICT) == "large"
