@@ -14,6 +14,7 @@ import numpy as np
 from pykdtree.kdtree import KDTree
 from scipy.spatial import cKDTree
 from sklearn.neighbors import NearestNeighbors
+from sklearnex.neighbors import NearestNeighbors as IntelNeighbors
 
 POWERS = {"euclidean": 2, "cosine": 2, "manhattan": 1, "chebyshev": np.inf}
 
@@ -23,15 +24,23 @@ def pykdtree(x, k, p):
     return lambda q: tree.query(q, k)
 
 
+def in_float32(build):
+    def narrowed(x, k, p):
+        search = build(x.astype(np.float32, copy=False), k, p)
+        return lambda q: search(q.astype(np.float32, copy=False))
+
+    return narrowed
+
+
 def ckdtree(x, k, p):
     tree = cKDTree(x, balanced_tree=False, compact_nodes=False)  # its quicker build
     return lambda q: tree.query(q, k, p=p, workers=-1)
 
 
-def scikit_learn(algorithm):
+def scikit_learn(algorithm, kind=NearestNeighbors):
     def build(x, k, p):
         metric = {"metric": "chebyshev"} if p == np.inf else {"p": p}
-        return NearestNeighbors(n_neighbors=k, algorithm=algorithm, n_jobs=-1, **metric).fit(x).kneighbors
+        return kind(n_neighbors=k, algorithm=algorithm, n_jobs=-1, **metric).fit(x).kneighbors
 
     return build
 
@@ -55,10 +64,16 @@ def power(workload):
 def able(workload, data):
     """The peers that can run a workload, by name."""
     p, d = power(workload), data.x.shape[1]
-    peers = {"scikit-learn brute": scikit_learn("brute")}
+    peers = {
+        "scikit-learn brute": scikit_learn("brute"),
+        "sklearnex brute": in_float32(scikit_learn("brute", IntelNeighbors)),
+    }
     if d <= 127:
         peers |= {"cKDTree": ckdtree, "scikit-learn tree": scikit_learn("kd_tree")}
-        peers |= {"pykdtree": pykdtree} if p == 2 else {}
+    if d <= 127 and p == 2:
+        intel = scikit_learn("kd_tree", IntelNeighbors)
+        peers |= {"pykdtree": pykdtree, "pykdtree float32": in_float32(pykdtree)}
+        peers |= {"sklearnex tree": intel, "sklearnex tree float32": in_float32(intel)}
     return peers | ({"FAISS flat": faiss_flat} if p in (1, 2, np.inf) else {})
 
 

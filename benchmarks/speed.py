@@ -15,7 +15,17 @@ import workloads
 import knnsql
 from knnsql.store.quoting import literal
 
-PACKAGES = ["knnsql", "duckdb", "numba", "numpy", "pykdtree", "scipy", "scikit-learn", "faiss-cpu"]
+PACKAGES = [
+    "knnsql",
+    "duckdb",
+    "numba",
+    "numpy",
+    "pykdtree",
+    "scipy",
+    "scikit-learn",
+    "scikit-learn-intelex",
+    "faiss-cpu",
+]
 
 
 def timed(function):
@@ -35,7 +45,9 @@ def loaded(data):
 
 
 def fit_statement(workload):
-    options = "".join(f", {name} := {literal(value)}" for name, value in workload.options.items())
+    # Heavy tails would otherwise be scaled robustly, and the peers are given z-scores.
+    options = {"scale": "zscore" if workload.scaled else None} | workload.options
+    options = "".join(f", {name} := {literal(value)}" for name, value in options.items())
     return f"CALL knn_fit('m', 'examples', label := 'label'{options})"
 
 
@@ -72,7 +84,7 @@ def contenders(workload, data):
         began = time.perf_counter()
         search = build(x, workload.k, peers.power(workload))
         building, count, seconds = time.perf_counter() - began, 16, 0.0
-        while seconds < 0.25 and count < 4 * len(q):
+        while seconds < 0.1 and count < 4 * len(q):
             count, began = 4 * count, time.perf_counter()
             search(q[:count])
             seconds = time.perf_counter() - began
@@ -126,13 +138,14 @@ def machine():
 def main(argv):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--other", action="store_true", help="run the other sizes and distributions instead")
+    parser.add_argument("--fresh", action="store_true", help="run the shapes that nothing was tuned on instead")
     parser.add_argument("--data", metavar="FOLDER", help="add letter and Adult from this folder")
     parser.add_argument("--only", type=int, nargs="+", metavar="ROW", help="run only these rows, counted from 1")
     parser.add_argument("--shrink", type=int, default=1, metavar="FACTOR")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", metavar="FILE")
     options = parser.parse_args(argv)
-    chosen = (workloads.OTHER if options.other else workloads.MAIN) + (
+    chosen = (workloads.OTHER if options.other else workloads.FRESH if options.fresh else workloads.MAIN) + (
         workloads.public(options.data) if options.data else []
     )
     print(machine(), "\n\n| examples × features | queries | data | knnsql | fastest peer | speed-up | same answer |")

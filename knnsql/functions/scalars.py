@@ -1,5 +1,6 @@
 """The scalar functions: knn_classify, knn_regress, knn_proba, knn_explain and knn_distance."""
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -88,8 +89,13 @@ def given_type(statement: Statement, model: Any, kind: str) -> str:
     return seen[key]
 
 
+@functools.lru_cache
+def _distance_options(metric: Any, p: Any) -> Options:
+    return Options.checked({"metric": metric, "p": p})
+
+
 def distance(session: Session, a: pa.Array, b: pa.Array, metric: pa.Array, p: pa.Array) -> pa.Array:
-    if any(len(column.unique()) > 1 for column in (metric, p)):
+    if any(column.null_count < len(column) and len(column.unique()) > 1 for column in (metric, p)):
         raise Error("knn_distance needs the same metric and p for every row. Give them as constants.")
-    options = Options.checked({"metric": metric[0].as_py(), "p": p[0].as_py()})
+    options = _distance_options(metric[0].as_py(), p[0].as_py())
     return distances.between(a, b, options.metric, options.p, session.database.metric(options.metric))

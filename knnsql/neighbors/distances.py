@@ -1,24 +1,84 @@
 """The distance between two lists, row by row, with no model and no scaling."""
 
+import functools
+
 import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error
 from knnsql.neighbors.arrays import flags, from_numpy, view
 from knnsql.neighbors.columns import is_list
-from knnsql.neighbors.encoding import Encoding
+from knnsql.neighbors.encoding import WIDE, Encoding
 from knnsql.neighbors.features import Feature
 from knnsql.neighbors.metrics import Distance, Haversine, power_of
-from knnsql.options import Options, check_width
+from knnsql.options import MAX_FEATURES, MAX_MAGNITUDE, Options, check_width
 from knnsql.parallel import Workers
 from knnsql.search.brute_force import call_metric
-from knnsql.search.space import MetricFunction, inverse_norms, pair_distances, space_of
+from knnsql.search.kernels import Kernel
+from knnsql.search.space import MetricFunction, Space, distance, inverse_norms, pair_distances, space_of
+
+
+@Kernel
+def _measure_pairs(space: Space, x: np.ndarray, y: np.ndarray, query: np.ndarray, out: np.ndarray) -> bool:
+    """False at the first value that is missing or of an extreme size, which the general way then deals with."""
+    for i in range(len(out)):
+        unusual = differing = 0
+        for j in range(len(query)):
+            query[j] = x[i, j]
+            unusual += not abs(query[j]) + abs(y[i, j]) <= MAX_MAGNITUDE
+            differing += query[j] != y[i, j]
+        out[i] = distance(space, query, y[i], 1.0)
+        if unusual or (differing and out[i] < 1 / MAX_MAGNITUDE):
+            return False
+    return True
+
+
+@functools.lru_cache
+def _unit_space(length: int, p: float) -> Space:
+    return space_of(np.ones((1, length)), p)
+
+
+def _as_matrix(lists: pa.Array) -> np.ndarray | None:
+    """Lists of one length, of floats with no NULL."""
+    if not isinstance(lists, pa.ListArray) or lists.null_count:
+        return None
+    values, offsets = lists.values, view(lists.offsets)
+    length = int(offsets[1] - offsets[0])
+    if (
+        values.null_count
+        or values.type.id not in WIDE
+        or not 0 < length <= MAX_FEATURES
+        or not _has_step(len(offsets), offsets, length)
+    ):
+        return None
+    matrix = view(values)[offsets[0] : offsets[-1]].reshape(-1, length)
+    return matrix if matrix.dtype.kind == "f" else matrix.astype(np.float64)
+
+
+@functools.partial(Kernel, holds_gil=True)
+def _has_step(offsets: np.ndarray, step: int) -> bool:
+    others = 0
+    for i in range(len(offsets) - 1):
+        others += offsets[i + 1] - offsets[i] != step
+    return not others
+
+
+def _between_plain(a: pa.Array, b: pa.Array, name: str, p: float) -> np.ndarray | None:
+    """The usual case of a large job, in one kernel."""
+    if name not in ("euclidean", "manhattan", "chebyshev", "minkowski") or not _measure_pairs.pays(len(a) * 3e-7):
+        return None
+    if (x := _as_matrix(a)) is None or (y := _as_matrix(b)) is None or x.shape != y.shape:
+        return None
+    out, space = np.empty(len(x)), _unit_space(x.shape[1], power_of(name, p))
+    return out if _measure_pairs.fast(space, x, y, np.empty(x.shape[1]), out) else None
 
 
 def between(a: pa.Array, b: pa.Array, name: str, p: float, metric: MetricFunction | None) -> pa.Array:
     """NULL where a list is NULL, has a missing number or, under cosine, is a zero vector."""
-    if name in ("mahalanobis", "learned"):
+    if name in ("mahalanobis", "learned") and not metric:
         raise Error(f"The metric {name!r} depends on examples, and knn_distance has none. Use knn_neighbors.")
+    if not metric and (plain := _between_plain(a, b, name, p)) is not None:
+        return from_numpy(plain)
     distances = np.full(len(a), np.nan)
     if len(a) in (a.null_count, b.null_count):
         return pa.nulls(len(a), pa.float64())

@@ -37,11 +37,14 @@ class Kernel:
         self.spent = 0.0
 
     def __call__(self, steps: int, *arguments: Any) -> Any:
-        if self.compiled is None:
-            self.spent += steps * INTERPRETED_STEP_SECONDS
-            if self.spent < jit_threshold():
-                return self.function(*arguments)
+        if self.compiled is None and not self.pays(steps * INTERPRETED_STEP_SECONDS):
+            return self.function(*arguments)
         return self.fast(*arguments)
+
+    def pays(self, seconds: float) -> bool:
+        """Whether to use the compiled loop, given that doing without it would now cost this much more."""
+        self.spent += seconds
+        return self.compiled is not None or self.spent >= jit_threshold()
 
     def fast(self, *arguments: Any) -> Any:
         if self.compiled is None:

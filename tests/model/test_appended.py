@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 import reference
 from pytest import approx
-from small import one
+from small import column, one
 
 import knnsql
 from knnsql import api
@@ -101,7 +101,7 @@ def test_other_models_answer_as_they_do_when_read_anew(con, options):
         CREATE TABLE ex AS FROM made(200); CREATE TABLE q AS FROM made(5)""")
     knnsql.fit(con, "m", "ex", label="y", features=["lat", "lon"], **options)
     con.execute("INSERT INTO ex SELECT lat + 0.01, lon, g, 20 FROM q")
-    got = con.execute("SELECT knn_regress(q) FROM q").fetchnumpy().popitem()[1]
+    got = column(con, "knn_regress(q) FROM q")
     assert isinstance(kept(con), appended.Appended) and not kept(con).built
     api.session_of(con).database.models.clear()
-    assert got == approx(con.execute("SELECT knn_regress(q) FROM q").fetchnumpy().popitem()[1])
+    assert got == approx(column(con, "knn_regress(q) FROM q"))
