@@ -218,6 +218,7 @@ SEARCH_NAMES = (
     *("features", "exclude", "id", "k", "metric", "p", "scale", "significance", "categorical", "missing"),
     *("missing_values", "same", "before", "within"),
 )
+IMPUTE_NAMES = ("k", "features", "exclude", "same", "categorical", "scale", "significance", "weights", "missing_values")
 
 
 def checked_objective(task: str, given: object) -> str:

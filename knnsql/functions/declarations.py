@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from knnsql.functions import evaluate, fit, join, scalars, tables
+from knnsql.functions import evaluate, fit, impute, join, scalars, tables
 from knnsql.functions.binding import Binder
 from knnsql.functions.scalars import ScalarFunction
 from knnsql.functions.statement import Statement
 from knnsql.model import explanation, results
-from knnsql.options import NAMES, SEARCH_NAMES
+from knnsql.options import IMPUTE_NAMES, NAMES, SEARCH_NAMES
 
 
 class TableFunction(NamedTuple):
@@ -41,6 +41,7 @@ TABLE_FUNCTIONS = {
         ("source", "examples"),
         tuple(dict.fromkeys(("features", "k", "with_ties", *SEARCH_NAMES, "exclude_self", "reading"))),
     ),
+    "impute": TableFunction(impute.bind_impute, ("source",), (*IMPUTE_NAMES, "reading")),
     "evaluate": TableFunction(evaluate.EVALUATE.bind, (), ("method", "k", *_VALIDATION, "coverage")),
     "cross_predict": TableFunction(evaluate.bind_cross_predict, (), ("method", "k", *_VALIDATION, "coverage")),
     "confusion": TableFunction(evaluate.CONFUSION.bind, (), ("method", "k", *_VALIDATION)),

@@ -130,12 +130,18 @@ def _refuse_numbers_as_text(model: Model) -> None:
         if not is_plain_text or feature.name in options.categorical or options.metric == "hamming":
             continue
         sizes = np.bincount(model.usable.matrix[:, at].ravel().astype(np.intp))
-        mostly_numbers, examples = _numeric_share(list(vocabulary.codes), sizes)
-        if mostly_numbers:
-            raise Error(
-                f"The column {feature.name!r} is text, but mostly numbers, {examples}. If they are amounts, cast the "
-                "column to a number, or name its marks for a gap in missing_values. If they are codes, name it in categorical."
-            )
+        check_not_numbers(feature.name, list(vocabulary.codes), sizes)
+
+
+def check_not_numbers(name: str, texts: Sequence[str | None], sizes: np.ndarray) -> None:
+    """`sizes` has the number of rows with each text."""
+    mostly_numbers, examples = _numeric_share(texts, sizes)
+    if mostly_numbers:
+        raise Error(
+            f"The column {name!r} is text, but mostly numbers, {examples}. If they are amounts, cast the "
+            "column to a number, or name its marks for a gap in missing_values. If they are codes, name it in "
+            "categorical."
+        )
 
 
 def _is_amount(labels: Labels) -> bool:

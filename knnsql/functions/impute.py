@@ -1,0 +1,162 @@
+"""knn_impute: a source's own rows and columns, with each gap filled from the nearest rows. It needs no model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from duckdb.sqltypes import DuckDBPyType
+
+from knnsql.errors import Error, counted
+from knnsql.functions.binding import KEPT, Binder, ColumnsOf, Deferred, Job, Kinds, carrier, positions, template
+from knnsql.functions.fit import registered
+from knnsql.functions.join import codes_of, collected
+from knnsql.functions.statement import Statement
+from knnsql.model.definition import Definition, Table
+from knnsql.names import resolve
+from knnsql.neighbors.arrays import combine_chunks, from_numpy
+from knnsql.neighbors.columns import without_marks
+from knnsql.neighbors.features import Feature
+from knnsql.neighbors.fillable import Fillable, sorted_codes
+from knnsql.neighbors.imputation import POWERS, Imputer
+from knnsql.notices import warn
+from knnsql.options import IMPUTE_NAMES, Options, checked_k, one_of
+from knnsql.store import defaults, features
+from knnsql.store.checksums import NUMBER, numbered
+from knnsql.store.quoting import identifier
+from knnsql.store.sources import INTEGERS, NUMBERS, TEXTS, is_date
+
+_ANSWER = identifier("knn answer")
+
+
+def _is_fillable(kind: DuckDBPyType) -> bool:
+    return is_date(kind) or kind.id in NUMBERS | TEXTS | {"boolean", "enum", "time", "time_ns", "interval"}
+
+
+def _no_values(name: str) -> Error:
+    return Error(
+        f"The column {name!r} has no value in any row, so there is nothing to fill its gaps from. "
+        f"Leave it as it is with exclude := {[name]}."
+    )
+
+
+def _settled(
+    statement: Statement, source: str, table: pa.Table, kinds: Kinds, given: Mapping[str, Any], wanted: Sequence[str]
+) -> tuple[Definition, list[Feature], dict[str, str]]:
+    """What is compared, the other wanted columns that can be filled, and the identifiers with their reasons."""
+    given = {**given, "metric": "euclidean"}
+    with registered(statement, table) as rows:
+        columns, where = features.Columns(statement.side, rows, kinds), Table("", "", source)
+        identifiers = columns.identifiers(wanted) | {n: "the id" for n in wanted if n.lower() == "id"}
+        if empty := columns.empty([name for name in wanted if name not in identifiers]):
+            raise _no_values(empty[0])
+        definition, _ = features.define(columns, source, where, given, False)
+        identifiers = {name: why for name, why in identifiers.items() if name not in definition.feature_names}
+        for name in definition.options.categorical:
+            identifiers.pop(name, None)
+        if not (others := [name for name in wanted if name not in (*definition.feature_names, *identifiers)]):
+            return definition, [], identifiers
+        more, _ = features.define(columns, source, where, {**given, "features": others, "significance": None}, False)
+    return definition, list(more.features), identifiers
+
+
+def _groups(table: pa.Table, options: Options) -> np.ndarray:
+    groups = np.zeros(len(table), np.int64)
+    for name in options.same:
+        codes, _ = sorted_codes(without_marks(combine_chunks(table[name]), options.missing_values))
+        groups = np.unique(groups << 32 | np.nan_to_num(codes + 1).astype(np.int64), return_inverse=True)[1]
+    return groups
+
+
+def _check(column: Fillable, kind: DuckDBPyType, definition: Definition) -> None:
+    name = column.feature.name
+    if np.isnan(column.values).all() and column.is_gap.any() and name not in definition.options.same:
+        raise _no_values(name)
+    is_compared_text = kind.id == "varchar" and name in definition.feature_names
+    if is_compared_text and column.categories is not None and name not in definition.options.categorical:
+        sizes = np.bincount(column.values[0, ~column.is_gap].astype(np.intp))
+        defaults.check_not_numbers(name, column.categories.to_pylist(), sizes)
+
+
+def _fills(
+    statement: Statement, source: str, table: pa.Table, kinds: Kinds, given: Mapping[str, Any], wanted: Sequence[str]
+) -> dict[str, pa.Array]:
+    """For each column that has gaps, a value for each row that is NULL unless it fills one."""
+    definition, others, identifiers = _settled(statement, source, table, kinds, given, wanted)
+    options = definition.options
+    for name, reason in identifiers.items():
+        if count := table[name].null_count:
+            warn(
+                f"{name!r} is {reason}, so its gaps stay, in {counted(count, 'row')}. To fill them, name it in features."
+            )
+    columns = [
+        Fillable.of(feature, combine_chunks(table[feature.name]), options.missing_values)
+        for feature in (*definition.features, *others)
+    ]
+    for column in columns:
+        _check(column, kinds[column.feature.name], definition)
+        if column.feature.length and (count := int(column.is_gap.sum())):
+            warn(
+                f"{column.feature.name!r} is a list, so its gaps stay, in {counted(count, 'row')}. "
+                "To fill them, make a column of each element."
+            )
+    if not (targets := [column for column in columns if column.feature.name in wanted and column.is_gap.any()]):
+        return {}
+
+    spread = [column.feature for column in columns for _ in column.values]
+    imputer = Imputer(
+        np.concatenate([column.values for column in columns]),
+        spread,
+        dict.fromkeys(definition.feature_names, 1.0) | (options.significance or {}),
+        _groups(table, options),
+        defaults.ROBUST_RATIO if options.scale == "auto" else np.inf,
+        statement.workers,
+    )
+    fills, counts = {}, {}
+    for column in targets:
+        name = column.feature.name
+        found = imputer.values(spread.index(column.feature), column.is_gap, options.k, options.weights)
+        fills[name] = column.decoded(found, kinds[name].id in INTEGERS)
+        counts[name] = len(found) - fills[name].null_count
+        if left := int(column.is_gap.sum()) - counts[name]:
+            warn(
+                f"{name!r} keeps {counted(left, 'gap')}: no row{' of the same group' * bool(options.same)} has both "
+                f"that column and a feature to compare. Add features{', or leave out same' * bool(options.same)}."
+            )
+    if filled := [f"{count:,} in {name!r}" for name, count in counts.items() if count]:
+        rest = f", and more in {counted(len(filled) - 12, 'column')}" * (len(filled) > 12)
+        warn(f"Filled gaps: {', '.join(filled[:12])}{rest}. To leave a column as it is, name it in exclude.")
+    return fills
+
+
+def bind_impute(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+    named = {name: given[name] for name in IMPUTE_NAMES}
+    if named["k"] is not None:
+        checked_k("k", named["k"])
+    if named["weights"] is not None:
+        one_of(*POWERS)("weights", named["weights"])
+    options = Options.checked(named)
+    defaults.check_without_label({"significance": named["significance"]})
+    source = statement.source_sql(given["source"], given["reading"], codes_of(options), None)
+    kinds: Kinds = yield ColumnsOf(source)
+    untouched = {resolve("column", name, kinds, "the source") for name in (*options.exclude, *options.same)}
+    wanted = [name for name, kind in kinds.items() if name not in untouched and _is_fillable(kind)]
+    compared = {resolve("column", name, kinds, "the source") for name in (*(options.features or kinds), *options.same)}
+    collector = collected(statement, KEPT, kinds, {*wanted, *compared})
+
+    def prepare(_: Any) -> dict[str, pa.Array]:
+        table = collector.table()
+        return {} if table is None else _fills(statement, given["source"], table.combine_chunks(), kinds, named, wanted)
+
+    ready, columns = Deferred(Job([collector.sql], prepare)), {name: identifier(name) for name in kinds}
+    for name in wanted:
+
+        def fill(at: pa.Array, name: str = name) -> pa.Array:
+            return ready.value[name].take(at) if name in ready.value else pa.nulls(len(at), pa.string())
+
+        filled = statement.per_row(carrier(kinds[name]), fill, _ANSWER)
+        columns[name] = f"coalesce(CAST({filled} AS {kinds[name]}), {identifier(name)}) AS {identifier(name)}"
+    position = statement.per_row("integer", lambda numbers: from_numpy(positions(numbers)), NUMBER, after=ready)
+    return template("filled_rows").substitute(
+        source=numbered(source), answer=position, columns=", ".join(columns.values())
+    )

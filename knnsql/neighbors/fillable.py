@@ -1,0 +1,81 @@
+"""An Arrow column as the imputer's numbers, and what the imputer finds as values of that column again."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from knnsql.neighbors import columns as convert
+from knnsql.neighbors.arrays import flags, from_numpy, view
+from knnsql.neighbors.encoding import Encoding
+from knnsql.neighbors.features import Feature
+from knnsql.search.neighbors import TIE
+
+
+class Fillable(NamedTuple):
+    feature: Feature
+    kind: pa.DataType
+    values: np.ndarray  # a row for each element of a list, or just one, with NaN for no usable value
+    is_gap: np.ndarray  # infinity is no usable value, but it is no gap either
+    categories: pa.Array | None = None  # the value of each code
+
+    @classmethod
+    def of(cls, feature: Feature, array: pa.Array, marks: tuple[str, ...]) -> "Fillable":
+        kind = array.type
+        if feature.kind == "category":
+            array = convert.elements(array, feature) if feature.length else array
+            codes, categories = sorted_codes(convert.without_marks(array, marks))
+            values = codes.reshape(-1, feature.width).T
+            return cls(feature, kind, values, np.isnan(values).any(axis=0), categories)
+        encoding = Encoding([feature], marks)
+        encoding.zones[0] = getattr(kind, "tz", None)
+        matrix = encoding.transform([array])
+        encoding.gaps(matrix)  # refuses a huge number
+        is_dated = pa.types.is_temporal(kind)
+        is_gap = flags(convert.without_marks(array, marks).is_null()) if is_dated else np.isnan(matrix).any(axis=1)
+        return cls(feature, kind, np.where(np.isfinite(matrix), matrix, np.nan).T, is_gap)
+
+    def decoded(self, found: np.ndarray, is_integer: bool) -> pa.Array:
+        """NULL for NaN. SQL casts the rest to the column's own type."""
+        valid, kind = ~np.isnan(found), self.kind
+        found = np.where(valid, found, 0)
+        if self.categories is not None:
+            return self.categories.take(from_numpy(found.astype(np.int64), valid))
+        if pa.types.is_date(kind):
+            return from_numpy(_rounded(found / convert.DAY).astype(np.int32), valid).view(pa.date32())
+        if pa.types.is_timestamp(kind):
+            return from_numpy(_rounded(found).astype(np.int64), valid).view(pa.timestamp("us", kind.tz))
+        if pa.types.is_temporal(kind):
+            unit = pa.time64("us") if pa.types.is_time(kind) else pa.duration("us")
+            return from_numpy(_rounded(found * convert.DAY).astype(np.int64), valid).view(unit)
+        if convert.is_text(kind):  # numbers, but for their marks
+            return from_numpy(found if (self.values % 1 > 0).any() else _rounded(found), valid).cast(pa.string())
+        return from_numpy(_rounded(found) if is_integer else found, valid)
+
+
+def _rounded(values: np.ndarray) -> np.ndarray:
+    """A half goes away from zero, as in SQL, even if the mean fell just short of it."""
+    fractions, integers = np.modf(values)
+    return integers + np.sign(values) * (np.abs(fractions) >= 0.5 - TIE)
+
+
+def sorted_codes(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Each row's category as a code in sort order, or NaN. Of a category's spellings, the first stands for it."""
+    values, index = convert.distinct_values(array, Feature("", "category"))
+    rows = np.empty(len(values), np.int64)
+    rows[index] = np.arange(len(index))
+    distinct = array.take(from_numpy(rows))
+    is_enum = pa.types.is_dictionary(array.type)
+    keys, firsts, codes = dict[str, int](), list[int](), np.full(len(values), np.nan)
+    sortable = distinct.indices if is_enum else distinct
+    if pa.types.is_interval(array.type):  # Arrow cannot sort these
+        sortable = from_numpy(convert.numbers(distinct, Feature("", "number")))
+    for at in view(pc.sort_indices(sortable)).tolist():
+        if (key := convert.category_key(values[at])) is not None:
+            if key not in keys:
+                keys[key] = len(firsts)
+                firsts.append(at)
+            codes[at] = keys[key]
+    categories = distinct.take(from_numpy(np.array(firsts, np.int64)))
+    return codes[index], categories.dictionary_decode() if is_enum else categories

@@ -1,0 +1,220 @@
+"""Exact search among rows with gaps, by a distance over the columns that two rows share.
+
+    d²(q, x) ∝ Σ min((w·(q − x))², cap) / Σ mass, both sums over the columns that q and x both have
+
+That is no metric, so the usual index cannot serve it. This k-d tree splits first on whether a column is there, and
+then on values. If all of a node's rows have the columns A, and some have the columns U, then for each of its rows
+
+    d² ≥ Σ over q's columns in A of min((w·gap)², cap) / Σ over q's columns in U of mass
+
+where gap is how far q lies outside the node's box: the numerator can only grow, and the denominator only shrink.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from knnsql.parallel import Workers
+from knnsql.search.helpers import helper, larger, smaller
+from knnsql.search.kernels import Kernel
+from knnsql.search.neighbors import TIE
+
+LEAF = 48
+# Squared distances within this factor tie. A radius is a little wider, for the rounding of a bound.
+TIED = (1 + TIE) ** 2
+_WIDER = 1 + 3 * TIE
+
+
+class Measure(NamedTuple):
+    """An item for each column. One that is not compared has a mass of 0."""
+
+    weights: np.ndarray
+    caps: np.ndarray  # a category's mass, and infinity for a number
+    masses: np.ndarray
+
+
+class GapTree(NamedTuple):
+    """Node g is the root of group g. A node's second child follows its first."""
+
+    columns: np.ndarray  # columns × rows in the tree's order, with NaN for a gap
+    nodes: np.ndarray  # start, stop, and the first child or 0
+    low: np.ndarray  # nodes × columns, and infinite unless all of the node's rows have the column
+    high: np.ndarray
+    has: np.ndarray  # whether any of them has it
+
+
+class Scratch(NamedTuple):
+    """What one thread's searches work in."""
+
+    best: np.ndarray  # the k least squared distances, in order
+    found: np.ndarray
+    squares: np.ndarray  # of the rows in `found`
+    waiting: np.ndarray
+    bounds: np.ndarray  # of the nodes in `waiting`
+    totals: np.ndarray
+    masses: np.ndarray
+
+    @classmethod
+    def of(cls, tree: GapTree, k: int, depth: int) -> "Scratch":
+        rows = tree.columns.shape[1]
+        found, waiting = np.empty(rows, np.int64), np.empty(depth + 2, np.int64)
+        return cls(np.empty(k), found, np.empty(rows), waiting, np.empty(depth + 2), np.empty(LEAF), np.empty(LEAF))
+
+
+@helper
+def _split(columns: np.ndarray, measure: Measure, start: int, stop: int) -> tuple[int, float]:
+    """A column, or -1 if the rows are all alike, and the greatest value that goes to the first child."""
+    column, cut, most_mixed, widest = -1, np.inf, 0, 0.0
+    for j in range(len(columns)):
+        if measure.masses[j] == 0:
+            continue
+        values, count, total, low, high = columns[j, start:stop], 0, 0.0, np.inf, -np.inf
+        for i in range(len(values)):
+            if values[i] == values[i]:
+                count, total, low, high = count + 1, total + values[i], min(low, values[i]), max(high, values[i])
+        mixed = min(count, len(values) - count)
+        if mixed > most_mixed:
+            column, cut, most_mixed = j, np.inf, mixed
+        elif count and not most_mixed:
+            width = min(((high - low) * measure.weights[j]) ** 2, measure.caps[j])
+            if width > widest:
+                column, cut, widest = j, total / count if low <= total / count < high else low, width
+    return column, cut
+
+
+@Kernel
+def _grow(columns: np.ndarray, measure: Measure, order: np.ndarray, nodes: np.ndarray, first: int, count: int) -> int:
+    """Split the nodes of one level, from `first` to `count`. Returns the new number of nodes."""
+    for node in range(first, count):
+        start, stop = nodes[node, 0], nodes[node, 1]
+        if stop - start <= LEAF:
+            continue
+        column, cut = _split(columns, measure, start, stop)
+        if column < 0:
+            continue
+        middle, last = start, stop - 1
+        while middle <= last:
+            if columns[column, middle] <= cut:
+                middle += 1
+            elif not columns[column, last] <= cut:
+                last -= 1
+            else:
+                order[middle], order[last] = order[last], order[middle]
+                for j in range(len(columns)):
+                    columns[j, middle], columns[j, last] = columns[j, last], columns[j, middle]
+        nodes[node, 2] = count
+        nodes[count, 0], nodes[count, 1], nodes[count + 1, 0], nodes[count + 1, 1] = start, middle, middle, stop
+        count += 2
+    return count
+
+
+@Kernel
+def _measure_boxes(tree: GapTree) -> None:
+    for node in range(len(tree.nodes) - 1, -1, -1):
+        child = tree.nodes[node, 2]
+        for j in range(len(tree.columns)):
+            if child:
+                low = min(tree.low[child, j], tree.low[child + 1, j])
+                high = max(tree.high[child, j], tree.high[child + 1, j])
+                has = tree.has[child, j] or tree.has[child + 1, j]
+            else:
+                low, high, has = np.inf, -np.inf, False
+                for value in tree.columns[j, tree.nodes[node, 0] : tree.nodes[node, 1]]:
+                    if value == value:
+                        low, high, has = min(low, value), max(high, value), True
+                    else:
+                        low, high = -np.inf, np.inf
+            tree.low[node, j], tree.high[node, j], tree.has[node, j] = low, high, has
+
+
+def build(
+    columns: np.ndarray, measure: Measure, starts: np.ndarray, workers: Workers
+) -> tuple[GapTree, np.ndarray, int]:
+    """The tree, the place that each of its rows came from, and its depth. It rearranges `columns` within each group."""
+    order, nodes = np.arange(columns.shape[1]), np.zeros((2 * columns.shape[1], 3), np.int64)
+    first, count, depth = 0, len(starts) - 1, 0
+    nodes[:count, 0], nodes[:count, 1] = starts[:-1], starts[1:]
+    while first < count:
+        workers.check()
+        first, count, depth = count, _grow(columns.size, columns, measure, order, nodes, first, count), depth + 1
+    shape = count, len(columns)
+    tree = GapTree(columns, nodes[:count].copy(), np.empty(shape), np.empty(shape), np.empty(shape, bool))
+    _measure_boxes(columns.size, tree)
+    return tree, order, depth
+
+
+@helper
+def _bound(tree: GapTree, measure: Measure, query: np.ndarray, column: int, node: int) -> float:
+    """Infinite if none of the node's rows has the column, or shares one with the query."""
+    total, mass = 0.0, 0.0
+    if tree.has[node, column]:
+        for j in range(len(query)):
+            if query[j] == query[j] and tree.has[node, j]:
+                gap = larger(larger(tree.low[node, j] - query[j], query[j] - tree.high[node, j]), 0.0)
+                gap *= measure.weights[j]
+                total, mass = total + smaller(gap * gap, measure.caps[j]), mass + measure.masses[j]
+    return total / mass if mass else np.inf
+
+
+@helper
+def _add_column(values: np.ndarray, value: float, measure: Measure, j: int, scratch: Scratch) -> None:
+    weight, cap, mass, totals, masses = (
+        measure.weights[j],
+        measure.caps[j],
+        measure.masses[j],
+        scratch.totals,
+        scratch.masses,
+    )
+    for i in range(len(values)):
+        gap = (values[i] - value) * weight
+        totals[i] += smaller(gap * gap, cap) if gap == gap else 0.0
+        masses[i] += mass if gap == gap else 0.0
+
+
+@helper
+def _insert(best: np.ndarray, square: float) -> None:
+    at = len(best) - 1
+    while at > 0 and best[at - 1] > square:
+        best[at] = best[at - 1]
+        at -= 1
+    best[at] = square
+
+
+@helper
+def nearest(tree: GapTree, measure: Measure, query: np.ndarray, column: int, root: int, scratch: Scratch) -> int:
+    """Find the k nearest rows that have the column, all that tie with the last, and perhaps more. Returns how many."""
+    best, waiting, bounds = scratch.best, scratch.waiting, scratch.bounds
+    for i in range(len(best)):
+        best[i] = np.inf
+    count, top, radius = 0, 1, np.inf
+    waiting[0], bounds[0] = root, _bound(tree, measure, query, column, root)
+    while top:
+        top -= 1
+        node = waiting[top]
+        if bounds[top] > radius or bounds[top] == np.inf:
+            continue
+        child = tree.nodes[node, 2]
+        if child:
+            one, two = _bound(tree, measure, query, column, child), _bound(tree, measure, query, column, child + 1)
+            nearer = 0 if one <= two else 1
+            waiting[top], waiting[top + 1] = child + 1 - nearer, child + nearer
+            bounds[top], bounds[top + 1] = max(one, two), min(one, two)
+            top += 2
+            continue
+        for start in range(tree.nodes[node, 0], tree.nodes[node, 1], LEAF):
+            stop = min(start + LEAF, tree.nodes[node, 1])
+            for i in range(LEAF):
+                scratch.totals[i], scratch.masses[i] = 0.0, 0.0
+            for j in range(len(query)):
+                if query[j] == query[j] and tree.has[node, j]:
+                    _add_column(tree.columns[j, start:stop], query[j], measure, j, scratch)
+            totals, masses, wanted = scratch.totals, scratch.masses, tree.columns[column, start:stop]
+            for i in range(len(wanted)):
+                if masses[i] > 0 and totals[i] <= radius * masses[i] and wanted[i] == wanted[i]:
+                    square = totals[i] / masses[i]
+                    scratch.found[count], scratch.squares[count] = start + i, square
+                    count += 1
+                    if square < best[-1]:
+                        _insert(best, square)
+                        radius = best[-1] * _WIDER
+    return count
