@@ -147,6 +147,12 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[str]:
     shared = {name: found for name in kinds if (found := find(name, own))}
     others = {find(name, kinds) for name in (*options.exclude, *options.same, options.before or "")}
     candidates = paired["features"] or {name: found for name, found in shared.items() if name not in others}
+    places = [find_axes([name for name in side if name not in options.exclude]) for side in (own, kinds)]
+    if not paired["features"] and places[0] and places[1] and not set(places[1]) <= shared.keys():
+        raise Error(
+            "Both sides have a latitude and a longitude, but under different names. Say which columns to compare: for "
+            f"the nearest place, features := {dict(zip(places[0], places[1], strict=True))}."
+        )
     if not candidates:
         raise Error(
             f"The source has the columns {listed(own)}, and the examples {listed(kinds)}, so there is none to compare. "

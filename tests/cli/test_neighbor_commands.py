@@ -1,0 +1,78 @@
+"""knnsql join, outliers and impute, and evaluate --rows."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from programs import run
+from sklearn.neighbors import LocalOutlierFactor
+
+import knnsql
+
+POINTS = np.random.default_rng(0).normal(size=(30, 2))
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "people.csv").write_text("who,lat,lon,kind\nann,0,0,a\nbob,0,10,b\n")
+    (tmp_path / "shops.csv").write_text("shop,latitude,longitude,kind\nx,1,0,b\ny,0,12,a\n")
+    (tmp_path / "gaps.csv").write_text("zip;x;y\n007;1;1,5\n007;2;\n008;2;9,5\n007;3;-1\n")
+    np.savetxt("points.csv", POINTS, delimiter=",", header="a,b", comments="")
+
+
+def rows(*arguments):
+    return json.loads(run(*arguments, "--format", "json").stdout)
+
+
+def written(path):
+    with open(path) as file:
+        return list(csv.DictReader(file))
+
+
+def test_join_pairs_names():
+    join = ["join", "people.csv", "shops.csv", "--features", "lat=latitude,lon=longitude"]
+    found = rows(*join)
+    assert [row["neighbor_shop"] for row in found] == ["x", "y"]
+    assert [row["distance"] for row in found] == pytest.approx(np.radians([1, 2]) * 6371)
+    run(*join, "--same", "kind", "--k", "all", "--within", 1200, "-o", "out.csv")
+    assert [row["neighbor_shop"] for row in written("out.csv")] == ["", "x"]
+
+
+def test_join_does_not_pass_over_coordinates_with_different_names():
+    assert "{'lat': 'latitude', 'lon': 'longitude'}" in run("join", "people.csv", "shops.csv", status=1).stderr
+
+
+def test_outliers_of_a_file_and_of_a_stored_model():
+    expected = pytest.approx(-LocalOutlierFactor(4).fit(POINTS).negative_outlier_factor_)
+    found = rows("outliers", "points.csv", "--features", "a,b", "--scale", "none", "--k", 4)
+    assert [row["lof"] for row in found] == expected
+    with knnsql.connect("my.duckdb") as con:
+        knnsql.fit(con, "m", "points.csv", features=["a", "b"], scale="none")
+    assert [row["lof"] for row in rows("outliers", "--db", "my.duckdb", "--k", 4)] == expected
+
+
+def test_outliers_among_other_examples():
+    found = rows("outliers", "SELECT 3 AS a, 3 AS b", "--train", "points.csv", "--features", "a,b", "--scale", "none")
+    assert [row["lof"] for row in found] == pytest.approx(
+        -LocalOutlierFactor(20, novelty=True).fit(POINTS).score_samples([[3, 3]])
+    )
+
+
+def test_outliers_asks_for_features():
+    assert "--features" in run("outliers", "points.csv", status=2).stderr
+
+
+def test_impute_writes_a_file_but_not_over_its_source():
+    done = run("impute", "gaps.csv", "--same", "zip", "--missing-values", "-1", "--decimal", ",", "-o", "out.csv")
+    assert "Filled gaps: 2 in 'y'" in done.stderr
+    found = [(row["zip"], float(row["y"])) for row in written("out.csv")]
+    assert found == [("007", 1.5), ("007", 1.5), ("008", 9.5), ("007", 1.5)]
+    run("impute", "gaps.csv", "-o", "gaps.csv", status=1)
+
+
+def test_evaluate_writes_each_row_with_its_held_out_prediction():
+    run("evaluate", "--train", "points.csv", "--label", "b", "--k", 1, "--rows", "out.csv")
+    nearest = np.abs(POINTS[:, :1] - POINTS[:, 0]).argsort(axis=1)[:, 1]
+    assert [float(row["residual"]) for row in written("out.csv")] == pytest.approx(POINTS[:, 1] - POINTS[nearest, 1])
