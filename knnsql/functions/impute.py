@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from duckdb.sqltypes import DuckDBPyType
 
-from knnsql.errors import Error, counted
+from knnsql.errors import Error, counted, listed
 from knnsql.functions.binding import KEPT, Binder, ColumnsOf, Deferred, Job, Kinds, carrier, positions, template
 from knnsql.functions.fit import registered
 from knnsql.functions.join import codes_of, collected
@@ -87,7 +87,8 @@ def _fills(
     for name, reason in identifiers.items():
         if count := table[name].null_count:
             warn(
-                f"{name!r} is {reason}, so its gaps stay, in {counted(count, 'row')}. To fill them, name it in features."
+                f"{name!r} is {reason}, so its gaps stay, in {counted(count, 'row')}. "
+                "To fill them, name it in features."
             )
     columns = [
         Fillable.of(feature, combine_chunks(table[feature.name]), options.missing_values)
@@ -122,6 +123,8 @@ def _fills(
             warn(
                 f"{name!r} keeps {counted(left, 'gap')}: no row{' of the same group' * bool(options.same)} has both "
                 f"that column and a feature to compare. Add features{', or leave out same' * bool(options.same)}."
+                + f" Identifiers are compared only if features names them: {listed(identifiers)}."
+                * bool(identifiers)
             )
     if filled := [f"{count:,} in {name!r}" for name, count in counts.items() if count]:
         rest = f", and more in {counted(len(filled) - 12, 'column')}" * (len(filled) > 12)
@@ -140,6 +143,8 @@ def bind_impute(statement: Statement, given: dict[str, Any]) -> Binder[str]:
     source = statement.source_sql(given["source"], given["reading"], codes_of(options), None)
     kinds: Kinds = yield ColumnsOf(source)
     untouched = {resolve("column", name, kinds, "the source") for name in (*options.exclude, *options.same)}
+    if untyped := [name for name, kind in kinds.items() if name not in untouched and kind.id in ("null", '"null"')]:
+        raise _no_values(untyped[0])
     wanted = [name for name, kind in kinds.items() if name not in untouched and _is_fillable(kind)]
     compared = {resolve("column", name, kinds, "the source") for name in (*(options.features or kinds), *options.same)}
     collector = collected(statement, KEPT, kinds, {*wanted, *compared})

@@ -51,7 +51,9 @@ class Fillable(NamedTuple):
             return from_numpy(_rounded(found * convert.DAY).astype(np.int64), valid).view(unit)
         if convert.is_text(kind):  # numbers, but for their marks
             return from_numpy(found if (self.values % 1 > 0).any() else _rounded(found), valid).cast(pa.string())
-        return from_numpy(_rounded(found) if is_integer else found, valid)
+        if is_integer:  # as a float, the largest value of a wide integer type is just out of its range
+            found = np.where(np.abs(found) >= 2.0**63, np.nextafter(found, 0), _rounded(found))
+        return from_numpy(found, valid)
 
 
 def _rounded(values: np.ndarray) -> np.ndarray:

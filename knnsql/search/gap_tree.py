@@ -19,7 +19,7 @@ from knnsql.search.helpers import helper, larger, smaller
 from knnsql.search.kernels import Kernel
 from knnsql.search.neighbors import TIE
 
-LEAF = 48
+LEAF = 96
 # Squared distances within this factor tie. A radius is a little wider, for the rounding of a bound.
 TIED = (1 + TIE) ** 2
 _WIDER = 1 + 3 * TIE
@@ -157,18 +157,40 @@ def _bound(tree: GapTree, measure: Measure, query: np.ndarray, column: int, node
 
 
 @helper
-def _add_column(values: np.ndarray, value: float, measure: Measure, j: int, scratch: Scratch) -> None:
-    weight, cap, mass, totals, masses = (
-        measure.weights[j],
-        measure.caps[j],
-        measure.masses[j],
-        scratch.totals,
-        scratch.masses,
-    )
-    for i in range(len(values)):
-        gap = (values[i] - value) * weight
-        totals[i] += smaller(gap * gap, cap) if gap == gap else 0.0
-        masses[i] += mass if gap == gap else 0.0
+def _measure_rows(
+    tree: GapTree, measure: Measure, query: np.ndarray, node: int, start: int, stop: int, scratch: Scratch
+) -> float:
+    """Both sums for some rows of a leaf. The mass of the columns that all of them have is left out, and returned."""
+    totals, masses, shared = scratch.totals, scratch.masses, 0.0
+    for i in range(LEAF):
+        totals[i], masses[i] = 0.0, 0.0
+    # The few rows that follow are measured too, for a loop's vector instructions leave an odd end to slow ones.
+    stop = start + (stop - start + 15) // 16 * 16
+    for j in range(len(query)):
+        value, weight, cap, mass = query[j], measure.weights[j], measure.caps[j], measure.masses[j]
+        if value != value or not tree.has[node, j]:
+            continue
+        values = tree.columns[j, start:stop]
+        if tree.low[node, j] > -np.inf:
+            shared += mass
+            for i in range(len(values)):
+                gap = (values[i] - value) * weight
+                totals[i] += smaller(gap * gap, cap)
+        else:
+            for i in range(len(values)):
+                gap = (values[i] - value) * weight
+                totals[i] += smaller(gap * gap, cap) if gap == gap else 0.0
+                masses[i] += mass if gap == gap else 0.0
+    return shared
+
+
+@helper
+def _count_within(totals: np.ndarray, masses: np.ndarray, shared: float, radius: float) -> int:
+    """Most leaves have no row that near, and a loop with no branch finds that out sooner."""
+    count = 0
+    for i in range(len(totals)):
+        count += totals[i] <= radius * (shared + masses[i])
+    return count
 
 
 @helper
@@ -203,15 +225,14 @@ def nearest(tree: GapTree, measure: Measure, query: np.ndarray, column: int, roo
             continue
         for start in range(tree.nodes[node, 0], tree.nodes[node, 1], LEAF):
             stop = min(start + LEAF, tree.nodes[node, 1])
-            for i in range(LEAF):
-                scratch.totals[i], scratch.masses[i] = 0.0, 0.0
-            for j in range(len(query)):
-                if query[j] == query[j] and tree.has[node, j]:
-                    _add_column(tree.columns[j, start:stop], query[j], measure, j, scratch)
+            shared = _measure_rows(tree, measure, query, node, start, stop, scratch)
             totals, masses, wanted = scratch.totals, scratch.masses, tree.columns[column, start:stop]
+            if radius < np.inf and not _count_within(totals[: stop - start], masses, shared, radius):
+                continue
             for i in range(len(wanted)):
-                if masses[i] > 0 and totals[i] <= radius * masses[i] and wanted[i] == wanted[i]:
-                    square = totals[i] / masses[i]
+                mass = shared + masses[i]
+                if mass > 0 and totals[i] <= radius * mass and wanted[i] == wanted[i]:
+                    square = totals[i] / mass
                     scratch.found[count], scratch.squares[count] = start + i, square
                     count += 1
                     if square < best[-1]:

@@ -77,7 +77,7 @@ def by_scan(x, is_category, significance, groups, k):
 @pytest.mark.parametrize("seed", range(8))
 def test_ties_categories_and_groups_agree_with_a_scan_in_any_row_order(con, seed):
     rng = np.random.default_rng(seed)
-    rows, k = int(rng.choice([30, 10 * gap_tree.LEAF])), int(rng.choice([1, 2, 5, 40]))
+    rows, k = int(rng.choice([30, 5 * gap_tree.LEAF])), int(rng.choice([1, 2, 5, 40]))
     x, groups = rng.integers(0, rng.integers(2, 9, 4), (rows, 4)).astype(float), rng.integers(0, 1 + seed % 3, rows)
     x[rng.random(x.shape) < 0.25] = np.nan
     con.execute(f"SET threads = {1 + seed % 2 * 3}")
@@ -142,6 +142,17 @@ def test_a_gap_with_no_neighbour_stays_with_a_warning(con, caplog):
     rows = "('a', 1, 5), ('a', 2, NULL), ('b', 1, NULL), (NULL, 1, 7), (NULL, 3, NULL)"
     assert [y for _, _, y in values(con, "g, x, y", rows, "same := 'g'")] == [5, 5, None, 7, 7]
     assert "'y' keeps 1 gap: no row of the same group" in caplog.text
+
+
+def test_the_warning_names_a_counter_that_was_taken_for_an_identifier(con, caplog):
+    con.execute("CREATE TABLE t AS SELECT range AS step, nullif(range, 7) * 9 AS y FROM range(30)")
+    assert column(con, "y FROM knn_impute('t') WHERE step = 7") == [None] and "names them: 'step'" in caplog.text
+    assert column(con, "y FROM knn_impute('t', features := ['step']) WHERE step = 7") == [63]
+
+
+def test_the_largest_integer_and_a_column_with_no_type(con):
+    assert values(con, "x, y", f"(1, {2**63 - 1}), (2, NULL)")[1][1] == pytest.approx(2**63)
+    refused(con, "FROM knn_impute('SELECT 1 AS x, NULL AS y')", "'y' has no value")
 
 
 def test_a_list_is_compared_but_not_filled(con, caplog):
