@@ -64,6 +64,8 @@ def statement_of(con: DuckDBPyConnection) -> Iterator[Statement]:
     session = session_of(con)
     with _our_errors():
         con.execute("SELECT knn__statement()").fetchall()
+        if not session.statement.context.has_clock:  # then only a second statement shows an open transaction
+            con.execute("SELECT knn__statement()").fetchall()
         statement: Statement = session.statement
         statement.is_held, statement.notices = True, current_notices() or statement.notices
         try:

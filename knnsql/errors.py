@@ -41,19 +41,22 @@ def words_of(error: BaseException) -> str:
         return ours[1]
     if column := re.search(r'Table function "query" does not support lateral .*? column "(.*?)"', text):
         return (
-            f"A knn function was given the column {column[1]!r} where it needs a constant. Write a model, a source "
+            f"A knn function was given the column {column[1].rpartition('.')[2]!r} where it needs a constant. Write a model, a source "
             "or an option as a constant, as in model := 'risk', with one call for each model."
         )
     if call := re.search(
         r"Macro (knn_[a-z_]+)\(\) does not support the supplied.*?Candidate macros:\s*(.*)", text, re.S
     ):
-        taken = re.findall(r'(\w+)"? :=', call[2].partition("\n")[0])
-        given = re.findall(r"(\w+) :?=", text.partition("\nLINE ")[2])
-        wrong = next((name for name in given if name.lower() not in taken), None)
+        signature = call[2].partition("\n")[0]
+        taken, needed = re.findall(r'(\w+)"? :=', signature), re.findall(r'(?:\(|, )"?(\w+)"?(?=[,)])', signature)
+        given = re.findall(r"(\w+) *(?::=|=>)", text.partition("\nLINE ")[2])
+        wrong = next((name for name in given if name.lower() not in taken + needed), None)
         taken = [name for name in taken if not re.fullmatch(r"f\d+", name)]
         if wrong:
             return str(unknown("option", wrong, taken, call[1]))
-        return f"{call[1]} was given an argument that it does not take. Its options are {listed(taken, 40)}."
+        first = "the features or a row" if needed == ["f1"] else listed(needed)
+        takes = filter(None, [first, taken and f"the options {listed(taken, 40)}"])
+        return f"{call[1]} takes {', and '.join(takes) or 'no arguments'}. Check the call's names against those."
     return text
 
 

@@ -66,6 +66,6 @@ def _frame(con: duckdb.DuckDBPyConnection, frame: Any) -> duckdb.DuckDBPyRelatio
         return frame
     if type(frame).__module__.startswith("pandas"):
         return con.from_df(with_readable_types(frame))
-    if hasattr(frame, "__arrow_c_stream__"):
+    if hasattr(frame, "__arrow_c_stream__") or type(frame).__name__ == "LazyFrame":
         return con.from_arrow(with_readable_types(frame))
     raise Error(f"The input is a {type(frame).__name__}, but it must be paths, a table's name or a data frame.")

@@ -105,7 +105,8 @@ def _following(
     parts = [source] if table.name == source else sources.name_parts(source)
     # Comparing checksums fails under another connection's writes, so it is done only where it can tell something.
     if len(parts) == 1 and not may_differ:
-        has_clause = re.search(r"\bwith\b", statement.context.text or "", re.IGNORECASE)
+        clause = rf"\bwith\b.*{re.escape(parts[0])}[\"']?\s*(\(|as\b|using\b|--|/\*)"
+        has_clause = '"' in parts[0] or re.search(clause, statement.context.text or "", re.IGNORECASE | re.DOTALL)
         may_differ = bool(has_clause) or (yield _binds(identifier("temp", "main", *parts)))
     if not may_differ:
         return Job([], lambda _: _fit(statement, request, Followed(table)))

@@ -4,18 +4,25 @@ It allows none under an alias that the same SELECT list uses again, in a lambda,
 argument. There the call gets the committed examples, but only if nothing shows that the transaction sees others.
 """
 
+import contextlib
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
+
+import duckdb
 
 from knnsql.errors import Error
 from knnsql.functions.binding import Binder
 from knnsql.functions.snapshot import Snapshot
 from knnsql.functions.statement import Statement
 from knnsql.store.quoting import identifier, literal
+from knnsql.store.statements import without_parameters
+from knnsql.store.transactions import transaction
 
 # An UPDATE that some transaction cannot see keeps at least one block of this size, for the old values.
 UNDO_BLOCK = 1 << 18
+_REFUSAL = re.compile(r'{"error":true.*(subquer|has side effects)', re.IGNORECASE)
 
 
 def _plan(query: str, optimize: bool = False) -> str:
@@ -26,16 +33,28 @@ def allows_subquery(statement: Statement) -> Binder[bool]:
     """The caller plans the whole statement once more, with the subquery, to see whether it is refused."""
     if "allows subquery" not in statement.cache:
         statement.cache["allows subquery"] = True  # for the calls in the trial
-        plan = yield f"left({_plan(statement.context.text or '')}, 1000)"
-        statement.cache["allows subquery"] = not (plan.startswith('{"error":true') and "subquer" in plan.lower())
+        plan = yield f"left({_plan(without_parameters(statement.context.text or ''))}, 1000)"
+        statement.cache["allows subquery"] = not _REFUSAL.match(plan)
     return bool(statement.cache["allows subquery"])
 
 
 def _scanned_tables(plan: Any) -> Iterator[str]:
-    if isinstance(plan, dict) and plan.get("name") == "seq_scan":
+    if isinstance(plan, dict) and plan.get("qname") == {"path": ["seq_scan"]}:
         yield identifier(*(plan["function_data"][part] for part in ("catalog", "schema", "table")))
     for child in plan.values() if isinstance(plan, dict) else plan if isinstance(plan, list) else ():
         yield from _scanned_tables(child)
+
+
+def _is_being_altered(side: duckdb.DuckDBPyConnection, table: str) -> bool:
+    """No plan shows an uncommitted ALTER … USING, but even an INSERT of no rows conflicts with it."""
+    # A table that takes no INSERT, as in a read-only file, takes no such ALTER either.
+    with contextlib.suppress(duckdb.InvalidInputException, duckdb.BinderException):
+        try:
+            with transaction(side, "ROLLBACK"):
+                side.execute(f"INSERT INTO {table} FROM {table} LIMIT 0")
+        except duckdb.TransactionException:
+            return True
+    return False
 
 
 def check_unchanged(snapshot: Snapshot) -> Binder[None]:
@@ -58,6 +77,8 @@ def check_unchanged(snapshot: Snapshot) -> Binder[None]:
             f"(SELECT memory_usage_bytes >= {UNDO_BLOCK} FROM duckdb_memory() WHERE tag = 'TRANSACTION') "
             f"AND (SELECT bool_or(has_updates) FROM pragma_storage_info({literal(table)}))"
         )
+        with statement.lock:
+            is_same = is_same and not _is_being_altered(statement.side, table)
     if not is_same:
         raise Error(
             f"{snapshot.definition.table.name!r} has changes that this transaction and others see differently, and a "

@@ -46,6 +46,8 @@ class Statement(Bindings):
         self.transaction: Transaction = (
             previous.transaction if previous and is_same else Transaction(context.transaction_id)
         )
+        if previous and is_same and not (context.has_clock or previous.is_dry or self.is_dry):
+            self.transaction.kind = "open"  # it has outlasted a statement
         self.database, self.workers = context.database, Workers(context.threads, session.stop)
         self.cache: dict[object, object] = {}  # its snapshots, and what else its calls share
         self.is_held = False  # by Python, which goes on to run other statements on its behalf

@@ -23,6 +23,8 @@ def readable(source: Any) -> Any:
 
 def with_readable_types(source: Any) -> Any:
     """DuckDB has no sparse column and no 16-bit float."""
+    if type(source).__module__.startswith("polars"):
+        source = source.lazy().collect().to_arrow()
     if isinstance(source, pa.Table | pa.RecordBatch):
         return source.cast(pa.schema([field.with_type(_without_half_floats(field.type)) for field in source.schema]))
     if not hasattr(source, "iloc"):
@@ -34,6 +36,8 @@ def with_readable_types(source: Any) -> Any:
         if str(kind).startswith("Sparse") or str(kind) == "float16":
             values = source[name].to_numpy()
             changes[name] = values.astype("float32") if values.dtype == "float16" else values
+        elif "halffloat" in str(kind):
+            changes[name] = source[name].astype(type(kind)(_without_half_floats(kind.pyarrow_dtype)))
     if changes:
         source = source.copy(deep=False)
         for name, values in changes.items():
@@ -52,7 +56,7 @@ def _without_half_floats(kind: pa.DataType) -> pa.DataType:
 def declared_categories(source: Any) -> list[str]:
     """The columns that a frame holds as categories. DuckDB would read one of numbers as plain numbers."""
     if hasattr(source, "iloc"):
-        return [str(name) for name, kind in source.dtypes.items() if str(kind) == "category"]
+        return [str(name) for name, kind in source.dtypes.items() if str(kind).startswith(("category", "dictionary<"))]
     if isinstance(source, pa.Table | pa.RecordBatch):
         return [field.name for field in source.schema if pa.types.is_dictionary(field.type)]
     return []

@@ -16,6 +16,7 @@ _DML_WORDS = {"insert", "update", "delete", "merge"}
 _BEGIN = {"begin", "start"}
 _TOKEN = re.compile(rb'"(?:[^"]|"")*"|[\w$\x80-\xff]+|.', re.DOTALL)
 _QUOTED = re.compile(rb"'(?:[^']|'')*'" rb'|"(?:[^"]|"")*"')
+_PARAMETER = re.compile(rb"\?\d*|\$[\w\x80-\xff]+")
 # The parser takes these for spaces, as in SQL pasted from a web page. The tokenizer does not.
 _SPACES = re.compile("[\u00a0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]")
 
@@ -52,6 +53,15 @@ def bare(sql: str) -> str:
                 break
             end = start
     return encoded[:end].decode()
+
+
+def without_parameters(sql: str) -> str:
+    """A statement with NULL for each ?, $1 or $name, so that it can be planned."""
+    encoded = sql.encode()
+    for start, kind in reversed(duckdb.tokenize(sql)):
+        if kind == duckdb.token_type.operator and (parameter := _PARAMETER.match(encoded, start)):
+            encoded = encoded[:start] + b" NULL " + encoded[parameter.end() :]
+    return encoded.decode()
 
 
 def quoted(sql: str) -> list[str]:

@@ -8,11 +8,11 @@ from duckdb import DuckDBPyConnection
 
 
 @contextlib.contextmanager
-def transaction(con: DuckDBPyConnection) -> Iterator[None]:
+def transaction(con: DuckDBPyConnection, end: str = "COMMIT") -> Iterator[None]:
     try:
         con.execute("BEGIN")
         yield
-        con.execute("COMMIT")
+        con.execute(end)
     except BaseException:
         _roll_back(con)
         raise
