@@ -14,7 +14,7 @@ from knnsql.functions.binding import Binder, Collector, ColumnsOf, Job, Kinds, s
 from knnsql.functions.statement import Statement
 from knnsql.model.definition import Table
 from knnsql.options import NAMES, flag
-from knnsql.store import checksums, features, files, fitting, sources
+from knnsql.store import checksums, features, files, fitting, memory, sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.fitting import Copied, Followed, Request
 from knnsql.store.quoting import identifier, literal
@@ -90,6 +90,12 @@ def _binds(name: str) -> str:
     return f"""NOT starts_with(json_serialize_plan({literal(f"DESCRIBE {name}")})::VARCHAR, '{{"error":true,"error_type":"catalog"')"""
 
 
+def _may_be_clause(statement: Statement, name: str) -> bool:
+    """Whether the statement may have a WITH clause of this name."""
+    name = re.escape(name).replace('"', '"+')
+    return bool(re.search(rf"""(?is)\bwith\b.*{name}["']?\s*(\(|as\b|using\b|--|/\*)""", statement.context.text or ""))
+
+
 def _following(
     statement: Statement, request: Request, source: str, table: Table, may_differ: bool
 ) -> Binder[Job[Findings]]:
@@ -105,9 +111,7 @@ def _following(
     parts = [source] if table.name == source else sources.name_parts(source)
     # Comparing checksums fails under another connection's writes, so it is done only where it can tell something.
     if len(parts) == 1 and not may_differ:
-        clause = rf"\bwith\b.*{re.escape(parts[0])}[\"']?\s*(\(|as\b|using\b|--|/\*)"
-        has_clause = '"' in parts[0] or re.search(clause, statement.context.text or "", re.IGNORECASE | re.DOTALL)
-        may_differ = bool(has_clause) or (yield _binds(identifier("temp", "main", *parts)))
+        may_differ = _may_be_clause(statement, parts[0]) or (yield _binds(identifier("temp", "main", *parts)))
     if not may_differ:
         return Job([], lambda _: _fit(statement, request, Followed(table)))
     checksum = f"({checksums.of_all_columns(identifier(*parts))})"
@@ -131,7 +135,18 @@ def _copying(statement: Statement, request: Request, source: str, in_transaction
         struct_of({name: identifier(name) for name in kinds}),
         features.likely_features(kinds, request.options()),
     )
-    collector = Collector(statement, checksums.numbered(rows), row, likely)
+    numbered, width = checksums.numbered(rows), max(len(likely), 1)
+
+    def has_room(count: int) -> str:
+        memory.check_count(lambda _: count, width)
+        return "true"
+
+    # Counting is far quicker than collecting. But a name may stand for an Arrow stream, which can be read only once,
+    # and DuckDB keeps the rows of a WITH clause that is read twice, long lists and all.
+    if is_query(source) or _may_be_clause(statement, parts[0]) and not any(map(sources.is_list, kinds.values())):
+        count = f"SELECT count(*) FROM (SELECT 1 FROM {rows} LIMIT {memory.most_rows(width) + 1})"
+        numbered = f"(FROM {numbered} WHERE (SELECT knn__call({statement.handle(has_room)}, ({count}))::BOOLEAN))"
+    collector = Collector(statement, numbered, row, likely)
 
     def run(_: Any) -> Findings:
         table = collector.table() or pa.table({name: pa.nulls(0) for name in kinds})

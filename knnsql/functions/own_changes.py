@@ -1,7 +1,10 @@
 """Scalar calls in an open transaction, where the examples come through a subquery if DuckDB allows one.
 
-It allows none under an alias that the same SELECT list uses again, in a lambda, in RETURNING or in a table function's
+It allows none under an alias that the same SELECT uses again, in a lambda, in RETURNING or in a table function's
 argument. There the call gets the committed examples, but only if nothing shows that the transaction sees others.
+
+One change does not show: another connection's commit, between BEGIN and the first such call, that deletes or rewrites
+rows and leaves their number and the columns as they were. The call then has those newer examples.
 """
 
 import contextlib
@@ -66,9 +69,11 @@ def check_unchanged(snapshot: Snapshot) -> Binder[None]:
         with statement.lock:
             return statement.side.execute(f"SELECT {expression}").fetchall()[0][0]
 
-    _ = snapshot.model  # first, so that a commit from now on cannot get into it unnoticed
+    fingerprint = snapshot.model.rows.fingerprint  # first, so that a commit from now on cannot get into it unnoticed
     plan = committed(question := _plan(f"FROM {snapshot.loader.source}"))
     is_same = (yield question) == plan
+    if statement.transaction.kind == "open":
+        is_same = is_same and statement.transaction.fingerprints.setdefault(snapshot.key, fingerprint) == fingerprint
     for table in set(_scanned_tables(json.loads(plan))):
         # DuckDB plans a count as a constant, unless rows are being deleted.
         count = committed(question := _plan(f"SELECT count(*) FROM {table}", optimize=True))

@@ -125,7 +125,7 @@ class Snapshot:
 
         columns = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in loader.selected.items())
         checksum = checksums.summed(loader.row_hash, numbered)
-        check = f"knn__call({self.statement.handle(is_new)}, ({checksum}), ({self._types_query(numbered)}))"
+        check = f"knn__run({self.statement.handle(is_new)}, ({checksum}), ({self._types_query(numbered)}))"
         collector = Collector(
             self.statement, f"(FROM {numbered} WHERE (SELECT {check} <> ''))", struct_of(loader.selected)
         )

@@ -46,14 +46,15 @@ def check_size(con: DuckDBPyConnection, source: Table | str, width: int) -> int 
     return size
 
 
+def most_rows(width: int, memory: float | None = None) -> int:
+    return min(int((memory or _memory()) // (width * BYTES_A_VALUE + BYTES_A_ROW)), 2**31 - 64)
+
+
 def check_count(count_up_to: Callable[[int], int], width: int) -> None:
     """`count_up_to` counts the rows, and may stop at the number that it is given."""
-
-    def most(memory: float) -> int:
-        return min(int(memory // (width * BYTES_A_VALUE + BYTES_A_ROW)), 2**31 - 64)
-
-    if count_up_to(most(2**28) + 1) > most(2**28) and count_up_to(most(memory := _memory()) + 1) > most(memory):
+    few = most_rows(width, 2**28)
+    if count_up_to(few + 1) > few and count_up_to((most := most_rows(width)) + 1) > most:
         raise Error(
-            f"The examples would not fit in memory: there are more than {most(memory):,} rows of {width:,} features, "
-            f"which is all that {memory / 2**30:.1f} GiB can index. Fit on a view with fewer rows or features."
+            f"The examples would not fit in memory: there are more than {most:,} rows of {width:,} features, "
+            f"which is all that {_memory() / 2**30:.1f} GiB can index. Fit on a view with fewer rows or features."
         )

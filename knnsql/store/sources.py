@@ -20,7 +20,9 @@ NUMBERS = INTEGERS | {"float", "double", "decimal"}
 TEXTS = {"varchar", "uuid", "blob"}
 
 _PART = r'"(?:[^"]|"")+"|[^."]+'
-_LIKE_A_QUERY = re.compile(r"(?:[\s(]|--.*\n|/\*[^*]*\*/)*(select|from|with|values|table|pivot|unpivot)[\s(*'\"]", re.IGNORECASE)
+_LIKE_A_QUERY = re.compile(
+    r"(?:[\s(]|--.*\n|/\*[^*]*\*/)*(select|from|with|values|table|pivot|unpivot)[\s(*'\"]", re.IGNORECASE
+)
 
 
 def is_list(kind: DuckDBPyType) -> bool:

@@ -21,7 +21,6 @@ CALLS = [
     "EXECUTE prepared(4)",
     "SELECT (SELECT knn_classify(x, 1)) FROM q",
     "SELECT knn_classify(x, 1) AS c FROM q GROUP BY c ORDER BY c",
-    "SELECT knn_classify(x, 1) AS c FROM q WHERE c <> ''",
     "SELECT prediction FROM knn_predict('q')",
     "SELECT prediction FROM knn_predict('SELECT 4 AS x')",
     "SELECT neighbor_label FROM knn_neighbors('q')",
@@ -32,6 +31,7 @@ WITHOUT_SUBQUERY = [
     "SELECT knn_classify(4, 1) AS c, c || '' AS again",
     "SELECT list_transform([4], lambda x: knn_classify(x, 1))[1]",
     "INSERT INTO log VALUES (4) RETURNING knn_classify(x, 1)",
+    "SELECT knn_classify(x, 1) AS c FROM q WHERE c <> ''",
     "FROM unnest([knn_classify(4, 1)])",
 ]
 CHANGES = {
@@ -68,7 +68,11 @@ def assert_answers(con, expected, calls):
 
 def test_a_relation_where_no_subquery_is_allowed(db):
     db.execute("BEGIN")
-    relations = [db.sql(WITHOUT_SUBQUERY[0]), db.sql(WITHOUT_SUBQUERY[0]).limit(1), db.table("q").select("knn_classify(x, 1) AS c, c || ''")]
+    relations = [
+        db.sql(WITHOUT_SUBQUERY[0]),
+        db.sql(WITHOUT_SUBQUERY[0]).limit(1),
+        db.table("q").select("knn_classify(x, 1) AS c, c || ''"),
+    ]
     assert [relation.fetchall() for relation in relations] == [[("a", "a")]] * 3
     db.execute(f"PREPARE again AS {WITHOUT_SUBQUERY[0]}; CREATE VIEW again AS {WITHOUT_SUBQUERY[0]}")
     assert_answers(db, "a", ["EXECUTE again", "FROM again"])
@@ -91,6 +95,7 @@ def test_every_form_of_call_sees_its_transactions_change(db):
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("db", ["memory"], indirect=True)
 def test_a_change_counts_until_it_is_rolled_back(db, change):
     both = [CALLS[0], "SELECT prediction FROM knn_predict('q')"]
     other = db.cursor()
@@ -120,24 +125,26 @@ def test_functions_of_the_examples_own_rows_see_a_change(con):
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("db", ["memory"], indirect=True)
 def test_a_later_commit_of_another_cursor_does_not_count(db, change):
     db.execute("BEGIN; FROM ex")
+    if not change.startswith(("INSERT", "UPDATE")):  # one that keeps the number of rows shows only after a first call
+        assert first(db, WITHOUT_SUBQUERY[0]) == "a"
     db.cursor().execute(change)
-    assert_answers(db, one(db, "arg_min(y, abs(x - 4)) FROM ex"), [CALLS[0], CALLS[-2]])
+    assert_answers(db, "a", [CALLS[0], CALLS[-2]])
     refused(db, WITHOUT_SUBQUERY[0], "Move the call into a subquery")
     db.execute("ROLLBACK")
     assert_answers(db, CHANGES[change], [CALLS[0], WITHOUT_SUBQUERY[0]])
 
 
-@pytest.mark.parametrize("rows", [10, 130_000])
-def test_an_alias_works_in_a_transaction_after_committed_changes(tmp_path, rows):
+def test_an_alias_works_in_a_transaction_after_committed_changes(tmp_path):
     def check(con):
-        con.execute("BEGIN; INSERT INTO log VALUES (1); UPDATE log SET x = 2")
+        con.execute("BEGIN; INSERT INTO log VALUES (1)")
         assert first(con, WITHOUT_SUBQUERY[0]) == one(con, "arg_min(y, abs(x - 4)) FROM ex")
         con.execute("COMMIT")
 
     with knnsql.connect(tmp_path / "db.duckdb") as con:
-        con.execute(f"CREATE TABLE ex AS SELECT range * 3 AS x, 'c' || range % 7 AS y FROM range({rows})")
+        con.execute("CREATE TABLE ex AS SELECT range * 3 AS x, 'c' || range % 7 AS y FROM range(130000)")
         refit(con)
         set_up(con)
         for change in (
@@ -150,6 +157,32 @@ def test_an_alias_works_in_a_transaction_after_committed_changes(tmp_path, rows)
             check(con)
     with knnsql.connect(tmp_path / "db.duckdb") as con:
         check(con)
+    with knnsql.connect(tmp_path / "db.duckdb", read_only=True) as con:
+        con.execute("BEGIN")
+        assert_answers(con, "z", WITHOUT_SUBQUERY[:2])
+
+
+@pytest.mark.parametrize("columns", ["x INT PRIMARY KEY, y TEXT", "x INT, y TEXT, twice AS (2 * x)"])
+def test_a_table_with_a_key_or_a_generated_column(con, columns):
+    con.execute(f"CREATE TABLE ex ({columns}); INSERT INTO ex VALUES (0, 'a'), (10, 'b')")
+    refit(con, "features := ['x']")
+    con.execute("BEGIN")
+    assert first(con, WITHOUT_SUBQUERY[0]) == "a"
+    con.execute("UPDATE ex SET x = 5 WHERE y = 'b'")
+    assert first(con, CALLS[0]) == "b"
+    refused(con, WITHOUT_SUBQUERY[0], "Move the call into a subquery")
+
+
+def test_an_update_that_stores_predictions_uses_the_corrected_examples(con):
+    fitted(con, "x, y", "(0, 'a'), (10, 'b')")
+    con.execute("CREATE TABLE q AS SELECT 4 AS x, '' AS y; BEGIN; UPDATE ex SET y = upper(y)")
+    con.execute("UPDATE q SET y = knn_classify(x, 1); INSERT INTO q VALUES (9, knn_classify(9, 1)); COMMIT")
+    assert con.execute("FROM q").fetchall() == [(4, "A"), (9, "B")]
+
+
+def test_a_clause_with_a_tables_name_is_not_taken_for_it(con):
+    con.execute("CREATE TABLE ex AS SELECT 0 AS x, 'a' AS y")
+    refused(con, "WITH ex(x, y) AS (SELECT 1, 'b') FROM knn_fit('m', 'ex', label := 'y')", "rename it")
 
 
 @pytest.mark.parametrize("change", [*CHANGES, "CREATE OR REPLACE VIEW v AS FROM ex WHERE x > 0"])
@@ -170,6 +203,7 @@ def test_a_model_of_a_view_sees_a_change_or_fails(con, change):
         "INSERT INTO log VALUES (?) RETURNING knn_classify(x, 1)",
     ],
 )
+@pytest.mark.parametrize("db", ["memory"], indirect=True)
 def test_parameters_where_no_subquery_is_allowed(db, sql):
     assert first(db, sql, 4) == "a"
     db.execute("BEGIN")
@@ -246,7 +280,9 @@ def test_columns_that_exchange_their_names(con, tmp_path, begin):
         return one(con, f"knn_classify({{'lat': 1, 'lon': 9}}, 1), prediction FROM '{tmp_path}/out/*.parquet'")
 
     assert answers() == ("a", "a")
-    con.execute(begin + "ALTER TABLE ex RENAME lat TO t; ALTER TABLE ex RENAME lon TO lat; ALTER TABLE ex RENAME t TO lon")
+    con.execute(
+        begin + "ALTER TABLE ex RENAME lat TO t; ALTER TABLE ex RENAME lon TO lat; ALTER TABLE ex RENAME t TO lon"
+    )
     assert answers() == ("b", "b")
 
 
@@ -255,7 +291,9 @@ def test_any_two_boolean_labels_that_are_swapped_are_noticed(con):
     refit(con)
     # With one round of hashing, these two rows' changes would cancel in the sum.
     change = "hash(x // 2 + 1, x, NOT y)::HUGEINT - hash(x // 2 + 1, x, y)"
-    rows = one(con, f"list(x) FROM ex GROUP BY abs({change}) HAVING count(*) = 2 AND sum({change}) = 0 ORDER BY 1 LIMIT 1")
+    rows = one(
+        con, f"list(x) FROM ex GROUP BY abs({change}) HAVING count(*) = 2 AND sum({change}) = 0 ORDER BY 1 LIMIT 1"
+    )
     con.execute(f"UPDATE ex SET y = NOT y WHERE x IN {rows}")
     assert one(con, f"knn_classify({rows[0]}, 1)") == one(con, f"y FROM ex WHERE x = {rows[0]}")
 

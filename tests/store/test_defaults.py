@@ -47,9 +47,15 @@ def said(found, *words):
 
 
 def test_a_gap_keeps_its_row_and_counts(con, fit):
-    found = fit("SELECT if(i < 30, NULL, i / 100) AS debt, i % 7 AS age, if(i < 30, 'bad', 'good') AS y FROM range(100) t(i)")
+    found = fit(
+        "SELECT if(i < 30, NULL, i / 100) AS debt, i % 7 AS age, if(i < 30, 'bad', 'good') AS y FROM range(100) t(i)"
+    )
     assert found["examples_used"] == 100 and said(found, "'debt' (30)", "missing := 'null'")
-    assert one(con, "knn_classify(NULL, 3, 5), knn_classify(0.645, 3, 5), knn_classify(0.5, NULL, 5)") == ("bad", "good", None)
+    assert one(con, "knn_classify(NULL, 3, 5), knn_classify(0.645, 3, 5), knn_classify(0.5, NULL, 5)") == (
+        "bad",
+        "good",
+        None,
+    )
 
 
 def test_a_gap_takes_the_median_and_a_flag(con):
@@ -59,7 +65,9 @@ def test_a_gap_takes_the_median_and_a_flag(con):
     assert one(con, neighbors.format(5)) == {"b": 3, "a": 4, "c": 4, "d": 4}
 
 
-@pytest.mark.parametrize("options", ["metric := 'cosine'", "metric := 'mahalanobis'", "metric := 'haversine'", "metric := 'own'"])
+@pytest.mark.parametrize(
+    "options", ["metric := 'cosine'", "metric := 'mahalanobis'", "metric := 'haversine'", "metric := 'own'"]
+)
 def test_some_metrics_fill_no_gap(con, options):
     knnsql.register_metric(con, "own", lambda a, b: np.abs(a[:, None] - b).sum(axis=2))
     found = fitted(con, "lat, lon, y", "(1, 2, 'a'), (3, 1, 'b'), (NULL, 5, 'c')", options)
@@ -79,18 +87,24 @@ def test_names_of_identifiers_and_saved_row_numbers(fit):
     assert fit(f"SELECT {columns}, i % 2 AS y FROM range(6) t(i)")["features"] == kept
 
 
-@pytest.mark.parametrize("option", [{"features": ["x", "shop_id"]}, {"categorical": ["shop_id"]}, {"significance": {"shop_id": 2}}])
+@pytest.mark.parametrize(
+    "option", [{"features": ["x", "shop_id"]}, {"categorical": ["shop_id"]}, {"significance": {"shop_id": 2}}]
+)
 def test_a_column_that_is_asked_for_is_kept(con, option):
     con.execute("CREATE TABLE ex AS SELECT i % 3 AS x, i AS shop_id, i % 2 AS y FROM range(30) t(i)")
     assert knnsql.fit(con, "m", "ex", label="y", **option)["features"] == ["x", "shop_id"]
 
 
 def test_the_one_unique_identifier_is_the_id(con, fit):
-    assert fit(values("store_id, city_id, x, y", "(3, 7, 0, 'a'), (1, 7, 10, 'b'), (2, 8, 20, 'c')"))["id"] == "store_id"
+    assert (
+        fit(values("store_id, city_id, x, y", "(3, 7, 0, 'a'), (1, 7, 10, 'b'), (2, 8, 20, 'c')"))["id"] == "store_id"
+    )
     assert one(con, "neighbor_id FROM knn_neighbors('SELECT 0 AS x', k := 1)") == 3
 
 
-@pytest.mark.parametrize(("columns", "expected"), [("a_id, ID", "ID"), ("a_id, b_id", "the row number"), ('"Unnamed: 0", b_id', "b_id")])
+@pytest.mark.parametrize(
+    ("columns", "expected"), [("a_id, ID", "ID"), ("a_id, b_id", "the row number"), ('"Unnamed: 0", b_id', "b_id")]
+)
 def test_the_id_among_several(con, columns, expected):
     assert fitted(con, f"{columns}, x, y", "(5, 7, 0, 'a'), (6, 8, 1, 'b')")["id"] == expected
 
@@ -102,11 +116,15 @@ def test_an_extreme_value_is_named_and_does_not_drown_its_feature(con, fit):
     assert one(con, "value FROM knn_evaluate() WHERE metric = 'accuracy'") > 0.9
 
 
-@pytest.mark.parametrize(("x", "scale"), [("i", "zscore"), ("if(i = 0, 1e4, i)", "robust"), ("if(i = 0, 1e4, 1)", "zscore")])
+@pytest.mark.parametrize(
+    ("x", "scale"), [("i", "zscore"), ("if(i = 0, 1e4, i)", "robust"), ("if(i = 0, 1e4, 1)", "zscore")]
+)
 def test_the_scale_follows_the_spread(con, x, scale):
     con.execute(f"CREATE TABLE ex AS SELECT {x}::DOUBLE AS x, 'a' AS y FROM range(41) t(i)")
     assert refit(con)["scale"] == scale
-    unit = one(con, "(quantile_cont(x, 0.75) - quantile_cont(x, 0.25)) / 1.349, stddev_pop(x) FROM ex")[scale == "zscore"]
+    unit = one(con, "(quantile_cont(x, 0.75) - quantile_cont(x, 0.25)) / 1.349, stddev_pop(x) FROM ex")[
+        scale == "zscore"
+    ]
     assert one(con, "distance FROM knn_neighbors('SELECT -5 AS x')") == approx(one(con, "min(x) + 5 FROM ex") / unit)
 
 
@@ -147,7 +165,9 @@ def test_labels_that_differ_in_a_space_are_one_class(con, fit):
     assert one(con, "knn_proba(0, 3)") == approx({"ill": 2 / 3, "well": 1 / 3})
 
 
-@pytest.mark.parametrize("label", ["format('${:.2f}', 900.0 + 41 * i)", "if(i = 3, 'unknown', (900 + 41 * i)::VARCHAR)"])
+@pytest.mark.parametrize(
+    "label", ["format('${:.2f}', 900.0 + 41 * i)", "if(i = 3, 'unknown', (900 + 41 * i)::VARCHAR)"]
+)
 def test_amounts_as_text_are_never_classes(con, fit, label):
     try:
         assert fit(f"SELECT i % 5 AS x, {label} AS y FROM range(12) t(i)")["task"] == "regress"
@@ -156,7 +176,13 @@ def test_amounts_as_text_are_never_classes(con, fit, label):
 
 
 @pytest.mark.parametrize(
-    ("label", "count", "task"), [("150000 + 9100 * i", 10, "regress"), ("150000 + 9100 * i", 9, "classify"), ("i * 5", 10, "classify"), ("i % 8 * 9100", 10, "classify")]
+    ("label", "count", "task"),
+    [
+        ("150000 + 9100 * i", 10, "regress"),
+        ("150000 + 9100 * i", 9, "classify"),
+        ("i * 5", 10, "classify"),
+        ("i % 8 * 9100", 10, "classify"),
+    ],
 )
 def test_integers_that_are_spread_out_are_regressed(con, label, count, task):
     con.execute(f"CREATE TABLE ex AS SELECT i AS x, {label} AS y FROM range({count}) t(i)")
@@ -216,7 +242,9 @@ def test_a_list_of_marks_in_sql(con, marks):
 
 
 def test_marks_that_duckdb_would_cast_stay_as_written(con):
-    found = fitted(con, "x, z, y", "(1, 'NaN', 'a'), (99.5, '2', 'b'), (3, '3', 'c')", "missing_values := [99.5, 'NaN']")
+    found = fitted(
+        con, "x, z, y", "(1, 'NaN', 'a'), (99.5, '2', 'b'), (3, '3', 'c')", "missing_values := [99.5, 'NaN']"
+    )
     assert said(found, "'x' (1)", "'z' (1)")
 
 
@@ -256,7 +284,9 @@ def test_reading_options_in_python(con, tmp_path):
         knnsql.fit(con, "n", "f.csv", label="y", reading={"decimals": ","})
 
 
-@pytest.mark.parametrize("text", ["SELECT * FROM ex;", "/* all */ FROM ex -- of them", "-- all\n(from ex)", "WITH t AS (FROM ex) FROM t"])
+@pytest.mark.parametrize(
+    "text", ["SELECT * FROM ex;", "/* all */ FROM ex -- of them", "-- all\n(from ex)", "WITH t AS (FROM ex) FROM t"]
+)
 def test_a_select_is_a_source(con, text):
     fitted(con, "x, y", "(0, 'a'), (5, 'b')")
     assert knnsql.fit(con, "n", text, label="y")["examples_used"] == 2
@@ -281,6 +311,7 @@ def test_a_warning_is_said_once_a_statement(con, caplog):
             assert len(caplog.messages) == 1 and "'tier'" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_command_line_says_what_was_filled_in_and_keeps_it_in_the_summary(tmp_path):
     (tmp_path / "ex.csv").write_text("x,tier,y\n1,Gold,a\n-9999,Gold,b\n?,Iron,b\n4,Iron,a\n")
     (tmp_path / "q.csv").write_text("x,tier\n-9999,gold\n")

@@ -1,9 +1,12 @@
 """How a query's values are matched with the examples', and how a call that cannot be answered is refused."""
 
+import re
+
 import duckdb
 import pandas as pd
 import pytest
-from small import column, fitted, one, refit, refused
+from programs import run
+from small import column, fitted, one, refused
 
 import knnsql
 from knnsql.errors import words_of
@@ -20,7 +23,9 @@ def test_a_code_matches_with_a_fraction_of_zero(con, tmp_path):
     assert column(con, "prediction FROM knn_predict('q.csv')") == list("abc")
 
 
-@pytest.mark.parametrize(("given", "words"), [("'gold'", "have 'Gold'"), ("NULL", "such as NULL"), ("'New\u00a0York'", "")])
+@pytest.mark.parametrize(
+    ("given", "words"), [("'gold'", "have 'Gold'"), ("NULL", "such as NULL"), ("'New\u00a0York'", "")]
+)
 @pytest.mark.parametrize("call", ["knn_classify({}, 1)", "* FROM knn_predict('q')", "* FROM knn_join('q', 'ex')"])
 def test_an_unseen_category_is_named(con, caplog, given, words, call):
     fitted(con, "tier, y", "('Gold', 'a'), ('New York', 'b')")
@@ -39,6 +44,15 @@ def test_without_ids_copies_are_counted_and_kept(con, caplog):
     fitted(con, "x, y", "(0, 1.5), (1, 2.5), (5, 6.5)", "weights := 'distance'")
     assert one(con, "value FROM knn_evaluate(test := 'FROM ex LIMIT 2') WHERE metric = 'mae'") == 0
     assert "2 of the 2" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_report_chooses_k_on_the_examples_and_not_on_the_test_rows(con, tmp_path):
+    # Among the examples, every fifth label is noise, which a k of 1 would copy. The test rows repeat that noise.
+    rows = "SELECT i + {} AS x, (i < 30) <> (i % 5 = 2) AS y FROM range(60) t(i)"
+    con.execute(f"COPY ({rows.format(0)}) TO 'ex.csv'; COPY ({rows.format(0.1)}) TO 'test.csv'")
+    run("report", "--train", "ex.csv", "--label", "y", "--test", "test.csv", "-o", "r.html")
+    assert int(re.findall(r"The best is k = (\d+)", (tmp_path / "r.html").read_text())[0]) > 2
 
 
 @pytest.mark.parametrize("begin", ["", "BEGIN;"])
@@ -60,7 +74,10 @@ def test_an_example_with_a_list_of_the_wrong_length_is_named_by_its_id(con, begi
         ("SELECT knn_classify(x, 1, model := q.district || '') FROM q", "A knn function was given the column"),
         ("FROM q, knn_predict('q', model := district)", "A knn function was given the column 'district'"),
         ("FROM q, LATERAL (FROM knn_neighbors('q', k := q.x))", "A knn function was given the column"),
-        ("CALL knn_fit('n', 'ex', label := 'y', wieghts := 'distance')", "knn_fit takes 'name', 'source', and the options 'label', "),
+        (
+            "CALL knn_fit('n', 'ex', label := 'y', wieghts := 'distance')",
+            "knn_fit takes 'name', 'source', and the options 'label', ",
+        ),
         ("SELECT knn_classify(x, 1, modle := 'm') FROM q WHERE x = 1", "There is no option 'modle'"),
         ("FROM knn_predict()", "knn_predict takes 'source', and"),
     ],
@@ -87,7 +104,10 @@ def test_a_clause_that_is_too_large_is_refused_before_its_rows_are_kept(con, mon
     refused(con, f"WITH big AS ({rows}) FROM knn_fit('m', 'big', label := 'y')", words)
 
 
-@pytest.mark.parametrize("setting", ["produce_arrow_string_view", "arrow_output_list_view", "arrow_large_buffer_size", "arrow_lossless_conversion"])
+@pytest.mark.parametrize(
+    "setting",
+    ["produce_arrow_string_view", "arrow_output_list_view", "arrow_large_buffer_size", "arrow_lossless_conversion"],
+)
 def test_arrow_settings_change_no_answer(con, setting):
     con.execute(f"SET GLOBAL arrow_output_version = '1.5'; SET GLOBAL {setting} = true")
     rows = "(uuid(), 'a long name of a tier', [0, 0], true, 0::HUGEINT, 'a'), (uuid(), 'iron', [5, 5], false, 1, 'b')"

@@ -1,27 +1,66 @@
 """Databases that a release wrote must open in every later one. Never regenerate a file in stored/: add another."""
 
 import gzip
+import math
 
 import duckdb
 import pytest
 from conftest import ROOT
 from pytest import approx
-from small import fitted, one, refused
+from small import column, fitted, one, refused
 
 import knnsql
 
 
+def stored(version, folder, read_only=False):
+    path = folder / "any name.duckdb"
+    path.write_bytes(gzip.decompress((ROOT / f"tests/stored/format_{version}.duckdb.gz").read_bytes()))
+    return knnsql.connect(path, read_only=read_only)
+
+
 @pytest.mark.parametrize("read_only", [True, False])
 def test_a_database_of_format_1(tmp_path, read_only):
-    path = tmp_path / "any name.duckdb"
-    path.write_bytes(gzip.decompress((ROOT / "tests/stored/format_1.duckdb.gz").read_bytes()))
-    with knnsql.connect(path, read_only=read_only) as con:
+    with stored(1, tmp_path, read_only) as con:
         # The default: (1, No), (2, No), (3, Yes), (7, No), (8, No), (9, No), with balanced classes and k = 3.
         assert one(con, "knn_proba({'x': 0})") == approx({"No": 2 / 7, "Yes": 5 / 7})
         # Manhattan, unscaled, 1/d. The first example is 1 day, one category of significance 2 and 1 in the list away;
         # the second is 9 days, no category and 6 in the list.
         row = "{'day': DATE '2026-01-02', 'zone': 90, 'v': [1, 0]}"
         assert one(con, f"knn_regress({row}, model := 'смесь')") == approx((10 / 4 + 30 / 15) / (1 / 4 + 1 / 15))
+
+
+def test_a_new_fit_leaves_the_models_of_format_1_as_they_are(tmp_path):
+    with stored(1, tmp_path) as con:
+        before = con.execute("FROM knn_models").fetchall()
+        con.execute("CALL knn_fit('new', 'SELECT 0 AS x, 1 AS y', label := 'y')")
+        assert con.execute("FROM knn_models WHERE format_version = 1").fetchall() == before
+        assert one(con, "knn_proba({'x': 0})") == approx({"No": 2 / 7, "Yes": 5 / 7})
+
+
+@pytest.mark.parametrize("read_only", [True, False])
+def test_a_database_of_format_2(tmp_path, read_only):
+    def neighbors(model, row, k="NULL"):
+        call = f"knn_neighbors('SELECT {row}', model := '{model}', k := {k})"
+        return dict(con.execute(f"SELECT neighbor_id, distance FROM {call}").fetchall())
+
+    with stored(2, tmp_path, read_only) as con:
+        # x is 1, 2, 9 and -9999, which marks a gap. That takes the median, 2, and a flag. Manhattan, unscaled.
+        assert neighbors("gaps", "5 AS x", 4) == {1: 4, 2: 3, 3: 4, 4: 4}
+        assert neighbors("gaps", "-9999 AS x", 4) == {1: 2, 2: 1, 3: 8, 4: 0}
+        # x is 0, 1, 2, 3 and 1000, whose interquartile range is 2. Only the last is 'b', which reaches the threshold.
+        assert neighbors("robust", "-4 AS x", 1) == approx({1: 4 / (2 / 1.349)})
+        assert one(con, "knn_classify(0, 5, model := 'robust'), knn_classify(0, 5, model := 'wary')") == ("a", "b")
+        # Two of the four sales are in the north and before March: 100.5 with a weight of 1, and 200.5 with 3.
+        row = "{'area': 55, 'district': 'north', 'sold': DATE '2026-03-01'}"
+        assert one(con, f"knn_regress({row}, model := 'sales')") == approx((100.5 + 3 * 200.5) / 4)
+        # No label, and all within 200 km. The shops 7, 8 and 9 are on the equator, at 0, 1 and 5 degrees east.
+        assert neighbors("shops", "0 AS lat, 0 AS lon") == approx({7: 0, 8: 6371 * math.pi / 180})
+        # 60 rows whose label is 'low' where x < 5. The distances are those that the model gave when it was stored.
+        assert column(con, "knn_classify({'x': x, 'noise': 3}, model := 'learned') FROM unnest([1, 9]) t(x)") == [
+            "low",
+            "high",
+        ]
+        assert neighbors("learned", "1.05 AS x, 3 AS noise", 2) == approx({19: 0.009874495, 32: 0.023040544})
 
 
 def test_a_newer_format_is_refused_and_left_untouched(tmp_path):
