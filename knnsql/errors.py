@@ -41,8 +41,8 @@ def words_of(error: BaseException) -> str:
         return ours[1]
     if column := re.search(r'Table function "query" does not support lateral .*? column "(.*?)"', text):
         return (
-            f"A knn function was given the column {column[1].rpartition('.')[2]!r} where it needs a constant. Write a model, a source "
-            "or an option as a constant, as in model := 'risk', with one call for each model."
+            f"A knn function was given the column {column[1].rpartition('.')[2]!r} where it needs a constant. Write a "
+            "model, a source or an option as a constant, as in model := 'risk', with one call for each model."
         )
     if call := re.search(
         r"Macro (knn_[a-z_]+)\(\) does not support the supplied.*?Candidate macros:\s*(.*)", text, re.S
@@ -55,7 +55,7 @@ def words_of(error: BaseException) -> str:
         if wrong:
             return str(unknown("option", wrong, taken, call[1]))
         first = "the features or a row" if needed == ["f1"] else listed(needed)
-        takes = filter(None, [first, taken and f"the options {listed(taken, 40)}"])
+        takes = [first] * bool(first) + [f"the options {listed(taken, 40)}"] * bool(taken)
         return f"{call[1]} takes {', and '.join(takes) or 'no arguments'}. Check the call's names against those."
     return text
 

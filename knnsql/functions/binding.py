@@ -188,7 +188,7 @@ class Bindings:
         return f"knn__run({', '.join([str(self.handle(Deferred(job).run)), *job.inputs])})"
 
     def after(self, work: Deferred[Any], handle: int) -> str:
-        """SQL for a handle, which is had only once the work is done. With no inputs, that is before any thread starts."""
+        """SQL for a handle, given once the work is done. With no inputs, that is before any thread starts."""
 
         def finish(*values: Any) -> str:
             work.run(*values)

@@ -87,7 +87,8 @@ def _fit_files(statement: Statement, request: Request, paths: Any, reading: file
 
 def _binds(name: str) -> str:
     """SQL for whether the caller has such a table."""
-    return f"""NOT starts_with(json_serialize_plan({literal(f"DESCRIBE {name}")})::VARCHAR, '{{"error":true,"error_type":"catalog"')"""
+    plan = f"json_serialize_plan({literal(f'DESCRIBE {name}')})::VARCHAR"
+    return f"""NOT starts_with({plan}, '{{"error":true,"error_type":"catalog"')"""
 
 
 def _may_be_clause(statement: Statement, name: str) -> bool:

@@ -3,8 +3,9 @@
 It allows none under an alias that the same SELECT uses again, in a lambda, in RETURNING or in a table function's
 argument. There the call gets the committed examples, but only if nothing shows that the transaction sees others.
 
-One change does not show: another connection's commit, between BEGIN and the first such call, that deletes or rewrites
-rows and leaves their number and the columns as they were. The call then has those newer examples.
+Two changes do not show, if they leave the columns and the number of rows as they were, and the call then has the latest
+committed examples: another connection's commit between BEGIN and the first such call, other than an UPDATE; and two
+tables that exchange their names with each other.
 """
 
 import contextlib
@@ -19,12 +20,15 @@ from knnsql.errors import Error
 from knnsql.functions.binding import Binder
 from knnsql.functions.snapshot import Snapshot
 from knnsql.functions.statement import Statement
+from knnsql.model.definition import Table
 from knnsql.store.quoting import identifier, literal
 from knnsql.store.statements import without_parameters
 from knnsql.store.transactions import transaction
 
 # An UPDATE that some transaction cannot see keeps at least one block of this size, for the old values.
 UNDO_BLOCK = 1 << 18
+# So does each tick of the clock since the transaction began, but a small one.
+TICK_BLOCK = 1 << 12
 _REFUSAL = re.compile(r'{"error":true.*(subquer|has side effects)', re.IGNORECASE)
 
 
@@ -41,23 +45,34 @@ def allows_subquery(statement: Statement) -> Binder[bool]:
     return bool(statement.cache["allows subquery"])
 
 
-def _scanned_tables(plan: Any) -> Iterator[str]:
+def _scanned_tables(plan: Any) -> Iterator[Table]:
     if isinstance(plan, dict) and plan.get("qname") == {"path": ["seq_scan"]}:
-        yield identifier(*(plan["function_data"][part] for part in ("catalog", "schema", "table")))
+        yield Table(*(plan["function_data"][part] for part in ("catalog", "schema", "table")))
     for child in plan.values() if isinstance(plan, dict) else plan if isinstance(plan, list) else ():
         yield from _scanned_tables(child)
 
 
-def _is_being_altered(side: duckdb.DuckDBPyConnection, table: str) -> bool:
+def _is_being_altered(statement: Statement, table: str) -> bool:
     """No plan shows an uncommitted ALTER … USING, but even an INSERT of no rows conflicts with it."""
     # A table that takes no INSERT, as in a read-only file, takes no such ALTER either.
-    with contextlib.suppress(duckdb.InvalidInputException, duckdb.BinderException):
+    with statement.lock, contextlib.suppress(duckdb.InvalidInputException, duckdb.BinderException):
         try:
-            with transaction(side, "ROLLBACK"):
-                side.execute(f"INSERT INTO {table} FROM {table} LIMIT 0")
+            with transaction(statement.side, "ROLLBACK"):
+                statement.side.execute(f"INSERT INTO {table} FROM {table} LIMIT 0")
         except duckdb.TransactionException:
             return True
     return False
+
+
+def _lookalikes(statement: Statement, table: Table) -> list[str]:
+    """The schema's other tables that have the same columns. One that was renamed to take its place has its plans."""
+    query = f"""SELECT table_name, list(column_name ORDER BY column_index ASC) FROM duckdb_columns()
+        WHERE database_name = {literal(table.catalog)} AND schema_name = {literal(table.schema)} GROUP BY table_name"""
+    with statement.lock:
+        columns = dict(statement.side.execute(query).fetchall())
+    own = columns.pop(table.name, None)
+    others = (table._replace(name=name) for name in columns if columns[name] == own)
+    return [identifier(*other) for other in others if other not in statement.transaction.copies]
 
 
 def check_unchanged(snapshot: Snapshot) -> Binder[None]:
@@ -74,16 +89,21 @@ def check_unchanged(snapshot: Snapshot) -> Binder[None]:
     is_same = (yield question) == plan
     if statement.transaction.kind == "open":
         is_same = is_same and statement.transaction.fingerprints.setdefault(snapshot.key, fingerprint) == fingerprint
-    for table in set(_scanned_tables(json.loads(plan))):
+    seen = statement.transaction.tick
+    least = UNDO_BLOCK + TICK_BLOCK * (0 if seen is None else statement.shared.ticks - seen)
+    for scanned in set(_scanned_tables(json.loads(plan))):
+        table = identifier(*scanned)
+        if others := _lookalikes(statement, scanned):
+            plans = ", ".join(_plan(f"FROM {other}") for other in others)
+            is_same = is_same and (yield f"[{plans}]") == committed(f"[{plans}]")
         # DuckDB plans a count as a constant, unless rows are being deleted.
         count = committed(question := _plan(f"SELECT count(*) FROM {table}", optimize=True))
         is_same = is_same and (yield question) == count and "LOGICAL_GET" not in count
         is_same = is_same and not committed(
-            f"(SELECT memory_usage_bytes >= {UNDO_BLOCK} FROM duckdb_memory() WHERE tag = 'TRANSACTION') "
+            f"(SELECT memory_usage_bytes >= {least} FROM duckdb_memory() WHERE tag = 'TRANSACTION') "
             f"AND (SELECT bool_or(has_updates) FROM pragma_storage_info({literal(table)}))"
         )
-        with statement.lock:
-            is_same = is_same and not _is_being_altered(statement.side, table)
+        is_same = is_same and not _is_being_altered(statement, table)
     if not is_same:
         raise Error(
             f"{snapshot.definition.table.name!r} has changes that this transaction and others see differently, and a "

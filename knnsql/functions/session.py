@@ -40,7 +40,7 @@ class Database:
         self.writing = threading.Lock()
         # A program that makes every write itself may set this. It counts the writes, and is None during one.
         self.writes: Callable[[], int | None] = lambda: None
-        self._ticks, self._ticking = 0, threading.Lock()
+        self.ticks, self._ticking = 0, threading.Lock()
 
     def metric(self, name: str, is_registered: bool = False) -> MetricFunction | None:
         """The function of a registered metric, or None for a built-in one."""
@@ -70,9 +70,9 @@ class Database:
 
     def tick(self, side: DuckDBPyConnection) -> int:
         with self._ticking:
-            self._ticks += 1
-            side.execute(f"CREATE OR REPLACE MACRO {CLOCK} AS {self._ticks}")
-            return self._ticks
+            side.execute(f"CREATE OR REPLACE MACRO {CLOCK} AS {self.ticks + 1}")
+            self.ticks += 1
+            return self.ticks
 
 
 class Session:

@@ -31,6 +31,7 @@ class Context(NamedTuple):
 class Transaction:
     id: int
     kind: Literal["automatic", "open", "unknown"] | None = None
+    tick: int | None = None  # the clock as it sees it
     catalogs: dict[str, Catalog] = field(default_factory=dict)
     # Fit commits its copies at once, too late for the transaction that asked for them to see them.
     copies: set[Table] = field(default_factory=set)
@@ -89,7 +90,8 @@ class Statement(Bindings):
         elif transaction.kind is None:
             with self.lock:
                 now = self.shared.tick(self.side)
-            transaction.kind = "open" if (yield CLOCK) < now else "automatic"
+            transaction.tick = seen = yield CLOCK
+            transaction.kind = "open" if seen < now else "automatic"
         return transaction.kind
 
     def catalog(self) -> Catalog:
@@ -109,7 +111,7 @@ class Statement(Bindings):
     def source_sql(
         self, source: object, reading: object, wanted: Mapping[str, str], others: str | None = "unused"
     ) -> str:
-        """What follows FROM. A name that is no committed table or file is left to the caller, who may have such a CTE."""
+        """What follows FROM. A name that is no committed table or file is left to the caller: it may be a CTE."""
         source, options = sources.check_text(source), self.reading(reading)
         parts = sources.name_parts(source)
         if len(parts) == 1 and not files.is_path(source) and not sources.is_query(source):

@@ -82,8 +82,8 @@ class Catalog:
             newest = max((row[names.index("format_version")] for row in rows), default=0)
             if isinstance(newest, int) and newest > FORMAT_VERSION:
                 raise Error(
-                    f"knn_models has format version {newest}, but this knnsql knows only versions up to {FORMAT_VERSION}. "
-                    "Upgrade knnsql to use this database. Nothing was changed."
+                    f"knn_models has format version {newest}, but this knnsql knows only versions up to "
+                    f"{FORMAT_VERSION}. Upgrade knnsql to use this database. Nothing was changed."
                 )
         if names != list(_COLUMNS):
             raise Error(
@@ -97,8 +97,8 @@ class Catalog:
         if not self.rows:
             raise Error(
                 f"There is no model {'' if name is None else f'{name!r} '}in the database {self.database!r}. "
-                "Fit one, as in CALL knn_fit('risk', 'borrowers', label := 'overdue'). If this is IMPORT DATABASE, take "
-                "the views that call knn functions out of schema.sql, and create them once the models are imported."
+                "Fit one, as in CALL knn_fit('risk', 'borrowers', label := 'overdue'). If this is IMPORT DATABASE, "
+                "take the views that call knn functions out of schema.sql, and create them after the import."
             )
         if name is not None:
             return self.rows[resolve("model", name, self.rows)]

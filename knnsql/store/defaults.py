@@ -137,7 +137,8 @@ def _refuse_numbers_as_text(model: Model) -> None:
         if mostly_numbers:
             raise Error(
                 f"The column {feature.name!r} is text, but mostly numbers, {examples}. If they are amounts, cast the "
-                "column to a number, or name its marks for a gap in missing_values. If they are codes, name it in categorical."
+                "column to a number, or name its marks for a gap in missing_values. "
+                "If they are codes, name it in categorical."
             )
 
 
@@ -177,9 +178,9 @@ def _warn_of_gap_marks(labels: Labels) -> None:
         return
     texts: list[str] = labels.classes.to_pylist()
     if marks := [code for code, text in enumerate(texts) if len(text) < 8 and text.strip().lower() in _GAP_MARKS]:
-        names = [texts[code] for code in marks]
+        names, rows = [texts[code] for code in marks], int(np.isin(labels.codes, marks).sum())
         warn(
-            f"The label {labels.name!r} is {listed(names)} in {counted(int(np.isin(labels.codes, marks).sum()), 'row')}, "
+            f"The label {labels.name!r} is {listed(names)} in {counted(rows, 'row')}, "
             f"which counts as a class. If that marks a gap, add missing_values := {names}."
         )
 

@@ -110,13 +110,10 @@ class Columns:
     def are_marked_numbers(self, names: Collection[str], marks: Collection[str]) -> list[str]:
         """The columns that are text only because of their marks for gaps."""
         texts = [name for name in names if marks and self.kinds[name].id == "varchar"]
-        unmarked = f"FILTER (NOT list_contains({literal(list(marks))}, trim($column)))"
-        numbers = rf"count(*) FILTER (regexp_full_match(trim($column), '[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?') AND NOT list_contains({literal(list(marks))}, trim($column)))"
-        return [
-            n
-            for n, (values, parsed) in self.aggregated(texts, f"count($column) {unmarked}", numbers).items()
-            if 0 < values == parsed
-        ]
+        unmarked = f"NOT list_contains({literal(list(marks))}, trim($column))"
+        is_number = r"regexp_full_match(trim($column), '[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?')"
+        counts = self.aggregated(texts, f"count_if({unmarked})", f"count_if({unmarked} AND {is_number})")
+        return [name for name, (values, numbers) in counts.items() if values and values == numbers]
 
 
 def likely_features(names: Collection[str], options: Options) -> list[str]:

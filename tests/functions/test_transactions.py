@@ -180,6 +180,25 @@ def test_an_update_that_stores_predictions_uses_the_corrected_examples(con):
     assert con.execute("FROM q").fetchall() == [(4, "A"), (9, "B")]
 
 
+def test_a_table_that_is_renamed_to_replace_the_examples(con):
+    fitted(con, "x, y", "(0, 'a')")
+    con.execute("CREATE TABLE new AS SELECT 0 AS x, 'z' AS y")
+    con.execute("BEGIN; ALTER TABLE ex RENAME TO old; ALTER TABLE new RENAME TO ex")
+    assert first(con, CALLS[0]) == "z"
+    refused(con, WITHOUT_SUBQUERY[0], "Move the call into a subquery")
+
+
+def test_an_alias_works_in_a_long_transaction_beside_a_busy_cursor_until_an_update(con):
+    fitted(con, "x, y", "(0, 'a')")
+    knnsql.register(other := con.cursor())
+    con.execute("UPDATE ex SET y = 'z'; BEGIN")
+    for _ in range(70):
+        first(other, CALLS[0])
+    assert first(con, WITHOUT_SUBQUERY[0]) == "z"
+    con.execute("UPDATE ex SET y = 'a'")
+    refused(con, WITHOUT_SUBQUERY[0], "Move the call into a subquery")
+
+
 def test_a_clause_with_a_tables_name_is_not_taken_for_it(con):
     con.execute("CREATE TABLE ex AS SELECT 0 AS x, 'a' AS y")
     refused(con, "WITH ex(x, y) AS (SELECT 1, 'b') FROM knn_fit('m', 'ex', label := 'y')", "rename it")
