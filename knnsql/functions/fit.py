@@ -143,8 +143,8 @@ def _copying(statement: Statement, request: Request, source: str, in_transaction
         return "true"
 
     # Counting is far quicker than collecting. But a name may stand for an Arrow stream, which can be read only once,
-    # and DuckDB keeps the rows of a WITH clause that is read twice, long lists and all.
-    if is_query(source) or _may_be_clause(statement, parts[0]) and not any(map(sources.is_list, kinds.values())):
+    # and the size of lists shows only as they are collected.
+    if (is_query(source) or _may_be_clause(statement, parts[0])) and not any(map(sources.is_list, kinds.values())):
         count = f"SELECT count(*) FROM (SELECT 1 FROM {rows} LIMIT {memory.most_rows(width) + 1})"
         numbered = f"(FROM {numbered} WHERE (SELECT knn__call({statement.handle(has_room)}, ({count}))::BOOLEAN))"
     collector = Collector(statement, numbered, row, likely)
