@@ -31,9 +31,12 @@ class Context(NamedTuple):
 class Transaction:
     id: int
     kind: Literal["automatic", "open", "unknown"] | None = None
+    tick: int | None = None  # the clock as it sees it
     catalogs: dict[str, Catalog] = field(default_factory=dict)
     # Fit commits its copies at once, too late for the transaction that asked for them to see them.
     copies: set[Table] = field(default_factory=set)
+    # For each model, the fingerprint of the committed examples that first stood in for the transaction's own.
+    fingerprints: dict[tuple[str, str], str] = field(default_factory=dict)
 
 
 class Statement(Bindings):
@@ -46,6 +49,8 @@ class Statement(Bindings):
         self.transaction: Transaction = (
             previous.transaction if previous and is_same else Transaction(context.transaction_id)
         )
+        if previous and is_same and not (context.has_clock or previous.is_dry or self.is_dry):
+            self.transaction.kind = "open"  # it has outlasted a statement
         self.database, self.workers = context.database, Workers(context.threads, session.stop)
         self.cache: dict[object, object] = {}  # its snapshots, and what else its calls share
         self.is_held = False  # by Python, which goes on to run other statements on its behalf
@@ -85,7 +90,8 @@ class Statement(Bindings):
         elif transaction.kind is None:
             with self.lock:
                 now = self.shared.tick(self.side)
-            transaction.kind = "open" if (yield CLOCK) < now else "automatic"
+            transaction.tick = seen = yield CLOCK
+            transaction.kind = "open" if seen < now else "automatic"
         return transaction.kind
 
     def catalog(self) -> Catalog:
@@ -105,7 +111,7 @@ class Statement(Bindings):
     def source_sql(
         self, source: object, reading: object, wanted: Mapping[str, str], others: str | None = "unused"
     ) -> str:
-        """What follows FROM. A name that is no committed table or file is left to the caller, who may have such a CTE."""
+        """What follows FROM. A name that is no committed table or file is left to the caller: it may be a CTE."""
         source, options = sources.check_text(source), self.reading(reading)
         parts = sources.name_parts(source)
         if len(parts) == 1 and not files.is_path(source) and not sources.is_query(source):
