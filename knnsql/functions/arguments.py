@@ -57,7 +57,7 @@ class Call:
             columns = fields_of(columns[0])
         # DuckDB may evaluate equal expressions once, so calls with different arguments can share a handle.
         if (key := (names[0].as_py(), len(columns), *(fields or ()))) not in self.orders:
-            self.orders[key] = self._order(key[0], fields, len(columns), k is not None)
+            self.orders[key] = self._order(names[0].as_py(), fields, len(columns), k is not None)
         return [columns[i] for i in self.orders[key]], k
 
     def _order(self, names: str, fields: list[str] | None, count: int, has_k: bool) -> list[int]:

@@ -29,16 +29,16 @@ _ROWS = "knn__rows"
 def writing(statement: Statement) -> Iterator[None]:
     """One change to the models at a time, so that two never conflict."""
     with statement.lock, statement.shared.writing:
-        query = f"FROM duckdb_databases() WHERE readonly AND database_name = {literal(statement.database)}"
-        if statement.side.execute(query).fetchall():
-            raise Error(
-                f"The database {statement.database!r} is read-only, so its models cannot change. Open it for writing."
-            )
         try:
             yield
         except duckdb.InterruptException:
             raise
         except duckdb.Error as error:
+            query = f"FROM duckdb_databases() WHERE readonly AND database_name = {literal(statement.database)}"
+            if statement.side.execute(query).fetchall():
+                raise Error(
+                    f"The database {statement.database!r} is read-only, so its models cannot change. Open it for writing."
+                ) from None
             raise Error(f"{error}\nNothing was changed.") from error
         except MemoryError:
             raise Error("The examples do not fit in memory. Fit on a view with fewer rows or features.") from None
@@ -91,28 +91,40 @@ def _binds(name: str) -> str:
     return f"""NOT starts_with({plan}, '{{"error":true,"error_type":"catalog"')"""
 
 
+def _plans_differ(name: str, other: str) -> str:
+    """SQL for whether two names may be different tables to the caller."""
+    return " <> ".join(f"json_serialize_plan({literal(f'FROM {one}')})" for one in (name, other))
+
+
 def _may_be_clause(statement: Statement, name: str) -> bool:
     """Whether the statement may have a WITH clause of this name."""
     name = re.escape(name).replace('"', '"+')
     return bool(re.search(rf"""(?is)\bwith\b.*{name}["']?\s*(\(|as\b|using\b|--|/\*)""", statement.context.text or ""))
 
 
+def _check_view(statement: Statement, request: Request, view: Table) -> None:
+    try:
+        kinds = sources.column_types(statement.side, f"FROM {identifier(*view)}")
+    except duckdb.CatalogException as error:
+        raise Error(
+            f"A model cannot follow the view {view.name!r}: {str(error).splitlines()[0]} A view of examples may "
+            "use no temp table, data frame or knn function. Store its rows with CREATE TABLE, and fit on that."
+        ) from None
+    features.check_room(statement.side, view, kinds, request.options())
+
+
 def _following(
     statement: Statement, request: Request, source: str, table: Table, may_differ: bool
 ) -> Binder[Job[Findings]]:
     with statement.lock:
-        try:
-            kinds = sources.column_types(statement.side, f"FROM {identifier(*table)}")
-        except duckdb.CatalogException as error:
-            raise Error(
-                f"A model cannot follow the view {table.name!r}: {str(error).splitlines()[0]} A view of examples may "
-                "use no temp table, data frame or knn function. Store its rows with CREATE TABLE, and fit on that."
-            ) from None
-        features.check_room(statement.side, table, kinds, request.options())
+        if not sources.is_base_table(statement.side, table):
+            _check_view(statement, request, table)
     parts = [source] if table.name == source else sources.name_parts(source)
     # Comparing checksums fails under another connection's writes, so it is done only where it can tell something.
     if len(parts) == 1 and not may_differ:
-        may_differ = _may_be_clause(statement, parts[0]) or (yield _binds(identifier("temp", "main", *parts)))
+        may_differ = _may_be_clause(statement, parts[0]) or (
+            yield _plans_differ(identifier(*parts), identifier(*table))
+        )
     if not may_differ:
         return Job([], lambda _: _fit(statement, request, Followed(table)))
     checksum = f"({checksums.of_all_columns(identifier(*parts))})"
@@ -164,7 +176,13 @@ def plan(
     """The source is text, a path, or a data frame that DuckDB can read."""
     kind, reading = (yield from statement.transaction_kind()), statement.reading(reading)
     request = Request(
-        statement.database, name, given, flag("replace", replace), kind == "open", statement.session.progress
+        statement.database,
+        name,
+        given,
+        flag("replace", replace),
+        kind == "open",
+        statement.context.keeps_order,
+        statement.session.progress,
     )
     request.options()
     if hasattr(source, "__fspath__"):

@@ -99,20 +99,17 @@ class Session:
         self.registered_in: int | None = None  # the transaction that was open then, which may be older than the clock
         self.statement: Any = None  # the latest that called a knn function
         self.given_types: dict[tuple[object, ...], str] = {}  # of recent calls: a wide row's type is slow to parse
-        self.settings: dict[str, object] = {}
+        query = "SELECT " + ", ".join(f"current_setting('{name}')" for name in SHARED_SETTINGS)
+        self.settings = dict(zip(SHARED_SETTINGS, side.execute(f"{_NO_VARIABLES}; {query}").fetchall()[0], strict=True))
 
     def adopt(self, values: Sequence[object]) -> None:
         """Give the side cursor the connection's SHARED_SETTINGS."""
-        settings = dict(zip(SHARED_SETTINGS, values, strict=True))
-        with self.lock:
-            if settings != self.settings:
-                # Only what differs is set, since a locked configuration refuses even the value that it has.
-                [own] = self.side.execute("SELECT " + ", ".join(f"current_setting('{n}')" for n in settings)).fetchall()
-                pairs = zip(settings.items(), own, strict=True)
-                changes = [f"SET SESSION {n} = {literal(v)}" for (n, v), held in pairs if v != held]
-                for statement in changes + [_NO_VARIABLES] * (not self.settings):
-                    self.side.execute(statement)
-                self.settings = settings
+        for name, value in zip(SHARED_SETTINGS, values, strict=True):
+            # Only what differs is set, since a locked configuration refuses even the value that it has.
+            if value != self.settings[name]:
+                with self.lock:
+                    self.side.execute(f"SET SESSION {name} = {literal(value)}")
+                    self.settings[name] = value
 
     def interrupt(self) -> None:
         stop, self.stop = self.stop, threading.Event()

@@ -243,7 +243,7 @@ class Snapshot:
         if (definition.input_names, loader.types) != (self.definition.input_names, self.loader.types):
             raise Error(f"Model {name!r} or its columns changed as this statement began. Run it again.")
         self.definition = definition
-        return self._built(loader.load(self.statement.workers))
+        return self._built(loader.load(self.statement.workers, self.statement.context.keeps_order))
 
     def _read_only(self) -> int | None:
         """Nothing can change a base table in a read-only file while that stays attached. This is its attachment's id."""

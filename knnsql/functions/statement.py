@@ -25,6 +25,7 @@ class Context(NamedTuple):
     schemas: list[str]
     threads: int
     has_clock: bool
+    keeps_order: bool
 
 
 @dataclass

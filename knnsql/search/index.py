@@ -96,7 +96,7 @@ class Index:
 
     @property
     def filter(self) -> Filter | None:
-        return self.current and self.current.filter
+        return self.current.filter if self.current else None
 
     def quick_tree_seconds(self) -> float | None:
         """The time for a query, if the filter is a tree that has proved quick and no challenger is due."""

@@ -1,11 +1,13 @@
 """Which of a table's columns a new model uses, and as what."""
 
+import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import pyarrow as pa
 from duckdb import DuckDBPyConnection
 from duckdb.sqltypes import DuckDBPyType
 
@@ -62,14 +64,17 @@ class Columns:
     def _first_values(self, name: str) -> list[Any]:
         return [value for value in self._first[name].to_pylist() if value is not None and value == value]
 
+    def _is_blank_at_first(self, name: str) -> bool:
+        column = self._first[name]
+        return column.null_count == len(column) or (
+            pa.types.is_floating(column.type)
+            and not any(value.is_valid and not math.isnan(value.as_py()) for value in column)
+        )
+
     def empty(self, names: Collection[str]) -> list[str]:
         plain = [name for name in names if not is_list(self.kinds[name])]
         floats = [name for name in plain if self.kinds[name].id in ("float", "double")]
-        blank = [
-            n
-            for n in plain
-            if self._first[n].null_count == len(self._first) or n in floats and not self._first_values(n)
-        ]
+        blank = [name for name in plain if self._is_blank_at_first(name)]
         counts = self.aggregated([name for name in blank if name not in floats], "count($column)")
         counts |= self.aggregated([name for name in blank if name in floats], "count(nullif($column, 'nan'))")
         lists = [name for name in names if name not in plain and self.list_length(name) is None]

@@ -45,6 +45,7 @@ class Request(NamedTuple):
     given: Mapping[str, Any]  # the options as the user gave them
     replace: bool
     in_transaction: bool = False
+    keeps_order: bool = True  # DuckDB's preserve_insertion_order
     progress: Callable[[float], None] = lambda share: None
 
     def options(self) -> Options:
@@ -88,7 +89,9 @@ def fit(
         definition, ignored = features.define(
             columns, request.name, table, request.given, bool(function), None, declared
         )
-        model = defaults.first_model(definition, Loader(con, definition).load(workers), function, workers)
+        model = defaults.first_model(
+            definition, Loader(con, definition).load(workers, request.keeps_order), function, workers
+        )
         if request.given.get("k") is not None and options.k != "auto":
             model.ks()
         if options.label:

@@ -129,11 +129,10 @@ class Loader:
         rows.fingerprint = self.fingerprint(checksum)
         return rows
 
-    def load(self, workers: Workers) -> Rows:
-        """Call it in a transaction."""
+    def load(self, workers: Workers, ordered: bool) -> Rows:
+        """Call it in a transaction. `ordered` is DuckDB's preserve_insertion_order."""
         # Only a base table is sure to have the same rows at each reading in a transaction, and so has a size here.
         size = check_size(self.con, self.definition.table, self.width) or 0
-        ordered = self.con.execute("SELECT current_setting('preserve_insertion_order')").fetchall()[0][0]
         apart, source = bool(ordered and size) and self.width > WIDE, numbered(self.source)
         if apart:
             # A last row holds the checksum, which another thread works out meanwhile.

@@ -13,6 +13,7 @@ CREATE OR REPLACE TEMP MACRO knn__statement() AS knn__begin(
     current_schemas(false),
     current_setting('threads'),
     current_setting('immediate_transaction_mode'),
+    current_setting('preserve_insertion_order'),
     $settings
 );
 
