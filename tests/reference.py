@@ -48,29 +48,42 @@ def tie_groups(far, k):
     return [(distance, sorted(rows)) for distance, rows in groups]
 
 
-def voters(far, k, ties="share", weights="uniform"):
-    """(row, distance, vote) for each example that votes."""
+def voters(far, k, ties="share", weights="uniform", row_weights=None):
+    """(row, distance, vote) for each example that votes. An example at an infinite distance is not eligible."""
+    if row_weights is not None:
+        found = voters(np.where(np.asarray(row_weights) > 0, far, np.inf), k, ties, weights)
+        return [(row, d, vote * row_weights[row]) for row, d, vote in found]
     found, left = [], k
     for distance, rows in tie_groups(far, k):
         share = min(1, left / len(rows)) if ties == "share" else 1
-        found += [(row, distance, share) for row in (rows[:left] if ties == "first" else rows)]
+        found += [(row, distance, share) for row in (rows[:left] if ties == "first" else rows) if distance < np.inf]
         left -= len(rows)
-    if weights == "uniform":
+    if weights == "uniform" or not found:
         return found
+    if weights == "exponential":
+        return [(row, d, share * math.exp(found[0][1] - d)) for row, d, share in found]
+    if weights in ("triangular", "gaussian"):
+        beyond = min((d for d in far if d > found[-1][1] * (1 + TIE)), default=np.inf)
+        kernel = {"triangular": lambda u: 1 - u, "gaussian": lambda u: math.exp(-2 * u * u)}[weights]
+        return [(row, d, share * kernel(d / beyond)) for row, d, share in found]
     if found[0][1] == 0:
         return [voter for voter in found if voter[1] == 0]
     return [(row, d, share / d ** (1 if weights == "distance" else 2)) for row, d, share in found]
 
 
-def classify(found, labels, ties="share", class_weights=None):
+def classify(found, labels, ties="share", class_weights=None, positive=None, threshold=None):
     """The winning label, and the probability of each label that has votes."""
     totals, nearest = defaultdict(float), {}
     for row, distance, vote in found:
         totals[labels[row]] += vote * (class_weights or {}).get(labels[row], 1)
         nearest.setdefault(labels[row], 0 if ties == "first" else distance)
-    drawn = [label for label, total in totals.items() if total * (1 + TIE) >= max(totals.values())]
     everything = sum(totals.values())
-    return min(drawn, key=lambda c: (nearest[c], c)), {c: total / everything for c, total in totals.items()}
+    parts = {label: total / everything for label, total in totals.items()}
+    if positive is not None and parts.get(positive, 0) >= threshold - TIE:
+        return positive, parts
+    totals.pop(positive, None)
+    drawn = [label for label, total in totals.items() if total * (1 + TIE) >= max(totals.values())]
+    return min(drawn, key=lambda c: (nearest[c], c)), parts
 
 
 def regress(found, values, average="mean"):

@@ -8,7 +8,7 @@ from knnsql.evaluation import metrics, scores, splits
 from knnsql.evaluation.autotune import validation_of
 from knnsql.evaluation.method import Method
 from knnsql.evaluation.scores import Predictions
-from knnsql.evaluation.validation import Split, Validation
+from knnsql.evaluation.validation import NothingToJudge, Split, Validation
 from knnsql.model.conformal import Calibration
 from knnsql.model.model import Model
 from knnsql.parallel import Workers
@@ -28,7 +28,10 @@ def _held_out(model: Model, k: int | None, workers: Workers) -> Predictions | No
         validation = replace(validation, method=Method("kfold"), given_splits=folds)
     if k is not None or "k" not in model.definition.chosen or not validation.refits:
         k = wanted if model.definition.has_conditions else min(wanted, validation.largest_k)
-    return scores.predictions(validation, k, scores.OWN) if size > 1 else None
+    try:
+        return scores.predictions(validation, k, scores.OWN) if size > 1 else None
+    except NothingToJudge:
+        return None
 
 
 def calibration_from(found: Predictions, rows: np.ndarray | slice, coverage: float) -> Calibration:

@@ -27,6 +27,10 @@ from knnsql.search.neighbors import ALL
 Chooser = Callable[[Model, Workers], Model]
 
 
+class NothingToJudge(Error):
+    """No held-out row got a prediction."""
+
+
 class Split(NamedTuple):
     held_out: np.ndarray
     trains: np.ndarray | None = None  # by default all the other examples
@@ -184,9 +188,10 @@ class Validation:
             results += predict_held_out(model, batch, rows, np.ones(len(rows)), ask)
         if not results:
             eligible = " and an eligible example" * self.model.definition.has_conditions
-            raise Error(
+            way_out = "a looser same, before or within" if eligible else "missing := 'impute'"
+            raise NothingToJudge(
                 f"None of the {len(self.outcome):,} rows to judge has both a label and all its numbers{eligible}. "
-                "Give rows that do, or fit with missing := 'impute'."
+                f"Give rows that do, or fit with {way_out}."
             )
         return results
 

@@ -26,6 +26,8 @@ _WRAPPED_COLUMN = re.compile(r"COALESCE\((.+), \1\)|struct_extract\(.+, '(.+)'\)
 
 def comparable_type(kind: DuckDBPyType) -> str:
     """The SQL type in which a query's value goes to Arrow."""
+    if kind.id in ("union", "variant"):  # Arrow aborts the process on DuckDB's unions
+        return "VARCHAR"
     return "DOUBLE" if kind.id in ("null", '"null"', "uhugeint") else str(kind)
 
 

@@ -38,7 +38,7 @@ from knnsql.store import defaults, features
 from knnsql.store.checksums import NUMBER, numbered
 from knnsql.store.loading import among_examples, arrow_type
 from knnsql.store.quoting import identifier
-from knnsql.store.sources import NUMBERS, element_of, is_date, is_list
+from knnsql.store.sources import NUMBERS, TEXTS, element_of, is_date, is_list
 
 PREFIX = "neighbor_"
 # The options whose columns may have another name on each side.
@@ -50,6 +50,22 @@ def codes_of(options: Options) -> dict[str, str]:
     return dict.fromkeys(filter(None, [options.id]), "id") | dict.fromkeys(
         options.categorical + options.same, "category"
     )
+
+
+def _has_any_type(kind: DuckDBPyType) -> bool:
+    children = kind.children if kind.id in ("list", "array", "struct", "map") else []
+    nested = (child for _, child in children if isinstance(child, DuckDBPyType))
+    return kind.id in ("union", "variant") or any(map(_has_any_type, nested))
+
+
+def check_carried(kinds: Kinds) -> None:
+    """A value of a rarer type travels as text, which does not say which member of a UNION or VARIANT it was."""
+    for name, kind in kinds.items():
+        if _has_any_type(kind):
+            raise Error(
+                f"The column {name!r} is {kind}, which cannot be returned unchanged. "
+                f"Cast it to JSON or leave it out, as in SELECT * EXCLUDE ({identifier(name)})."
+            )
 
 
 def collected(statement: Statement, rows: str, kinds: Kinds, compared: Collection[str]) -> Collector:
@@ -108,14 +124,20 @@ def _family(kind: DuckDBPyType) -> str:
     )
 
 
-def _check_comparable(pairs: Mapping[str, str], source: Kinds, examples: Kinds) -> None:
+def _check_comparable(pairs: Mapping[str, str], source: Kinds, examples: Kinds, categories: Collection[str]) -> None:
+    """Text may spell a category of any type."""
     for name, own in pairs.items():
         kinds = examples[name], source[own]
-        if _family(kinds[0]) != _family(kinds[1]) and not {kind.id for kind in kinds} & {"boolean", "null", '"null"'}:
+        adaptable = {"boolean", "null", '"null"', *["varchar", "enum"] * (name in categories)}
+        if _family(kinds[0]) != _family(kinds[1]) and not {element_of(kind).id for kind in kinds} & adaptable:
             raise Error(
                 f"{own!r} is {kinds[1]} in the source, but {name!r} is {kinds[0]} in the examples, so they cannot be "
-                "compared. Cast one of them, or leave the column out of the features."
+                "compared. Cast one of them, or leave the column out."
             )
+
+
+def _may_be_id(name: str, kind: DuckDBPyType, options: Options) -> bool:
+    return kind.id in NUMBERS | TEXTS | {"enum"} or find(options.id or "id", [name]) is not None
 
 
 class _Joined(NamedTuple):
@@ -142,6 +164,7 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[str]:
     kinds: Kinds = yield ColumnsOf(examples)
     own: Kinds = kinds if is_self_join else (yield ColumnsOf(source))
     check_names(own, ["rank", "distance", *(PREFIX + name for name in kinds)])
+    check_carried(kinds)
 
     paired = {option: _pairs(option, given[option], own, kinds) for option in _PAIRED}
     shared = {name: found for name in kinds if (found := find(name, own))}
@@ -152,8 +175,8 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[str]:
             f"The source has the columns {listed(own)}, and the examples {listed(kinds)}, so there is none to compare. "
             "Pair them, as in features := {'lat': 'latitude', 'lon': 'longitude'}."
         )
-    # Which of the shared columns are identifiers is known only from their values, so all of them are passed.
-    ids = {name: found for name, found in shared.items() if exclude_self}
+    # Which of the shared columns is the id is known only from their values, so all that could be are passed.
+    ids = {name: found for name, found in shared.items() if exclude_self and _may_be_id(name, kinds[name], options)}
     passed = ids | candidates | paired["same"] | paired["before"]
     # A self-join reads its rows once, so that their numbers tell each row from its duplicates.
     collector = collected(statement, KEPT if is_self_join and exclude_self else numbered(examples), kinds, passed)
@@ -169,9 +192,8 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[str]:
                 f"Both sides have {listed(names)}, which is a latitude and a longitude among others. Say which to "
                 f"compare: for the nearest place, features := {list(axes)}."
             )
-        _check_comparable(
-            {n: passed[n] for n in [*names, *paired["before"]] if n not in model.options.categorical}, own, kinds
-        )
+        compared = {name: passed[name] for name in model.definition.input_names}
+        _check_comparable(compared, own, kinds, model.options.categorical + model.options.same)
         kept, columns = model.examples.kept, {name: combine_chunks(table[name]) for name in kinds}
         columns = columns if kept is None else {name: column.take(from_numpy(kept)) for name, column in columns.items()}
         return _Joined(model, np.array([ALL if options.k == "all" else options.k]), columns)

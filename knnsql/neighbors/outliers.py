@@ -122,7 +122,8 @@ class OutlierFactor:
 
     def _lof(self, blocks: list[_Neighborhoods], reach: np.ndarray, workers: Workers) -> np.ndarray:
         lof = _gather(blocks, len(reach), lambda block: block.means(self.density, False), workers) * reach
-        return np.where(reach == 0, 1.0, lof)  # all that it can reach is in one place
+        # All that it can reach is in one place, or none of its neighbours has a density to compare with.
+        return np.where((reach == 0) | (np.isnan(lof) & ~np.isnan(reach)), 1.0, lof)
 
 
 def _gather(
