@@ -50,7 +50,9 @@ def test_sets_are_those_of_leave_one_out_in_scikit_learn(con, options):
     found = con.execute("SELECT prediction, plausible FROM knn_predict('q', coverage := 0.9)").fetchall()
     for (prediction, plausible), shares in zip(found, peer.predict_proba(np.transpose(queries)), strict=True):
         assert plausible == sorted({prediction, *np.flatnonzero(shares >= least - 1e-9)})
-    expected = np.mean([(label in labels, len(labels)) for label, (_, labels) in zip(truth.to_pylist(), found, strict=True)], 0)
+    expected = np.mean(
+        [(label in labels, len(labels)) for label, (_, labels) in zip(truth.to_pylist(), found, strict=True)], 0
+    )
     assert reached(con, "test := 'q', coverage := 0.9") == pytest.approx(expected)
 
 

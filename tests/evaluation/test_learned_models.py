@@ -10,6 +10,7 @@ import pytest
 from small import column, fitted, one, refused
 
 import knnsql
+from knnsql import api
 from knnsql.evaluation import learning
 
 SIZE = 300
@@ -18,7 +19,12 @@ SIZE = 300
 def mixed(size, seed=0):
     """The value follows a number with gaps, a category, a date and one element of a list."""
     rng = np.random.default_rng(seed)
-    x, noise, day, pair = rng.normal(size=size), rng.normal(size=size), rng.integers(999, size=size), rng.normal(size=(size, 2))
+    x, noise, day, pair = (
+        rng.normal(size=size),
+        rng.normal(size=size),
+        rng.integers(999, size=size),
+        rng.normal(size=(size, 2)),
+    )
     town, is_gap = rng.choice(["a", "b", "c"], size), rng.random(size) < 0.1
     value = np.where(is_gap, 5, 2 * x) + 2 * (town == "b") + day / 300 + pair[:, 1] + rng.normal(size=size) / 4
     columns = {"x": pa.array(x, mask=is_gap), "noise": noise, "town": town, "day": np.datetime64("2020-01-01") + day}
@@ -66,7 +72,7 @@ def test_a_new_process_gives_the_same_answers(path):
 
 
 def test_neighbours_equal_a_plain_scan_in_the_learned_coordinates(learned):
-    model = knnsql.snapshot(learned)
+    model = api.snapshot(learned)
     examples, queries = (model.metric.points(model.matrix(table)) for table in (mixed(SIZE), mixed(60, 1)))
     far = np.linalg.norm(queries[:, None] - examples, axis=2)
     found = learned.sql("FROM knn_neighbors('qs', 7)").fetchnumpy()
@@ -85,7 +91,9 @@ def test_an_explanation_is_a_vote_of_real_rows(learned):
     rows = mixed(SIZE).to_pylist()
     for found, prediction in learned.execute("SELECT knn_explain(qs), knn_regress(qs) FROM qs LIMIT 10").fetchall():
         voters = found["voters"]
-        assert prediction == pytest.approx(np.average([v["label"] for v in voters], weights=[v["vote"] for v in voters]))
+        assert prediction == pytest.approx(
+            np.average([v["label"] for v in voters], weights=[v["vote"] for v in voters])
+        )
         for voter in voters:
             assert {"id": voter["id"], **voter["features"], "y": voter["label"]} == rows[voter["id"]]
             assert sum(voter["parts"].values()) == pytest.approx(1)
@@ -106,7 +114,9 @@ def test_new_rows_vote_at_once_and_a_fit_is_advised_when_they_double_or_halve(le
 
 def test_an_unseen_category_or_a_huge_number_gets_an_answer_among_the_labels(learned):
     source = "SELECT * REPLACE (''new'' AS town, sign(x) * 1e90 AS x) FROM qs WHERE x NOT NULL"
-    low, high = one(learned, f"avg(prediction) FILTER (x < 0), avg(prediction) FILTER (x > 0) FROM knn_predict('{source}')")
+    low, high = one(
+        learned, f"avg(prediction) FILTER (x < 0), avg(prediction) FILTER (x > 0) FROM knn_predict('{source}')"
+    )
     assert one(learned, "min(y) FROM ex") <= low < high - 3 <= one(learned, "max(y) FROM ex")
 
 
@@ -133,7 +143,9 @@ def test_conditions_hold_under_a_learned_distance(con):
 @pytest.mark.parametrize("options", [{"metric": "learned"}, {"k": "auto", "significance": "auto"}])
 def test_labels_that_are_noise_show_no_skill(con, options):
     rng = np.random.default_rng(0)
-    noise = {f"x{j}": rng.normal(size=200) for j in range(6)} | {"code": rng.integers(60, size=200).astype(str)}
+    noise = {f"x{j}": rng.normal(size=200) for j in range(6)} | {
+        "code": [f"c{code}" for code in rng.integers(60, size=200)]
+    }
     knnsql.fit(con, "m", pa.table(noise | {"y": np.arange(200) % 2}), label="y", **options)
     found = scores(con)
     assert found["auc"] < 0.58

@@ -74,9 +74,9 @@ class Case(NamedTuple):
         return "residual" if self.options["task"] == "regress" else "label_proba"
 
 
-def made(con, seed, task, weights, kind):
+def made(con, task, weights, kind):
     """Under 'categories', most pairs of rows share nothing, and so tie at the greatest distance."""
-    rng, size = np.random.default_rng([seed, WEIGHTS.index(weights), len(task), len(kind)]), SIZE + 15
+    rng, size = np.random.default_rng([0, WEIGHTS.index(weights), len(task), len(kind)]), SIZE + 15
     x = rng.integers({"categories": 90}.get(kind, 3), size=(size, 3))
     x[:12] = x[12:24]
     columns = {
@@ -112,12 +112,13 @@ def shared():
 
 @pytest.fixture(
     scope="module",
-    params=[(t, w, kind) for t in ("classify", "regress") for w in WEIGHTS for kind in ("grid", "categories", "conditions")],
+    params=[
+        (t, w, kind) for t in ("classify", "regress") for w in WEIGHTS for kind in ("grid", "categories", "conditions")
+    ],
     ids="-".join,
 )
 def case(request, shared):
-    import os
-    return made(shared, int(os.environ.get("SEED", 0)), *request.param)
+    return made(shared, *request.param)
 
 
 def agrees(con, sql, expected):
@@ -158,7 +159,9 @@ def test_leave_one_out(shared, case, group_by):
 
 def test_tuning(shared, case):
     tuned = shared.execute("SELECT k, weights, score FROM knn_tune(max_k := 5) WHERE k IN (1, 5)").fetchall()
-    assert {weights for _, weights, _ in tuned} == set(WEIGHTS if case.options["weights"] in WEIGHTS[3:] else WEIGHTS[:3])
+    assert {weights for _, weights, _ in tuned} == set(
+        WEIGHTS if case.options["weights"] in WEIGHTS[3:] else WEIGHTS[:3]
+    )
     for k, weights, score in tuned[::2] + tuned[-1:]:
         answers = case.held_out(lambda row: np.arange(SIZE) != row, k=k, weights=weights)
         assert score == pytest.approx(case.score(answers)), (k, weights)
@@ -168,7 +171,9 @@ def test_folds_in_order_are_judged_by_earlier_folds(shared, case):
     day = case.columns["day"][:SIZE]
     arguments = "folds := 2" + ", order_by := 'day'" * ("before" not in case.options)
     sql = f"SELECT {case.selected}, {case.fit_column} FROM knn_cross_predict({arguments})"
-    cut = shared.execute(f"SELECT min(day) FROM knn_cross_predict({arguments}) WHERE prediction NOT NULL").fetchall()[0][0]
+    cut = shared.execute(f"SELECT min(day) FROM knn_cross_predict({arguments}) WHERE prediction NOT NULL").fetchall()[
+        0
+    ][0]
     assert 3 <= cut <= 7
     answers = case.held_out(lambda row: (day < cut) & (day[row] >= cut))
     agrees(shared, sql, answers)

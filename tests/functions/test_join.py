@@ -19,7 +19,8 @@ VALUES = [
     *("DATE '0044-03-15 (BC)'", "DATE 'infinity'", "TIMESTAMP '2020-01-02 03:04:05.678901'", "TIME '23:59:59.5'"),
     *("TIMESTAMP_NS '2020-01-02 03:04:05.123456789'", "TIMESTAMP_S '2020-01-02 03:04:05'", "TIMETZ '01:02:03+04'"),
     *("TIMESTAMPTZ '2020-10-25 01:30:00+00'", "INTERVAL '1 month 2 days 3 seconds'"),
-    *("[1, NULL, 9007199254740993]", "[0.1, 0.2]::FLOAT[2]", "[0.1, NULL]::DOUBLE[]", "[]::DOUBLE[]", "[[0.5::DOUBLE], []]"),
+    *("[1, NULL, 9007199254740993]", "[0.1, 0.2]::FLOAT[2]", "[0.1, NULL]::DOUBLE[]", "[]::DOUBLE[]"),
+    "[[0.5::DOUBLE], []]",
     *("['a, b', 'NULL', NULL, ' ', '', '''', '\\', '[']", "{'a b': 1, 'it''s': {'t': 'x: }'}, 'select': NULL::DATE}"),
     *("MAP {'k=': [1], 'NULL': NULL}", "(1, 'a')::STRUCT(a INT, b TEXT)"),
     *(r"['\x00\x5C'::BLOB]", "'POINT(1 2)'::GEOMETRY", "NULL"),
@@ -39,9 +40,8 @@ def places():
 def test_a_column_of_any_type_comes_back_unchanged(places, value):
     places.execute(f"CREATE OR REPLACE TABLE ex AS SELECT i AS x, if(i = 0, {value}, NULL) AS v FROM range(2) t(i)")
     shown = "typeof({0}), {0}::VARCHAR, {0} IS NOT DISTINCT FROM (SELECT v FROM ex WHERE x = {1})"
-    found = places.execute(
-        f"SELECT {shown.format('neighbor_v', 'neighbor_x')} FROM knn_join('ex', 'ex', ['x'], exclude_self := true) ORDER BY neighbor_x"
-    ).fetchall()
+    joined = "knn_join('ex', 'ex', ['x'], exclude_self := true) ORDER BY neighbor_x"
+    found = places.execute(f"SELECT {shown.format('neighbor_v', 'neighbor_x')} FROM {joined}").fetchall()
     assert found == places.execute(f"SELECT {shown.format('v', 'e.x')} FROM ex e").fetchall()
 
 
@@ -80,7 +80,8 @@ def test_files_frames_and_ctes_on_a_read_only_database(tmp_path, monkeypatch):
         con.register("arrow", pa.table({"id": ["007", "008"], "x": [0, 10]}))
         sources = ["shops", "shops.csv", "shops.parquet", "frame", "arrow", "cte", "SELECT * FROM cte"]
         for source, examples in zip(sources * 2, sources + sources[::-1], strict=True):
-            sql = f"WITH cte AS (FROM shops) SELECT id, neighbor_id FROM knn_join('{source}', '{examples}', exclude_self := true)"
+            joined = f"knn_join('{source}', '{examples}', exclude_self := true)"
+            sql = f"WITH cte AS (FROM shops) SELECT id, neighbor_id FROM {joined}"
             assert con.execute(sql).fetchall() == [("007", "008"), ("008", "007")], (source, examples)
 
 

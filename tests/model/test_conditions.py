@@ -24,7 +24,8 @@ METRICS = {
         250,
     ),
     "mahalanobis": (
-        f"sqrt((yy * {DLAT} ** 2 - 2 * xy * (q.lat - e.lat) * (q.lon - e.lon) + xx * {DLON} ** 2) / (xx * yy - xy * xy))",
+        f"sqrt((yy * {DLAT} ** 2 - 2 * xy * (q.lat - e.lat) * (q.lon - e.lon) + xx * {DLON} ** 2)"
+        " / (xx * yy - xy * xy))",
         0.7,
     ),
 }

@@ -25,7 +25,9 @@ def test_tie_free_data_agrees_with_scikit_learn(con, metric):
     con.register("q", table(queries))
     peer = LocalOutlierFactor(20, metric=metric, novelty=True).fit(x)
     np.testing.assert_allclose(scores(con, ""), [peer.kneighbors()[0][:, -1], -peer.negative_outlier_factor_], 1e-5)
-    np.testing.assert_allclose(scores(con, "'q'"), [peer.kneighbors(queries)[0][:, -1], -peer.score_samples(queries)], 1e-5)
+    np.testing.assert_allclose(
+        scores(con, "'q'"), [peer.kneighbors(queries)[0][:, -1], -peer.score_samples(queries)], 1e-5
+    )
 
 
 @pytest.mark.parametrize("k", [1, 4, 20])
