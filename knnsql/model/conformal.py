@@ -20,7 +20,7 @@ from knnsql.search.neighbors import TIE
 # The weights that are tried for the spread and for the distance, each in units of its mean, beside a constant of 1.
 SPREAD_WEIGHTS, DISTANCE_WEIGHTS = (1.0, 0.25, 4.0, 16.0), (0.1, 0.5, 2.0)
 # Choosing among them flatters the coverage of a small sample, which therefore takes the first.
-FEWEST_TO_CHOOSE = 300
+FEWEST_TO_CHOOSE = 3_000
 # The most labels that the sets of one block of rows may list.
 MOST_PLAUSIBLE = 1 << 26
 

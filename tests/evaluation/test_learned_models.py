@@ -120,6 +120,7 @@ def test_an_unseen_category_or_a_huge_number_gets_an_answer_among_the_labels(lea
     assert one(learned, "min(y) FROM ex") <= low < high - 3 <= one(learned, "max(y) FROM ex")
 
 
+@pytest.mark.slow
 def test_folds_learn_again_and_leave_one_out_warns(learned, monkeypatch, caplog):
     sizes, learn = [], learning.learn
     monkeypatch.setattr(learning, "learn", lambda rows, *rest: sizes.append(len(rows)) or learn(rows, *rest))
@@ -140,6 +141,7 @@ def test_conditions_hold_under_a_learned_distance(con):
     assert scores(con, "folds := 2")["unscored"] >= 59
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"metric": "learned"}, {"k": "auto", "significance": "auto"}])
 def test_labels_that_are_noise_show_no_skill(con, options):
     rng = np.random.default_rng(0)

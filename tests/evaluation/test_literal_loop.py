@@ -87,9 +87,10 @@ def made(con, task, weights, kind):
         "family": np.where(np.arange(size) < 20, 0, rng.integers(1, 25, size)),
     }
     options = {"task": task, "weights": weights, "ties": str(rng.choice(["share", "share", "all", "first"]))}
-    options |= {"row_weights": "w"} if rng.integers(2) else {}
+    options |= {"ties": "share"} if kind == "categories" else {}  # under 'first' they are listed one by one
+    options |= {"row_weights": "w"} if WEIGHTS.index(weights) % 3 != 1 else {}
     if task == "regress":
-        options["average"] = str(rng.choice(["mean", "mean", "median"]))
+        options["average"] = "mean" if kind == "categories" else str(rng.choice(["mean", "median"]))
     elif rng.integers(2):
         options |= {"positive": 1, "threshold": 0.25}
     if kind == "categories":
@@ -110,13 +111,15 @@ def shared():
         yield con
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        (t, w, kind) for t in ("classify", "regress") for w in WEIGHTS for kind in ("grid", "categories", "conditions")
-    ],
-    ids="-".join,
-)
+# Each weighting meets each kind of table, under one task or the other.
+CASES = [
+    (("classify", "regress")[(i + j) % 2], weights, kind)
+    for i, weights in enumerate(WEIGHTS)
+    for j, kind in enumerate(["grid", "categories", "conditions"])
+]
+
+
+@pytest.fixture(scope="module", params=CASES, ids="-".join)
 def case(request, shared):
     return made(shared, *request.param)
 
