@@ -26,7 +26,8 @@ from knnsql.batch.prefetch import prefetch
 from knnsql.errors import Error, require
 from knnsql.notices import Notices
 from knnsql.parallel import Workers
-from knnsql.store.files.outputs import partial_beside, writing
+from knnsql.store.files import objects
+from knnsql.store.files.outputs import local_file, partial_beside
 from knnsql.store.files.reading import TypedFile, file_errors
 from knnsql.store.files.union import Schema
 
@@ -82,7 +83,7 @@ def _on_worker(job: str, function: Any, output: Output, *arguments: Any) -> tupl
     if plugin.problem:
         raise Error(f"The worker {worker.address} {plugin.problem}.")
     paths = {file.path: file.path for file in output.inputs} | {plugin.marker: f"the folder of {output.name}"}
-    for unseen in (name for path, name in paths.items() if not os.path.exists(path)):
+    for unseen in (name for path, name in paths.items() if not objects.exists(path)):
         raise Error(f"The worker {worker.address} cannot see {unseen}. Every machine must share it, at the same path.")
     with plugin.executor.notices.collecting() as notices:
         return function(plugin.executor, output, *arguments), notices.messages
@@ -92,11 +93,12 @@ def _score_chunk(executor: Executor, output: Output, chunk: Chunk) -> tuple[str 
     """Leave the scored batches in a hidden file beside the output. Each attempt at a task has a file of its own."""
     path = partial_beside(output.path)
     counts: list[Counts] = []
-    with writing(output.name), closing(executor.score(chunk)) as scored, ExitStack() as stack:
+    written = local_file(path, output.name, executor.workers.check)
+    with written as local, closing(executor.score(chunk)) as scored, ExitStack() as stack:
         for table, more in scored:
             if not counts:
                 writer = stack.enter_context(
-                    pa.ipc.new_stream(stack.enter_context(pa.OSFile(path, "wb")), table.schema)
+                    pa.ipc.new_stream(stack.enter_context(pa.OSFile(local, "wb")), table.schema)
                 )
             writer.write_batch(table.combine_chunks().to_batches()[0])
             counts.append(more)
@@ -177,8 +179,8 @@ class _Task:
 def _chunks(typed: TypedFile, schema: Schema) -> list[Chunk]:
     if typed.file.format != "parquet":
         return [Chunk(typed.file, schema)]
-    with file_errors(typed.file):
-        metadata = pq.read_metadata(typed.file.path)
+    with file_errors(typed.file), objects.open_binary(typed.file.path) as stream:
+        metadata = pq.read_metadata(stream)
     ends, rows = [0], 0
     for i in range(metadata.num_row_groups):
         rows += metadata.row_group(i).num_rows
@@ -190,11 +192,11 @@ def _chunks(typed: TypedFile, schema: Schema) -> list[Chunk]:
 def _collected(results: Iterator[tuple[str | None, list[Counts]]]) -> Scored:
     for path, counts in results:
         if path is not None:
-            with pa.OSFile(path) as file:
+            with objects.open_binary(path) as file:
                 yield from zip(
                     (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(file)), counts, strict=True
                 )
-            os.remove(path)
+            objects.remove(path)
 
 
 @contextmanager
@@ -221,13 +223,18 @@ def cluster_executor(
                 raise Error(f"The scheduler at {address} has no workers. Start one with dask worker.") from None
         executor = stack.enter_context(closing(ClusterExecutor(plan, workers, notices, client, len(outputs))))
         stack.callback(_unregister, client, executor.job)
-        marker = Path(partial_beside(outputs[0].path))
-        with writing(outputs[0].name):
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
-        stack.callback(marker.unlink, missing_ok=True)
-        client.register_plugin(_JobPlugin(plan, str(marker)), name=executor.job)
+        marker = partial_beside(outputs[0].path)
+        with local_file(marker, outputs[0].name) as local:
+            Path(local).parent.mkdir(parents=True, exist_ok=True)
+            Path(local).touch()
+        stack.callback(_remove_marker, marker)
+        client.register_plugin(_JobPlugin(plan, marker), name=executor.job)
         yield executor
+
+
+def _remove_marker(marker: str) -> None:
+    with suppress(Error, FileNotFoundError):
+        objects.remove(marker)
 
 
 def _unregister(client: Any, job: str) -> None:

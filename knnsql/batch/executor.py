@@ -106,7 +106,8 @@ class Executor:
     def make(self, output: Output) -> Counts:
         """Write an output, whole or not at all."""
         total = Counts()
-        with self.notices.collecting(), self.cursor() as con, atomic_write(output.path, output.name) as partial:
+        written = atomic_write(output.path, output.name, self.workers.check)
+        with self.notices.collecting(), self.cursor() as con, written as partial:
             states = [state_of(file) for file in output.inputs]
             files = self._read(con, output.inputs)
             check_names(files)

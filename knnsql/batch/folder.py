@@ -1,7 +1,7 @@
 """The outputs of a folder as one table: a column has one type in all of them, and orphans are reported."""
 
-import os
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,10 +9,12 @@ from duckdb import DuckDBPyConnection
 
 from knnsql.batch.outputs import Output
 from knnsql.batch.sinks import record_in
-from knnsql.errors import listed
+from knnsql.errors import Error, listed
 from knnsql.names import folded
 from knnsql.notices import warn
+from knnsql.store.files import objects
 from knnsql.store.files.union import common_type
+from knnsql.store.files.urls import absolute, check_url, is_url
 
 
 def to_retype(con: DuckDBPyConnection, outputs: list[Output]) -> list[Output]:
@@ -30,10 +32,18 @@ def to_retype(con: DuckDBPyConnection, outputs: list[Output]) -> list[Output]:
     ]
 
 
+def _is_gone(source: str) -> bool:
+    with suppress(Error):  # An earlier run may have read a bucket that this one cannot.
+        check_url(source)
+        return not objects.exists(source)
+    return False
+
+
 def warn_of_orphans(folder: str, outputs: list[Output]) -> None:
     """Name the outputs of earlier runs whose inputs have been renamed or removed."""
     own = {output.path for output in outputs}
-    others = (path for path in sorted(map(str, Path(folder).rglob("*.parquet"))) if os.path.abspath(path) not in own)
+    found = objects.find(folder) if is_url(folder) else map(str, Path(folder).rglob("*.parquet"))
+    others = (path for path in sorted(found) if path.endswith(".parquet") and absolute(path) not in own)
     inputs = ((path, each.get("path")) for path in others for each in (record_in(path) or {}).get("inputs", []))
-    if left := [path for path, source in inputs if source and not os.path.exists(source)]:
+    if left := [path for path, source in inputs if source and _is_gone(source)]:
         warn(f"Still in the folder, though their inputs are gone: {listed(left, 3)}. Remove them if they are stale.")

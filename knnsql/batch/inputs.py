@@ -8,7 +8,7 @@ import duckdb
 
 from knnsql.batch.outputs import Output
 from knnsql.errors import Error, words_of
-from knnsql.store.files.outputs import partial_beside, write_into, writing
+from knnsql.store.files.outputs import local_file, partial_beside, write_into
 from knnsql.store.files.paths import File, expand, is_path, names_of
 from knnsql.store.frames import with_readable_types
 from knnsql.store.quoting import identifier
@@ -39,8 +39,8 @@ class Inputs:
         [output], table, self.table = outputs, self.table, None
         file = replace(output.inputs[0], path=partial_beside(output.path))
         try:
-            with writing(output.name):
-                write_into(table, file.path, ".parquet", None)
+            with local_file(file.path, output.name) as local:
+                write_into(table, local, ".parquet", None)
         except duckdb.Error as error:
             raise Error(f"Cannot read {file.name}: {words_of(error)}") from error
         return [replace(output, inputs=(file,))]

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,7 +34,7 @@ from knnsql.batch.sinks import record_in
 from knnsql.errors import Error, listed
 from knnsql.notices import Notices, warn
 from knnsql.parallel import Interrupted, Workers
-from knnsql.store.files import ReadOptions
+from knnsql.store.files import ReadOptions, objects
 from knnsql.store.files.outputs import atomic_write
 from knnsql.store.files.overwrite_guard import protect_views
 
@@ -166,8 +166,10 @@ class ScoringJob:
             except Error as error:
                 if executor.workers.stop.is_set():
                     raise Interrupted("The job was stopped.") from error
-                is_stale = is_folder(self.output) and record_in(output.path) and output.name not in str(error)
-                stale = f" {output.name} still holds an earlier run's rows." if is_stale else ""
+                stale = ""
+                with suppress(Error):  # The bucket may be out of reach.
+                    if is_folder(self.output) and output.name not in str(error) and record_in(output.path):
+                        stale = f" {output.name} still holds an earlier run's rows."
                 result |= {"status": "failed", "error": f"{error}{stale}"}
             bar.advance(output, bar.left[output.name])
             return result
@@ -183,7 +185,7 @@ class ScoringJob:
 
     def _is_current(self, executor: Executor, output: Output) -> bool:
         """Whether an earlier run has made this output from the same input, options and examples."""
-        if not os.path.exists(output.path):
+        if not objects.exists(output.path):
             return False
         if not is_folder(self.output):
             return self.new_only

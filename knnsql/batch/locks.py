@@ -7,22 +7,29 @@ from pathlib import Path
 
 from knnsql.batch.outputs import Output, is_folder
 from knnsql.errors import Error
+from knnsql.store.files import objects
 from knnsql.store.files.outputs import PARTIAL, partial_stem
+from knnsql.store.files.urls import is_url, resolved
 
 
 @contextmanager
 def lock_output(output: str, outputs: list[Output]) -> Iterator[None]:
     """Be the only job that writes to this output, and clear away what killed jobs and workers left beside it."""
-    if os.name != "posix":
+    if os.name != "posix" and not is_url(output):
         yield
         return
-    real = os.path.realpath(output)
-    with _holding_lock_file(output, real), _holding_folders(output, real):
+    with ExitStack() as stack:
+        if is_url(output):
+            objects.check_bucket(output)  # A bucket has no locks.
+        else:
+            stack.enter_context(_holding_lock_file(output, real := os.path.realpath(output)))
+            stack.enter_context(_holding_folders(output, real))
+        _remove_partials(output, outputs)
         try:
-            _remove_partials(outputs)
             yield
         finally:
-            _remove_partials(outputs)
+            with suppress(Error):  # The next run removes them.
+                _remove_partials(output, outputs)
 
 
 def _busy(path: object) -> Error:
@@ -76,11 +83,18 @@ def _holding_folders(output: str, real: str) -> Iterator[None]:
         yield
 
 
-def _remove_partials(outputs: list[Output]) -> None:
-    paths = [os.path.split(os.path.realpath(output.path)) for output in outputs]
+def _remove_partials(output: str, outputs: list[Output]) -> None:
+    paths = [os.path.split(resolved(each.path)) for each in outputs]
     stems = {(folder, partial_stem(name)) for folder, name in paths}
-    for folder in {folder for folder, _ in paths}:
-        with suppress(OSError):
-            for name in os.listdir(folder):
-                if (partial := PARTIAL.fullmatch(name)) and (folder, partial[1]) in stems:
-                    os.remove(os.path.join(folder, name))
+    found: list[str] = []
+    if is_url(output):
+        found = objects.find(output) if is_folder(output) else objects.find(paths[0][0], depth=1)
+    else:
+        for folder in {folder for folder, _ in paths}:
+            with suppress(OSError):
+                found += (os.path.join(folder, name) for name in os.listdir(folder))
+    for path in found:
+        folder, name = os.path.split(path)
+        if (partial := PARTIAL.fullmatch(name)) and (folder, partial[1]) in stems:
+            with suppress(OSError):
+                objects.remove(path)

@@ -8,6 +8,8 @@ from contextlib import suppress
 import pyarrow.parquet as pq
 
 from knnsql.batch.outputs import Output
+from knnsql.errors import Error
+from knnsql.store.files.objects import open_binary
 from knnsql.store.files.paths import File
 
 Progress = Callable[..., None]
@@ -30,10 +32,10 @@ class RowProgress:
 
 def _estimated_rows(file: File) -> int:
     """Exact for Parquet, and otherwise as the file's first lines suggest."""
-    with suppress(OSError, ValueError), open(file.path, "rb") as stream:
+    with suppress(Error, OSError, ValueError), open_binary(file.path) as stream:
         if file.format == "parquet":
             return int(pq.read_metadata(stream).num_rows)
-        start, size = stream.read(65_536), os.path.getsize(file.path)
+        start, size = stream.read(65_536), stream.seek(0, os.SEEK_END)
         is_plain = not file.compression and file.format != "workbook"
         return 1 + (size * start.count(b"\n") // max(len(start), 1) if is_plain else size // 16)
     return 1

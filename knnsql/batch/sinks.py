@@ -10,7 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from duckdb import DuckDBPyConnection
 
+from knnsql.store.files import objects
 from knnsql.store.files.outputs import write_into
+from knnsql.store.files.urls import is_url
 from knnsql.store.quoting import identifier
 
 KEY = "knnsql"
@@ -49,7 +51,10 @@ def write_batches(
 def record_in(path: str) -> dict[str, Any] | None:
     """What a Parquet file says of how it was made: {} if knnsql did not make it, and None if it cannot be read."""
     try:
-        return dict(json.loads((pq.read_metadata(path).metadata or {}).get(KEY.encode(), "{}")))
+        if is_url(path) and not objects.exists(path):
+            return None
+        with objects.open_binary(path) as stream:
+            return dict(json.loads((pq.read_metadata(stream).metadata or {}).get(KEY.encode(), "{}")))
     except (OSError, ValueError):
         return None
 

@@ -69,7 +69,9 @@ class Job:
     def protect(self, given: dict[str, Any]) -> None:
         """Refuse an output that would replace an input. `given` are the command's own parameters."""
         outputs = self.output, given.get("output"), given.get("summary"), given.get("rows_file")
-        self._written = [path for path in outputs if path and os.path.isfile(os.path.expanduser(path))]
+        self._written = [
+            path for path in outputs if path and ("://" in path or os.path.isfile(os.path.expanduser(path)))
+        ]
         for output in self._written:
             from knnsql.store.files.overwrite_guard import protect_inputs
 

@@ -39,6 +39,7 @@ def load(
         with duckdb.connect() as scratch:
             select = files.select(scratch, paths, job.reading)
         con = job.connect(write=True, create=True)
+        files.prepare(con, paths)
     rows = tables.load_atomically(con, table, select, append)
     log.info("Loaded %s into %s.", counted(rows, "row"), table)
 

@@ -22,7 +22,8 @@ def serve(
     ] = 31337,
     write: Annotated[bool, Option("--write", help="Let clients change data, fit models and ingest rows.")] = False,
     allow_dir: Annotated[
-        list[str] | None, Option(metavar="FOLDER", help="A folder whose files clients may reach. May be repeated.")
+        list[str] | None,
+        Option(metavar="FOLDER", help="A folder or s3:// prefix that clients may reach. May be repeated."),
     ] = None,
     tls_cert: Annotated[str | None, Option(metavar="FILE", help="The server's certificate chain, as PEM.")] = None,
     tls_key: Annotated[str | None, Option(metavar="FILE", help="The certificate's private key, as PEM.")] = None,

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from knnsql.errors import Error
+from knnsql.store.files import objects
+from knnsql.store.files.urls import absolute, check_url, is_url
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class ServerConfig:
                 f"--host {self.host} can be reached from other machines, so the token and the data need TLS. "
                 "Give --tls-cert and --tls-key, or serve on 127.0.0.1."
             )
+        for url in self.urls:
+            check_url(url)
+            objects.check_bucket(url)
         for flag, folder in self.folders:
             if not Path(folder).is_dir():
                 raise Error(f"{flag} {folder} is not a folder. Name one that exists.")
@@ -56,9 +61,15 @@ class ServerConfig:
 
     @property
     def folders(self) -> list[tuple[str, str]]:
-        """The folders that clients can reach, each with its flag."""
-        given = [*(("--allow-dir", folder) for folder in self.allow_dirs), ("--spill-dir", self.spill_dir)]
+        """The local folders that clients can reach, each with its flag."""
+        allowed = [("--allow-dir", folder) for folder in self.allow_dirs if not is_url(folder)]
+        given = [*allowed, ("--spill-dir", self.spill_dir)]
         return [(flag, folder) for flag, folder in given if folder is not None]
+
+    @property
+    def urls(self) -> list[str]:
+        """The folders in buckets that clients can read."""
+        return [absolute(url) for url in self.allow_dirs if is_url(url)]
 
     def address(self, port: int) -> str:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"

@@ -13,6 +13,7 @@ from duckdb import DuckDBPyConnection
 from knnsql.errors import Error
 from knnsql.service import database_files
 from knnsql.service.config import ServerConfig
+from knnsql.store.files.urls import IN_SQL
 from knnsql.store.quoting import literal
 
 log = logging.getLogger("knnsql.service")
@@ -25,8 +26,15 @@ def lock_down(con: DuckDBPyConnection, config: ServerConfig) -> None:
             con.execute(f"SET GLOBAL memory_limit = {literal(config.memory_limit)}")
         except duckdb.Error as error:
             raise Error(f"--memory-limit is {config.memory_limit!r}, but it must be a size such as 4GB.") from error
+    allowed = [os.path.abspath(folder) for flag, folder in config.folders if flag == "--allow-dir"]
+    # Clients can load no extension, so DuckDB's own readers get their URLs through knnsql too.
+    for prefix in (IN_SQL, "") if config.urls else ():
+        from knnsql.store.files.mount import mount
+
+        mount(con, prefix)
+        allowed += [prefix + url for url in config.urls]
     settings: dict[str, object] = {
-        "allowed_directories": [os.path.abspath(folder) for folder in config.allow_dirs],
+        "allowed_directories": allowed,
         # DuckDB lets every query read the folder that it spills to, so by default there is none.
         "temp_directory": os.path.abspath(config.spill_dir) if config.spill_dir else "",
         "autoinstall_known_extensions": False,

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from knnsql.store.files.options import ReadOptions
-from knnsql.store.files.paths import Paths, expand, has_data_extension, is_path
+from knnsql.store.files.paths import Paths, expand, has_data_extension, is_path, prepare
 from knnsql.store.files.shapes import NUMBER_TYPE, looks_like_number
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-__all__ = ["ReadOptions", "has_data_extension", "is_path", "looks_like_number", "select", "wanted_kind"]
+__all__ = ["ReadOptions", "has_data_extension", "is_path", "looks_like_number", "prepare", "select", "wanted_kind"]
 
 _DEFAULTS = ReadOptions()
 _KINDS = {
@@ -36,6 +36,8 @@ def select(
     others: str | None = "unused",
 ) -> str:
     """A SELECT statement that reads files, globs or folders. Any connection in this process can run it, now or later.
+
+    Before it reads URLs, a connection to another database needs `prepare`.
 
     `wanted` gives the kinds of some columns, and `others` the kind of the rest: see the module `columns`. Unless
     `others` is None, the wanted columns are a model's features, and no file may lack one that another file has.

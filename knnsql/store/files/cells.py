@@ -9,6 +9,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from knnsql.errors import Error
+from knnsql.store.files.objects import open_binary
 from knnsql.store.files.options import ReadOptions, ask
 from knnsql.store.files.paths import File
 from knnsql.store.files.scan import Scan
@@ -64,7 +65,7 @@ def filled(row: list[str]) -> list[str]:
 @contextmanager
 def open_text(file: File, options: ReadOptions) -> Iterator[TextIO]:
     """A file as text, with its line ends as they are."""
-    with open(file.path, "rb") as raw:
+    with open_binary(file.path) as raw:
         stream = pa.CompressedInputStream(raw, file.compression) if file.compression else raw
         try:
             yield io.TextIOWrapper(stream, "utf-8-sig" if options.is_utf8 else options.encoding, newline="")

@@ -8,13 +8,14 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from knnsql.errors import Error, require, unknown
-from knnsql.store.files.paths import is_url
+from knnsql.store.files import objects
+from knnsql.store.files.urls import check_url, is_url, resolved
 from knnsql.store.quoting import identifier, literal
 
 if TYPE_CHECKING:
@@ -33,14 +34,9 @@ PARTIAL = re.compile(r"(\..*)\.[0-9a-f]{16}\.partial")
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 1_048_576, 16_384, 32_767
 
 
-def refuse_url(path: str | os.PathLike[str]) -> None:
-    if is_url(os.fspath(path)):
-        raise Error(f"{path} is a URL, but knnsql writes local files. Write to a local path, and upload the result.")
-
-
 def extension_of(path: str | os.PathLike[str]) -> str:
     """The extension that names an output's format."""
-    refuse_url(path)
+    check_url(path)
     extension = os.path.splitext(path)[1].lower()
     if extension not in EXTENSIONS:
         raise unknown("output format", extension, EXTENSIONS, os.fspath(path))
@@ -54,7 +50,7 @@ def partial_stem(name: str) -> str:
 
 def partial_beside(path: str | os.PathLike[str]) -> str:
     """A new hidden name in the folder of an output."""
-    folder, name = os.path.split(os.path.realpath(path))
+    folder, name = os.path.split(resolved(path))
     return os.path.join(folder, f"{partial_stem(name)}.{os.urandom(8).hex()}.partial")
 
 
@@ -69,7 +65,8 @@ def writing(name: object) -> Iterator[None]:
         raise _write_error(name, os.strerror(error.errno) if error.errno else str(error)) from error
     except duckdb.Error as error:
         # DuckDB may wrap the system's words in JSON, or in an error of another type.
-        failure = re.search(rf'(?:write|open|fsync)\w* file \\?"[^\n]*?{PARTIAL.pattern}\\?": ([^"\n]+)', str(error))
+        ours = rf"(?:{PARTIAL.pattern}|/dev/fd/\d+)"
+        failure = re.search(rf'(?:write|open|fsync)\w* file \\?"[^\n]*?{ours}\\?": ([^"\n]+)', str(error))
         if not failure:
             raise
         raise _write_error(name, failure[2]) from error
@@ -81,9 +78,35 @@ def _write_error(name: object, cause: str) -> Error:
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str], name: str | None = None) -> Iterator[str]:
-    """A hidden file to write to, which takes the place of `path` once the block has ended and it is on the disk."""
-    refuse_url(path)
+def local_file(path: str, name: str, check: Callable[[], None] = lambda: None) -> Iterator[str]:
+    """A local path to write to: `path` itself or, for a URL, a temporary file that is uploaded when the block ends.
+
+    That file is in no folder, so that the system frees it however the process ends. `check` raises to stop an upload.
+    """
+    if not is_url(path):
+        with writing(name):
+            yield path
+        return
+    objects.check_bucket(path)
+    with writing(f"a temporary copy of {name} in {tempfile.gettempdir()}"), ExitStack() as stack:
+        if os.name == "posix":
+            local = f"/dev/fd/{stack.enter_context(tempfile.TemporaryFile()).fileno()}"
+        else:
+            local = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="knnsql-")), "output")
+        yield local
+        objects.upload(local, path, check)
+
+
+@contextmanager
+def atomic_write(
+    path: str | os.PathLike[str], name: str | None = None, check: Callable[[], None] = lambda: None
+) -> Iterator[str]:
+    """A hidden file to write to, which takes the place of `path` once the block has ended and it is stored."""
+    check_url(path)
+    if is_url(path):
+        with local_file(os.fspath(path), name or os.fspath(path), check) as local:
+            yield local
+        return
     target, partial, name = os.path.realpath(path), partial_beside(path), name or os.fspath(path)
     if os.path.exists(target) and not os.path.isfile(target):
         raise Error(f"Cannot write {name}: it is a folder or a device. Name a file.")

@@ -10,6 +10,7 @@ import duckdb
 from knnsql.errors import Error
 from knnsql.store import statements
 from knnsql.store.files.paths import is_path, list_files
+from knnsql.store.files.urls import absolute, bucket_of, check_url, fixed_part, is_url, lineage
 
 
 def paths_in(sql: str) -> set[str]:
@@ -22,11 +23,17 @@ def paths_in(sql: str) -> set[str]:
 
 def protect_inputs(outputs: Iterable[str], inputs: Iterable[str | None], way_out: str = "") -> None:
     """Refuse an output that is one of these files, under any name, or one in these globs and folders."""
-    existing = {_inode(path): path for path in map(os.path.expanduser, outputs) if os.path.isfile(path)}
+    existing = {_inode(path): path for path in map(os.path.expanduser, outputs) if is_url(path) or os.path.isfile(path)}
+    # A bucket is asked only about the inputs that could hold an output.
+    around = {folder for path in existing.values() if is_url(path) for folder in lineage(path)}
     for name in filter(None, inputs) if existing else ():
         files = []
-        with suppress(Error):
-            files = list_files(os.path.expanduser(name))[0]
+        if not is_url(name):
+            with suppress(Error):
+                files = list_files(os.path.expanduser(name))[0]
+        elif bucket_of(name) in around and fixed_part(name) in around:
+            check_url(name)
+            files = list_files(name)[0]
         for output in filter(None, (existing.get(_inode(file.path)) for file in files)):
             raise Error(
                 f"{output} is an input, as {name}, and writing would replace it. Choose another output.{way_out}"
@@ -44,4 +51,6 @@ def protect_views(con: duckdb.DuckDBPyConnection, outputs: list[str]) -> None:
 
 
 def _inode(path: str) -> object:
+    if is_url(path):
+        return absolute(path)
     return (os.stat(path).st_dev, os.stat(path).st_ino) if os.path.exists(path) else None

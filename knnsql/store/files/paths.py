@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import PurePath
@@ -12,6 +13,8 @@ from urllib.parse import unquote
 
 from knnsql.errors import Error, listed
 from knnsql.notices import warn
+from knnsql.store.files import objects
+from knnsql.store.files.urls import IN_SQL, absolute, check_url, fixed_part, is_url, lineage
 from knnsql.store.quoting import literal
 
 if TYPE_CHECKING:
@@ -72,18 +75,21 @@ def is_path(text: str) -> bool:
     return '"' not in text and (is_written_so or ("." in text and os.path.isfile(text)))
 
 
-def is_url(name: str) -> bool:
-    """pathlib makes s3:/bucket of s3://bucket. One letter is a Windows drive."""
-    return bool(re.match(r"[A-Za-z][\w+]+:[/\\]", name))
-
-
 def names_of(paths: Paths) -> list[str]:
     return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
 
 
 def sql_paths(paths: Sequence[str]) -> str:
     """Paths as a SQL list in which DuckDB finds no wildcard."""
-    return literal([glob.escape(path) for path in paths])
+    return literal([IN_SQL * is_url(path) + glob.escape(path) for path in paths])
+
+
+def prepare(con: "DuckDBPyConnection", paths: Paths) -> None:
+    """Let a database run SQL that reads these paths."""
+    if any(map(is_url, names_of(paths))):
+        from knnsql.store.files.mount import mount
+
+        mount(con)
 
 
 def is_sandboxed(con: "DuckDBPyConnection") -> bool:
@@ -94,16 +100,17 @@ def expand(con: "DuckDBPyConnection", paths: Paths, unread: list[str] | None = N
     """The files that the paths stand for, each once and in order. Those that are no data files go into `unread`."""
     files: dict[str, File] = {}
     for given in names_of(paths):
-        if is_url(given):
-            raise Error(f"{given} is a URL, but knnsql reads local files. Make a view over it in SQL, and name that.")
+        check_url(given)
         name = os.path.expanduser(given)
         _ask_permission(con, given, [os.path.join(name, "_")])
         found, others = list_files(name)
         if not found:
+            if is_url(name):
+                objects.check_bucket(name)
             raise Error(f"There is no Parquet, CSV, JSON or xlsx file at {given}. Check the path.")
         _ask_permission(con, given, [file.path for file in found])
-        if not os.path.isfile(name):
-            _refuse_logged_table(given, found)
+        if found[0].name != name:
+            _refuse_logged_table(con, given, found)
         if others:
             count = f"{len(others):,} file{'s' * (len(others) > 1)} without the extension of a format that knnsql reads"
             warn(
@@ -116,9 +123,19 @@ def expand(con: "DuckDBPyConnection", paths: Paths, unread: list[str] | None = N
     return list(files.values())
 
 
-def _refuse_logged_table(given: str, files: list[File]) -> None:
-    for folder in {parent for file in files for parent in PurePath(file.path).parents}:
-        for kind in (kind for log, kind in _TABLE_LOGS.items() if glob.glob(log, root_dir=folder)):
+def _refuse_logged_table(con: "DuckDBPyConnection", given: str, files: list[File]) -> None:
+    def has(folder: str, log: str) -> bool:
+        if not is_url(folder):
+            return bool(glob.glob(log, root_dir=folder))
+        # Each look is a request, and a partition holds no log.
+        if "=" not in os.path.basename(folder) and _are_allowed(con, [f"{folder}/{log}"]):
+            with suppress(objects.Denied):
+                return bool(objects.glob(f"{folder}/{log}") if "*" in log else objects.info(f"{folder}/{log}"))
+        return False
+
+    above = (lineage(file.path)[:-1] if is_url(given) else PurePath(file.path).parents for file in files)
+    for folder in {str(parent) for parents in above for parent in parents}:
+        for kind in (kind for log, kind in _TABLE_LOGS.items() if has(folder, log)):
             raise Error(
                 f"{given} holds files of the {kind} table {folder}, which may include removed rows. "
                 "Export the table to Parquet, or make a view over it with DuckDB's extension and name that."
@@ -126,42 +143,63 @@ def _refuse_logged_table(given: str, files: list[File]) -> None:
 
 
 def _ask_permission(con: "DuckDBPyConnection", given: str, paths: list[str]) -> None:
-    """Python opens these files too, so DuckDB is asked first whether it would."""
+    if not _are_allowed(con, paths):
+        raise Error(f"Permission denied: {given} reaches outside the allowed folders. See --allow-dir.")
+
+
+def _are_allowed(con: "DuckDBPyConnection", paths: list[str]) -> bool:
+    """Python opens these files too, so DuckDB is asked first whether it would. No request is sent for a URL."""
     import duckdb
 
+    if not is_sandboxed(con):
+        return True
+    if is_url(paths[0]):
+        [(allowed,)] = con.sql("SELECT current_setting('allowed_directories')").fetchall()
+        return all((IN_SQL + path).startswith(tuple(allowed)) for path in paths)
     try:
-        if is_sandboxed(con):
-            con.sql(f"SELECT count(size) FROM read_blob({sql_paths(paths)})").fetchall()
+        con.sql(f"SELECT count(size) FROM read_blob({sql_paths(paths)})").fetchall()
     except duckdb.PermissionException:
-        raise Error(f"Permission denied: {given} reaches outside the allowed folders. See --allow-dir.") from None
+        return False
+    return True
 
 
 def list_files(name: str) -> tuple[list[File], list[str]]:
     """The data files at a path, by name, and the names of the other files that are not hidden."""
-    if os.path.isfile(name):
-        return [File(name, os.path.abspath(name), os.path.abspath(os.path.dirname(name)))], []
-    if os.path.isdir(name):
-        root, matches = name, [name]
-    elif os.path.exists(name):
-        raise Error(f"{name} is a pipe or a device, but knnsql reads an input more than once. Save it to a file.")
+    kind = _kind_of(name)
+    if kind == "file":
+        return [File(name, absolute(name), absolute(os.path.dirname(name)))], []
+    if kind == "directory":
+        root, matches = name, {name: True}
+    elif is_url(name):
+        root = fixed_part(name)
+        matches = objects.glob(name) if root != absolute(name) else {}
     else:
         # The folders at the start of a glob that exist as written are no pattern, even if they hold brackets.
         root = os.path.dirname(name)
         while root and not os.path.isdir(root):
             root = os.path.dirname(root)
-        matches = glob.glob(glob.escape(root) + name[len(root) :], recursive=True)
-        matches = [match for match in matches if not _is_hidden_match(match[len(root) :], name[len(root) :])]
+        found = glob.glob(glob.escape(root) + name[len(root) :], recursive=True)
+        matches = {match: os.path.isdir(match) for match in found}
 
     takes_all = root != name and not name.endswith("*")
     chosen, others = [], []
-    for match in matches:
-        is_folder = os.path.isdir(match)
+    for match, is_folder in matches.items():
+        if _is_hidden_match(match[len(root) :], name[len(root) :]):
+            continue
         for path in _walk(match) if is_folder else [match]:
             if (takes_all and not is_folder) or split_extension(path)[1] in _FORMATS:
                 chosen.append(path)
             elif not _is_hidden(os.path.basename(path)):
                 others.append(path)
-    return [File(path, os.path.abspath(path), os.path.abspath(root)) for path in sorted(chosen)], sorted(others)
+    return [File(path, absolute(path), absolute(root)) for path in sorted(chosen)], sorted(others)
+
+
+def _kind_of(name: str) -> str | None:
+    if is_url(name):
+        return objects.info(name).get("type")
+    if os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name)):
+        raise Error(f"{name} is a pipe or a device, but knnsql reads an input more than once. Save it to a file.")
+    return "file" if os.path.isfile(name) else "directory" if os.path.isdir(name) else None
 
 
 def _is_hidden(name: str) -> bool:
@@ -180,6 +218,9 @@ def _walk(folder: str) -> Iterator[str]:
     def refuse(error: OSError) -> None:
         raise Error(f"Cannot list {error.filename}: {error.strerror}.")
 
+    if is_url(folder):
+        yield from (url for url in objects.find(folder) if not any(map(_is_hidden, url[len(folder) :].split("/"))))
+        return
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         folders[:] = [name for name in folders if not _is_hidden(name)]
         yield from (os.path.join(parent, name) for name in names if not _is_hidden(name))

@@ -20,7 +20,7 @@ from knnsql.store.files.delimited import open_delimited, through_python
 from knnsql.store.files.extra_rows import find_notes, find_totals
 from knnsql.store.files.header import column_names
 from knnsql.store.files.options import ReadOptions, with_option
-from knnsql.store.files.paths import File
+from knnsql.store.files.paths import File, prepare
 from knnsql.store.files.records import open_json, open_parquet
 from knnsql.store.files.scan import Scan
 from knnsql.store.files.shapes import Shapes, count_shapes, overflow, trimmed
@@ -93,6 +93,7 @@ def inspect_file(
     if file.name.lower().endswith(_ARCHIVES):
         raise Error(f"{file.name} is packed in a way that knnsql does not read. Unpack it, or pack it as .gz or .zst.")
     kinds = {folded(name): kind for name, kind in (wanted or {}).items()}
+    prepare(con, file.path)
     with file_errors(file):
         cells, shapes = _counted(con, _OPENERS[file.format](con, file, options))
         texts = [i for i, name in enumerate(cells.names) if kinds.get(folded(name)) == "text"]

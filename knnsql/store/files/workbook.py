@@ -14,6 +14,7 @@ from knnsql.errors import Error, listed, require
 from knnsql.names import find, resolve
 from knnsql.store.files.cells import Cells
 from knnsql.store.files.header import HEAD, find_header
+from knnsql.store.files.objects import open_binary
 from knnsql.store.files.options import ReadOptions, ask
 from knnsql.store.files.paths import File
 from knnsql.store.files.scan import scan_rows
@@ -23,7 +24,7 @@ from knnsql.store.files.shapes import unambiguous
 def open_workbook(con: DuckDBPyConnection, file: File, options: ReadOptions) -> Cells:
     calamine = require("python_calamine", "excel")
     try:
-        with open(file.path, "rb") as stream:
+        with open_binary(file.path) as stream:
             book = calamine.CalamineWorkbook.from_filelike(stream)
         sheet = _sheet(calamine, book, file.name, options)
     except calamine.CalamineError as error:
@@ -67,7 +68,7 @@ def _sheet(calamine: ModuleType, book: Any, name: str, options: ReadOptions) -> 
 def _unsaved_formula(path: str, sheet: str) -> str | None:
     """The first cell with a formula that was never calculated. calamine gives it as an empty cell."""
     try:
-        with zipfile.ZipFile(path) as book:
+        with open_binary(path) as stream, zipfile.ZipFile(stream) as book:
             sheets = ElementTree.fromstring(book.read("xl/workbook.xml")).iterfind(".//{*}sheet")
             links = ElementTree.fromstring(book.read("xl/_rels/workbook.xml.rels"))
             keys = next(each.attrib for each in sheets if each.get("name") == sheet)

@@ -97,21 +97,21 @@ def test_writing_leaves_no_view_behind(tmp_path):
     assert con.sql("SHOW ALL TABLES").fetchall() == []
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/x.parquet", "gs://bucket/out/", Path("s3://bucket/x.csv")])
+@pytest.mark.parametrize("url", ["http://127.0.0.1/x.parquet", "ftp://127.0.0.1/out/", Path("http://127.0.0.1/x.csv")])
 @pytest.mark.usefixtures("tiny_model")
-def test_a_url_is_refused(con, url):
+def test_another_kind_of_url_is_refused(con, url):
     for attempt in (
         lambda: write(con.sql("SELECT 1"), url),
         lambda: score(con, "train.csv", url),
         lambda: score(con, "train.csv", "out.csv", summary=f"{url}.json"),
     ):
-        with pytest.raises(Error, match="is a URL, but knnsql writes local files"):
+        with pytest.raises(Error, match="is a URL, but knnsql takes only s3://"):
             attempt()
     assert os.listdir() == ["train.csv"]
 
 
-def test_query_refuses_a_url():
-    assert "is a URL" in run("query", "SELECT 1", "-o", "s3://bucket/x.parquet", status=1).stderr
+def test_query_refuses_another_kind_of_url():
+    assert "is a URL" in run("query", "SELECT 1", "-o", "http://127.0.0.1/x.parquet", status=1).stderr
     assert os.listdir() == []
 
 

@@ -1,0 +1,60 @@
+"""A read-only file system through which DuckDB's readers reach objects, with no extension and no local copy."""
+
+import datetime
+import glob
+import re
+import threading
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from knnsql.errors import Error, require
+from knnsql.store.files import objects
+from knnsql.store.files.urls import IN_SQL, PACKAGES, check_url
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+fsspec = require("fsspec", "storage")
+
+_mounting = threading.Lock()
+
+
+def mount(con: "DuckDBPyConnection", prefix: str = IN_SQL) -> None:
+    """Let every connection to this database read URLs whose scheme follows `prefix`. It is safe to repeat."""
+    with _mounting:
+        if not con.filesystem_is_registered(f"{prefix}s3"):
+            con.register_filesystem(_Objects(tuple(prefix + scheme for scheme in PACKAGES)))
+
+
+def _url(path: str) -> str:
+    check_url(url := path.removeprefix(IN_SQL))
+    return url
+
+
+class _Objects(fsspec.AbstractFileSystem):  # type: ignore[name-defined]
+    """The methods that DuckDB calls to read."""
+
+    def __init__(self, protocol: tuple[str, ...]) -> None:
+        super().__init__()
+        self.protocol = protocol
+
+    def unstrip_protocol(self, name: str) -> str:
+        return name
+
+    def glob(self, path: str, **options: Any) -> list[str]:
+        plain = re.sub(r"\[([*?[])\]", r"\1", path)
+        if glob.escape(plain) == path:
+            return [plain]
+        prefix = path.removesuffix(url := _url(path))
+        return [prefix + match for match, is_folder in objects.glob(url).items() if not is_folder]
+
+    def info(self, path: str, **options: Any) -> dict[str, Any]:
+        return objects.info(_url(path))
+
+    def modified(self, path: str) -> datetime.datetime:
+        """DuckDB's cache trusts this time, which a store rounds to seconds. The present makes it read again."""
+        return datetime.datetime.now(datetime.UTC)
+
+    def open(self, path: str, mode: str = "rb", **options: Any) -> BinaryIO:
+        if mode != "rb":
+            raise Error(f"SQL cannot write to {_url(path)} here. Fetch the rows, or use knnsql query with -o.")
+        return objects.open_binary(_url(path))

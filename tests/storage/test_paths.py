@@ -1,0 +1,159 @@
+"""Reading and writing objects wherever a path is taken."""
+
+import gzip
+import io
+import sys
+import types
+from pathlib import Path
+
+import duckdb
+import fsspec
+import openpyxl
+import pytest
+import xlsxwriter
+from fsspec.implementations.memory import MemoryFileSystem
+from programs import BORROWERS, run, serving
+from scoring import EXAMPLES
+from service.clients import dbapi
+
+import knnsql
+from knnsql.store import files
+from knnsql.store.files.outputs import write
+from knnsql.store.files.overwrite_guard import protect_inputs
+
+
+def rows(con, path, **reading):
+    return con.sql(files.select(con, path, files.ReadOptions.of(reading))).fetchall()
+
+
+def test_fit_and_a_table_function_see_the_latest_object(con, bucket):
+    knnsql.fit(con, "remote", bucket.put("train.csv", EXAMPLES), label="y", k=1)
+    for values, labels in ([1.5, 4.5], ["a", "b"]), ([4.5, 1.5], ["b", "a"]):
+        url = bucket.put("new.parquet", x=values)
+        found = con.sql(f"SELECT x, prediction FROM knn_predict('{url}', model := 'remote')").fetchall()
+        assert found == list(zip(values, labels, strict=True))
+    assert not con.filesystem_is_registered("s3")
+
+
+def test_every_format_is_read(con, bucket):
+    with xlsxwriter.Workbook(sheet := io.BytesIO()) as book:
+        page = book.add_worksheet()
+        page.write_row(0, 0, ["x", "y"])
+        page.write_row(1, 0, [1, "é"])
+    for key, content in {
+        "a [1] é?.csv": "x,y\n1,é\n",
+        "titled.csv": "Sales\n\nx,y\n1,é\n",
+        "a.csv.gz": gzip.compress("x;y\n1;é\n".encode()),
+        "a.json": '[{"x": 1, "y": "é"}]',
+        "a.xlsx": sheet.getvalue(),
+    }.items():
+        assert rows(con, bucket.put(key, content)) == [(1, "é")], key
+    assert rows(con, bucket.put("old.csv", "x,y\n1,é\n".encode("cp1252")), encoding="cp1252") == [(1, "é")]
+
+
+def test_folders_and_globs_follow_the_rules_of_local_ones(con, bucket, caplog):
+    for day in (1, 2):
+        bucket.put(f"in/day={day}/a.parquet", x=[day * 10])
+    for key in ("in/", "in/day=1/", "in/_SUCCESS", "in/_temporary/a.csv", "in/notes.md", "inner/a.csv"):
+        bucket.put(key, "" if key.endswith("/") else "x\n0\n")
+    for path in ("in", "in/", "in/*", "in/*/*.parquet", "in/**/*.parquet", "in/day=?"):
+        assert rows(con, f"{bucket.url}/{path}") == [(10, 1), (20, 2)], path
+    assert "notes.md" in caplog.text and "day=1'" not in caplog.text
+    bucket.put("in/_delta_log/0.json", "{}")
+    with pytest.raises(knnsql.Error, match="Delta table"):
+        rows(con, f"{bucket.url}/in/day=1")
+
+
+def test_every_format_is_written(con, bucket):
+    for name in ("o.parquet", "o.csv", "o.jsonl", "o.xlsx"):
+        assert write(con.sql("SELECT 7 AS n"), f"{bucket.url}/{name}") == 1
+    assert (bucket.column("o.parquet", "n"), bucket.get("o.csv"), bucket.get("o.jsonl")) == ([7], b"n\n7\n", b'{"n":7}\n')
+    assert list(openpyxl.load_workbook(io.BytesIO(bucket.get("o.xlsx"))).active.values) == [("n",), (7,)]
+    with pytest.raises(duckdb.Error, match="broken"):
+        write(con.sql("SELECT if(range, error('broken'), 0) FROM range(2)"), f"{bucket.url}/o.csv")
+    assert bucket.get("o.csv") == b"n\n7\n"
+
+
+def test_an_input_is_not_replaced(bucket):
+    url = bucket.put("in/a.csv", EXAMPLES)
+    for given in (url, bucket.url, f"{bucket.url}/in/", f"{bucket.url}/*/*.csv"):
+        with pytest.raises(knnsql.Error, match="is an input"):
+            protect_inputs([url], [given])
+    protect_inputs([url], [f"{bucket.url}/in/*.parquet", "train.csv"])
+
+
+@pytest.mark.slow
+def test_the_commands(bucket):
+    url = bucket.put("borrowers.csv", BORROWERS)
+    run("load", url, "--db", "bank.duckdb")
+    with duckdb.connect("bank.duckdb") as con:
+        assert con.sql("SELECT sum(age) FROM borrowers").fetchall() == [(210,)]
+    training = ["--train", url, "--label", "overdue", "--k", "1"]
+    assert "is an input" in run("query", "SELECT 1", *training, "-o", url, status=1).stderr
+    run("report", *training, "-o", f"{bucket.url}/risk.html")
+    assert b"</html>" in bucket.get("risk.html")
+
+
+@pytest.mark.slow
+def test_the_service_reaches_only_allowed_prefixes(bucket, proxy):
+    with knnsql.connect("bank.duckdb") as con:
+        knnsql.fit(con, "m", "train.csv", label="y", k=1)
+    for key in ("open/a.csv", "open-not/a.csv"):
+        bucket.put(key, "x\n1.5\n")
+    with serving("bank.duckdb", "--allow-dir", f"{bucket.url}/open") as server:
+        proxy.reset()
+        assert server.rows(f"SELECT prediction FROM knn_predict('{bucket.url}/open')") == [("a",)]
+        assert server.rows(f"FROM read_csv('{bucket.url}/open/*.csv')") == [(1.5,)]
+        assert all("open/" in path.replace("%2F", "/") or path.endswith("/open") for _, path in proxy.requests)
+        proxy.reset()
+        for path in ("open-not/a.csv", "open*/a.csv", "open/../open-not/a.csv", "open-not/../open/a.csv", ""):
+            for call in ("knn_predict('{}')", "read_csv('{}')", "read_csv('knnsql+{}')"):
+                with pytest.raises(dbapi.Error, match="--allow-dir|does not resolve|takes only"):
+                    server.rows("FROM " + call.format(f"{bucket.url}/{path}"))
+        assert proxy.requests == []
+
+
+@pytest.mark.parametrize("base, package", [("gs://box", "gcsfs"), ("abfs://box@account.dfs.core.windows.net", "adlfs")])
+def test_the_other_schemes_on_a_file_system_in_memory(con, monkeypatch, base, package):
+    class Store(MemoryFileSystem):
+        store, pseudo_dirs = {}, [""]
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.replace(base, "/box"))
+
+    store = Store()
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda url, **options: (store, url))
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(knnsql.Error, match="'storage' extra"):
+        rows(con, f"{base}/in/a.csv")
+    monkeypatch.setitem(sys.modules, package, types.ModuleType(package))
+    store.pipe("/box/in/a.csv", b"x\n1.5\n")
+    assert knnsql.score(con, f"{base}/in/*.csv", f"{base}/out/")["rows"] == 1
+    assert knnsql.score(con, f"{base}/in", f"{base}/out/")["skipped"] == 1
+    assert rows(con, f"{base}/out/a.parquet")[0][:2] == (1.5, "a")
+
+
+@pytest.mark.parametrize(
+    "path, words",
+    [
+        ("s3://me:hush@box/a.csv", "holds a password"),
+        ("s3://me:hush/hush@box/a.csv", "holds a password"),
+        ("s3://box/a.csv?X-Amz-Signature=hush", "holds a password or a query"),
+        ("http://me:hush@127.0.0.1/a.csv?sig=hush", "takes only s3://"),
+        ("s3://*/a.csv", "must start with s3://BUCKET/"),
+        (Path("s3://box/a.csv"), "give it as a str"),
+        ("s3://box//a.csv", "does not resolve"),
+    ],
+)
+def test_a_bad_url_is_refused_before_any_request(con, proxy, path, words):
+    for attempt in (
+        lambda: rows(con, path),
+        lambda: write(con.sql("SELECT 1"), path),
+        lambda: knnsql.fit(con, "other", path, label="y"),
+        lambda: knnsql.score(con, "train.csv", path),
+    ):
+        with pytest.raises(knnsql.Error, match=words) as caught:
+            attempt()
+        assert "hush" not in str(caught.value)
+    assert proxy.requests == []
