@@ -17,6 +17,7 @@ from scoring import nearest
 
 import knnsql
 from knnsql.service.config import ServerConfig
+from knnsql.store import files
 from knnsql.store.files import objects
 from knnsql.store.files.outputs import atomic_write
 from storage.conftest import SECRET
@@ -37,9 +38,9 @@ def after(skipped, method, key, times=10**9):
     return lambda verb, path: verb == method and key in path and skipped <= next(seen) < skipped + times
 
 
-def upload_in_parts(url):
+def upload_in_parts(url, size=2 * objects._PART_BYTES + 1):
     with atomic_write(url) as partial, open(partial, "wb") as file:
-        file.write(bytes(5 * objects._PART_BYTES))
+        file.write(bytes(size))
 
 
 @pytest.mark.parametrize("method, key", [("GET", "/a.parquet"), ("PUT", "/out.parquet")])
@@ -86,12 +87,12 @@ def test_a_dropped_part_leaves_the_old_object_and_no_parts(bucket, proxy):
     assert (bucket.keys(), bucket.get("out.csv")) == (["out.csv"], b"old")
     proxy.reset()
     upload_in_parts(url)
-    assert bucket.get("out.csv") == bytes(5 * objects._PART_BYTES)
+    assert bucket.get("out.csv") == bytes(2 * objects._PART_BYTES + 1)
 
 
 def test_ctrl_c_withdraws_an_upload(bucket, proxy):
     def interrupt(method, path):
-        if "partNumber=3" in path:
+        if "partNumber=1" in path:
             os.kill(os.getpid(), signal.SIGINT)
             time.sleep(0.3)
 
@@ -101,12 +102,21 @@ def test_ctrl_c_withdraws_an_upload(bucket, proxy):
     assert bucket.keys() == []
 
 
+def test_ctrl_c_in_a_download_is_not_taken_for_a_damaged_file(con, bucket, monkeypatch):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(s3fs.S3File, "read", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        files.select(con, bucket.put("a.parquet", x=VALUES))
+
+
 def attempts(con, base):
     return [
         lambda: knnsql.fit(con, "other", f"{base}/a.csv", label="y"),
         lambda: knnsql.score(con, f"{base}/in/*.csv", "out.csv"),
         lambda: knnsql.score(con, "train.csv", f"{base}/out/"),
-        lambda: upload_in_parts(f"{base}/out.csv"),
+        lambda: upload_in_parts(f"{base}/out.csv", 1),
     ]
 
 

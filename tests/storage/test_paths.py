@@ -51,6 +51,14 @@ def test_every_format_is_read(con, bucket):
     assert rows(con, bucket.put("old.csv", "x,y\n1,é\n".encode("cp1252")), encoding="cp1252") == [(1, "é")]
 
 
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv", "a.csv.gz", "a.jsonl"])
+def test_many_threads_read_one_object(con, bucket, name):
+    con.execute("SET threads = 8")
+    options = "(ROW_GROUP_SIZE 2048, COMPRESSION uncompressed)" * (name == "a.parquet")
+    con.execute(f"COPY (SELECT range AS x FROM range(50000)) TO '{name}' {options}")
+    assert rows(con, bucket.put(name, Path(name).read_bytes())) == [(x,) for x in range(50_000)]
+
+
 def test_folders_and_globs_follow_the_rules_of_local_ones(con, bucket, caplog):
     for day in (1, 2):
         bucket.put(f"in/day={day}/a.parquet", x=[day * 10])
@@ -67,7 +75,11 @@ def test_folders_and_globs_follow_the_rules_of_local_ones(con, bucket, caplog):
 def test_every_format_is_written(con, bucket):
     for name in ("o.parquet", "o.csv", "o.jsonl", "o.xlsx"):
         assert write(con.sql("SELECT 7 AS n"), f"{bucket.url}/{name}") == 1
-    assert (bucket.column("o.parquet", "n"), bucket.get("o.csv"), bucket.get("o.jsonl")) == ([7], b"n\n7\n", b'{"n":7}\n')
+    assert (bucket.column("o.parquet", "n"), bucket.get("o.csv"), bucket.get("o.jsonl")) == (
+        [7],
+        b"n\n7\n",
+        b'{"n":7}\n',
+    )
     assert list(openpyxl.load_workbook(io.BytesIO(bucket.get("o.xlsx"))).active.values) == [("n",), (7,)]
     with pytest.raises(duckdb.Error, match="broken"):
         write(con.sql("SELECT if(range, error('broken'), 0) FROM range(2)"), f"{bucket.url}/o.csv")

@@ -23,7 +23,7 @@ def test_a_rerun_does_only_what_is_missing(con, bucket):
         bucket.put(f"in/day={day}/a.csv", "x\n1.5\n" + "2.5\n" * 20_000)
     bucket.put("out/day=1/.a.parquet.0123456789abcdef.partial", "left by a killed job")
     assert statuses() == (["written"] * 3, [])
-    assert [key for key in bucket.keys() if "out/" in key] == [f"out/day={day}/a.parquet" for day in (1, 2, 3)]  # noqa: SIM118
+    assert bucket.keys()[3:] == [*(f"out/day={day}/a.parquet" for day in (1, 2, 3)), "run.json"]
 
     bucket.put("in/day=1/a.csv", "x\n3.5\n" + "2.5\n" * 20_000)  # The same size and the same end.
     bucket.client.delete_object(Bucket=bucket.name, Key="out/day=3/a.parquet")

@@ -30,6 +30,31 @@ def _url(path: str) -> str:
     return url
 
 
+class _SharedStream:
+    """DuckDB's threads each seek and then read, on one stream and with no lock, so each read goes to its own seek.
+
+    A compressed file starts with a read that has no seek. It is read in order, by whichever thread comes next.
+    """
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self.stream, self.tell, self.close = stream, stream.tell, stream.close
+        self.lock, self.is_in_order = threading.Lock(), False
+        self.sought: dict[int, int] = {}
+
+    def seek(self, offset: int) -> None:
+        with self.lock:
+            self.sought[threading.get_ident()] = self.stream.seek(offset)
+
+    def read(self, size: int) -> bytes:
+        with self.lock:
+            offset = self.sought.pop(threading.get_ident(), None)
+            if offset is None:
+                self.is_in_order = True
+            elif not self.is_in_order:
+                self.stream.seek(offset)
+            return self.stream.read(size)
+
+
 class _Objects(fsspec.AbstractFileSystem):  # type: ignore[name-defined]
     """The methods that DuckDB calls to read."""
 
@@ -54,7 +79,7 @@ class _Objects(fsspec.AbstractFileSystem):  # type: ignore[name-defined]
         """DuckDB's cache trusts this time, which a store rounds to seconds. The present makes it read again."""
         return datetime.datetime.now(datetime.UTC)
 
-    def open(self, path: str, mode: str = "rb", **options: Any) -> BinaryIO:
+    def open(self, path: str, mode: str = "rb", **options: Any) -> _SharedStream:
         if mode != "rb":
             raise Error(f"SQL cannot write to {_url(path)} here. Fetch the rows, or use knnsql query with -o.")
-        return objects.open_binary(_url(path))
+        return _SharedStream(objects.open_binary(_url(path)))

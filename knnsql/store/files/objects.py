@@ -7,7 +7,7 @@ import io
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
@@ -138,6 +138,9 @@ def upload(local: str, url: str, check: Callable[[], None]) -> None:
     with _errors("write", url), ThreadPoolExecutor(1, thread_name_prefix="knnsql-upload") as pool:
         callback = require("fsspec.callbacks", "storage").Callback(hooks={"stop": after_part})
         try:
-            pool.submit(_filesystem(url).put_file, local, url, callback=callback, **sizes[url.split(":")[0]]).result()
+            sent = pool.submit(_filesystem(url).put_file, local, url, callback=callback, **sizes[url.split(":")[0]])
+            while not sent.done():
+                wait([sent], timeout=0.1)  # Ctrl-C may not end an endless wait.
+            sent.result()
         finally:
             abandoned.set()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import duckdb
 from duckdb import DuckDBPyConnection
 
-from knnsql.errors import Error
+from knnsql.errors import Error, words_of
 from knnsql.names import folded
 from knnsql.notices import warn
 from knnsql.store.files.cells import Cells
@@ -57,6 +57,11 @@ def file_errors(file: File) -> Iterator[None]:
     except duckdb.InterruptException:
         raise
     except (duckdb.Error, OSError) as error:
+        # DuckDB gives what was raised while it read a bucket as text.
+        if re.search(r"^KeyboardInterrupt\b", str(error), re.MULTILINE):
+            raise KeyboardInterrupt from None
+        if (words := words_of(error)).startswith(f"Cannot read {file.path}: "):
+            raise Error(words) from None
         cause = getattr(error, "strerror", None) or re.sub(r"^[\w ]+ Error: ", "", str(error).strip().split("\n")[0])
         advice = "" if getattr(error, "errno", None) else " It may be cut short or damaged."
         if isinstance(error, duckdb.OutOfMemoryException):
