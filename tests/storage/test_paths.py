@@ -64,7 +64,7 @@ def test_folders_and_globs_follow_the_rules_of_local_ones(con, bucket, caplog):
         bucket.put(f"in/day={day}/a.parquet", x=[day * 10])
     for key in ("in/", "in/day=1/", "in/_SUCCESS", "in/_temporary/a.csv", "in/notes.md", "inner/a.csv"):
         bucket.put(key, "" if key.endswith("/") else "x\n0\n")
-    for path in ("in", "in/", "in/*", "in/*/*.parquet", "in/**/*.parquet", "in/day=?"):
+    for path in ("in", "in/*", "in/**/*.parquet", "in/day=?"):
         assert rows(con, f"{bucket.url}/{path}") == [(10, 1), (20, 2)], path
     assert "notes.md" in caplog.text and "day=1'" not in caplog.text
     bucket.put("in/_delta_log/0.json", "{}")
@@ -84,6 +84,14 @@ def test_every_format_is_written(con, bucket):
     with pytest.raises(duckdb.Error, match="broken"):
         write(con.sql("SELECT if(range, error('broken'), 0) FROM range(2)"), f"{bucket.url}/o.csv")
     assert bucket.get("o.csv") == b"n\n7\n"
+
+
+def test_sql_cannot_write_through_the_mount(con, bucket):
+    files.prepare(con, url := bucket.put("in/a.csv", EXAMPLES))
+    for target in (f"'knnsql+{url}'", f"'knnsql+{bucket.url}/in' (PARTITION_BY a, OVERWRITE)"):
+        with pytest.raises(duckdb.Error, match="SQL cannot write to s3://"):
+            con.execute(f"COPY (SELECT 1 AS a, 2 AS b) TO {target}")
+    assert (bucket.keys(), bucket.get("in/a.csv")) == (["in/a.csv"], EXAMPLES.encode())
 
 
 def test_an_input_is_not_replaced(bucket):

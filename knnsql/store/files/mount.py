@@ -4,7 +4,7 @@ import datetime
 import glob
 import re
 import threading
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
 from knnsql.errors import Error, require
 from knnsql.store.files import objects
@@ -81,5 +81,10 @@ class _Objects(fsspec.AbstractFileSystem):  # type: ignore[name-defined]
 
     def open(self, path: str, mode: str = "rb", **options: Any) -> _SharedStream:
         if mode != "rb":
-            raise Error(f"SQL cannot write to {_url(path)} here. Fetch the rows, or use knnsql query with -o.")
+            self._refuse_writing(path)
         return _SharedStream(objects.open_binary(_url(path)))
+
+    def _refuse_writing(self, path: str, *arguments: Any, **options: Any) -> NoReturn:
+        raise Error(f"SQL cannot write to {_url(path)} here. Fetch the rows, or use knnsql query with -o.")
+
+    ls = mkdir = rm = _refuse_writing  # DuckDB lists a folder only before it writes into it.
