@@ -73,7 +73,9 @@ class _Objects(fsspec.AbstractFileSystem):  # type: ignore[name-defined]
         return [prefix + match for match, is_folder in objects.glob(url).items() if not is_folder]
 
     def info(self, path: str, **options: Any) -> dict[str, Any]:
-        return objects.info(_url(path))
+        if found := objects.info(_url(path)):
+            return found
+        raise FileNotFoundError(path)
 
     def modified(self, path: str) -> datetime.datetime:
         """DuckDB's cache trusts this time, which a store rounds to seconds. The present makes it read again."""
