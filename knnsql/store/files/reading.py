@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import duckdb
 from duckdb import DuckDBPyConnection
 
-from knnsql.errors import Error
+from knnsql.errors import Error, words_of
 from knnsql.names import folded
 from knnsql.notices import warn
 from knnsql.store.files.cells import Cells
@@ -20,7 +20,7 @@ from knnsql.store.files.delimited import open_delimited, through_python
 from knnsql.store.files.extra_rows import find_notes, find_totals
 from knnsql.store.files.header import column_names
 from knnsql.store.files.options import ReadOptions, with_option
-from knnsql.store.files.paths import File
+from knnsql.store.files.paths import File, prepare
 from knnsql.store.files.records import open_json, open_parquet
 from knnsql.store.files.scan import Scan
 from knnsql.store.files.shapes import Shapes, count_shapes, overflow, trimmed
@@ -57,6 +57,11 @@ def file_errors(file: File) -> Iterator[None]:
     except duckdb.InterruptException:
         raise
     except (duckdb.Error, OSError) as error:
+        # DuckDB gives what was raised while it read a bucket as text.
+        if re.search(r"^KeyboardInterrupt\b", str(error), re.MULTILINE):
+            raise KeyboardInterrupt from None
+        if (words := words_of(error)).startswith(f"Cannot read {file.path}: "):
+            raise Error(words) from None
         cause = getattr(error, "strerror", None) or re.sub(r"^[\w ]+ Error: ", "", str(error).strip().split("\n")[0])
         advice = "" if getattr(error, "errno", None) else " It may be cut short or damaged."
         if isinstance(error, duckdb.OutOfMemoryException):
@@ -93,6 +98,7 @@ def inspect_file(
     if file.name.lower().endswith(_ARCHIVES):
         raise Error(f"{file.name} is packed in a way that knnsql does not read. Unpack it, or pack it as .gz or .zst.")
     kinds = {folded(name): kind for name, kind in (wanted or {}).items()}
+    prepare(con, file.path)
     with file_errors(file):
         cells, shapes = _counted(con, _OPENERS[file.format](con, file, options))
         texts = [i for i, name in enumerate(cells.names) if kinds.get(folded(name)) == "text"]
