@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from knnsql.evaluation.tuning import Candidate
 
 HEIGHT, WIDTH = 14, 60
-MARKS = {"inverse_square": "x", "distance": "+", "uniform": "o"}
+MARKS = {"gaussian": "g", "triangular": "t", "exponential": "e", "inverse_square": "x", "distance": "+", "uniform": "o"}
 
 
 def width(rows: Sequence[Sequence[object]]) -> int:
@@ -46,4 +46,5 @@ def curve(candidates: Sequence["Candidate"], shown: Callable[[float], str]) -> N
     for k in range(max(2, every), last + 1, every):
         axis = axis.ljust(int((k - 1) * step)) + str(k)
     print(f"{'':{margin}} +{'-' * (width + 1)}\n{'k':>{margin}}   {axis}")
-    print(f"{'':{margin}}   " + "   ".join(f"{mark} {name}" for name, mark in reversed(MARKS.items())) + "   * best")
+    key = [f"{MARKS[name]} {name}" for name in dict.fromkeys(candidate.weights for candidate in candidates)]
+    print(f"{'':{margin}}   " + "   ".join([*key, "* best"]))

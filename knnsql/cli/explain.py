@@ -17,10 +17,13 @@ if TYPE_CHECKING:
     import numpy as np
     import pyarrow as pa
 
+    from knnsql.model.effects import Effects, FeatureEffect
     from knnsql.model.model import Model
 
 # With more features than this, or than fit the terminal, the table shows those with the largest part in the distances.
 MOST_COLUMNS = 20
+# A learned distance asks dozens of voters or hundreds, and the nearest count most.
+MOST_LEARNED_VOTERS = 10
 
 
 def _value(value: Any) -> str:
@@ -45,6 +48,8 @@ def _show_voters(model: "Model", own: dict[str, Any], found: dict[str, Any], k: 
     from knnsql.evaluation.wording import amount
 
     voters, names = found["voters"], model.definition.feature_names
+    if model.definition.learned:
+        voters = voters[:MOST_LEARNED_VOTERS]
     parts = [dict(voter["parts"] or ()) for voter in voters]
     largest = sorted(names, key=lambda name: -sum(part.get(name, 0) for part in parts))[:MOST_COLUMNS]
     shown = [name for name in names if name in largest]
@@ -73,6 +78,19 @@ def _show_voters(model: "Model", own: dict[str, Any], found: dict[str, Any], k: 
         print(f"With {model.options.weights} weights, examples at distance 0 take the whole vote.")
 
 
+def _show_effects(effects: "Effects", of_row: list["FeatureEffect"], own: dict[str, Any], watched: str) -> None:
+    from knnsql.evaluation.wording import percent
+
+    scale, main = effects.scale, effects.main
+    rows = [
+        (name, percent(weight), _value(own[name]), "n/a" if effect is None else scale.text(effect))
+        for name, weight, effect in of_row
+        if name in main
+    ]
+    drawing.table([("learned", "weight", "this row", scale.heading(scale.subject(watched))), *rows])
+    print("Effects are against an average example. They help to choose the voters, and do not add up to the answer.")
+
+
 @command("knnsql explain age=42 income=34 --db bank.duckdb", flags.PREDICTING, flags.RESULT, uses=["k"])
 def explain(
     job: Job,
@@ -92,10 +110,12 @@ def explain(
     """Show one row beside the examples that vote on it, and how its answer moves when each feature is ignored.
 
     With -o or --format, the result is one row: that of knn_explain, and `without`, the answer without each feature.
+    A model with a learned distance also shows each main feature's weight and effect, which the row holds as `learned`.
     """
     from knnsql import api
     from knnsql.evaluation.wording import amount, percent
     from knnsql.functions.snapshot import snapshot_of
+    from knnsql.model.effects import Effects
     from knnsql.model.explanation import Account
     from knnsql.model.predictors import Batch
 
@@ -120,12 +140,17 @@ def explain(
             account = Account.of(model, batch, positive, threshold, statement.workers, lambda: update(advance=1))
     found, without, cutoff, watched = account.found, account.without, account.cutoff, account.watched
     own, risk = _own_values(model, typed, batch.matrix), account.probability
+    effects = Effects.of(model, watched)
+    of_row = effects.of_row(batch.matrix, watched) if effects else []
     if job.wants_rows:
-        call = f'knn_explain("knn row", {literal(k if k == "all" else int(batch.ks[0]))}, model := {literal(model.definition.name)})'
+        asked = literal(k if k == "all" else int(batch.ks[0]))
+        call = f'knn_explain("knn row", {asked}, model := {literal(model.definition.name)})'
         moves = [move._asdict() | ({"flagged": cutoff.flags(move.probability)} if cutoff else {}) for move in without]
         added = f"{literal(moves)} AS without"
         if cutoff:
             added += f", {literal(risk)} AS probability, {literal(cutoff.flags(risk))} AS flagged"
+        if effects:
+            added += f", {literal(effects.records(of_row, watched))} AS learned"
         job.show(con.sql(f'SELECT unnest({call}), {added} FROM ({row}) AS "knn row"'))
         return
 
@@ -142,6 +167,8 @@ def explain(
             for name, new, _ in without
         ]
         drawing.table([("ignoring", "prediction", "change"), *changes])
+        if effects:
+            _show_effects(effects, of_row, own, watched)
         return
     votes = dict(sorted((pair for pair in dict(found["votes"]).items() if pair[1]), key=lambda pair: -pair[1]))
     total = sum(votes.values()) or 1
@@ -162,3 +189,5 @@ def explain(
         for name, new, share in without
     ]
     drawing.table([("ignoring", "prediction", f"share for {watched}", ""), *shares])
+    if effects:
+        _show_effects(effects, of_row, own, watched)

@@ -88,7 +88,9 @@ def _learned(model: Model, workers: Workers, progress: Progress) -> Model:
     )
     values = {"k": min(k, len(examples)), "weights": "exponential"}
     definition = definition.with_options(**{name: values[name] for name in values.keys() & definition.chosen})
-    learned = json.dumps(distance.to_json(), separators=(",", ":"))
+    # What the effects are on, for explanations: the table's classes and spread may change after the fit.
+    label = {"classes": model.labels.texts.to_pylist()} if model.has_classes else {"deviation": model.outcomes.std()}
+    learned = json.dumps(distance.to_json() | label, separators=(",", ":"))
     return model.redefined(replace(definition, learned=learned, learned_from=len(examples)), workers)
 
 

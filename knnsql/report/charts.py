@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,13 +17,18 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
+from knnsql.evaluation.importance import Importance
 from knnsql.evaluation.metrics import Threshold
 from knnsql.evaluation.tuning import Candidate, best_of
+from knnsql.model.effects import Scale
+from knnsql.report.curves import Panel
 from knnsql.report.regions import Axis, Regions
+from knnsql.report.reliability import Reliability
 
 BLUE, ORANGE, GREEN, GREY, INK = "#1f6fb2", "#d9730d", "#2a9474", "#8a94a0", "#1d2733"
 COLOURS = [BLUE, ORANGE, GREEN, "#b5487f", "#7a5cc0", "#a08a00", "#3aa6c9", "#8c564b", "#c23b3b"]
 MARKERS = "o^sDvP<X>"
+PALETTE = [*COLOURS, GREY]
 STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -84,9 +90,8 @@ def _legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
 
 @chart
 def by_k(axes: Axes, candidates: Sequence[Candidate], objective: str, name: str, in_use: tuple[int, str]) -> None:
-    for weights, colour, dashes in zip(
-        dict.fromkeys(c.weights for c in candidates), COLOURS, ["-", "--", ":"], strict=False
-    ):
+    weightings = dict.fromkeys(c.weights for c in candidates)
+    for weights, colour, dashes in zip(weightings, COLOURS, itertools.cycle(["-", "--", ":"]), strict=False):
         points = np.array([(c.k, c.score) for c in candidates if c.weights == weights])
         axes.plot(*points.T, dashes, color=colour, label=weights.replace("_", " "), linewidth=1.8)
     best = best_of(candidates)
@@ -101,7 +106,7 @@ def by_k(axes: Axes, candidates: Sequence[Candidate], objective: str, name: str,
 
 
 @chart
-def trade_off(axes: Axes, thresholds: Sequence[Threshold], label: str, end: float) -> None:
+def trade_off(axes: Axes, thresholds: Sequence[Threshold], label: str, end: float, stored: float | None) -> None:
     rows = np.array([thresholds[i] for i in np.unique(np.linspace(0, len(thresholds) - 1, 400).astype(int))], float)
     for column, name, colour, dashes in (
         (3, "caught", BLUE, "-"),
@@ -109,7 +114,20 @@ def trade_off(axes: Axes, thresholds: Sequence[Threshold], label: str, end: floa
         (4, "false alarms", GREY, ":"),
     ):
         axes.step(rows[:, 0], rows[:, column], dashes, where="pre", color=colour, label=name, linewidth=1.8)
+    if stored is not None:
+        axes.axvline(stored, color=INK, linewidth=1, label="threshold in use")
     axes.set(xlabel=f"flag at this probability of {_short(label)} or more", xlim=(0, end), ylim=(-0.02, 1.02))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _legend(axes, *axes.get_legend_handles_labels())
+
+
+@chart
+def calibration(axes: Axes, found: Reliability, label: str, end: float) -> None:
+    axes.plot([0, end], [0, end], color=ORANGE, linewidth=1.5, label="perfect calibration")
+    axes.vlines(found.predicted, found.low, found.high, color=BLUE, alpha=0.35, linewidth=2.5)
+    axes.plot(found.predicted, found.observed, "o", color=BLUE, label="a group of rows")
+    axes.set(xlabel=f"predicted probability of {_short(label)}", ylabel="share that really were")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     _legend(axes, *axes.get_legend_handles_labels())
@@ -128,8 +146,7 @@ def predicted_against_actual(axes: Axes, actual: np.ndarray, predicted: np.ndarr
     _legend(axes, [dots, line], ["a row", "a perfect prediction"])
 
 
-@chart
-def importance(axes: Axes, names: Sequence[str], worth: Sequence[float], objective: str, name: str) -> None:
+def _bars(axes: Axes, names: Sequence[str], worth: Sequence[float]) -> None:
     axes.get_figure(root=True).set_figheight(max(1.9, 0.9 + 0.27 * len(names)))  # type: ignore[union-attr]
     axes.barh(range(len(names)), worth, 0.65, color=[BLUE if value > 0 else GREY for value in worth])
     axes.set_yticks(range(len(names)), [_short(name) for name in names])
@@ -137,8 +154,78 @@ def importance(axes: Axes, names: Sequence[str], worth: Sequence[float], objecti
     axes.invert_yaxis()
     axes.grid(False, axis="y")
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+
+
+@chart
+def importance(axes: Axes, rows: Sequence[Importance], objective: str, name: str) -> None:
+    worth = [row.importance or 0.0 for row in rows]
+    _bars(axes, [row.feature for row in rows], worth)
+    if any(errors := [row.standard_error or 0.0 for row in rows]):
+        axes.errorbar(worth, range(len(rows)), xerr=errors, fmt="none", color=INK, linewidth=1, capsize=2.5)
     axes.xaxis.set_major_formatter(_scores(objective))
     axes.figure.supxlabel(f"{'fall' if objective == 'auc' else 'rise'} in {name} without the feature", fontsize=10.5)
+
+
+@chart
+def feature_weights(axes: Axes, weights: dict[str, float]) -> None:
+    _bars(axes, list(weights), list(weights.values()))
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0 if max(weights.values()) > 0.05 else None))
+    axes.set_xlabel("weight in the distance")
+
+
+def _mark_effects(axis: Any, scale: Scale, low: float, high: float) -> None:
+    if not scale.is_factor:
+        factor = 100 if scale.kind == "probability" else 1
+        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: "+" * int(value > 0) + _number(value * factor)))
+        return
+    # The smallest round factor whose powers give at most five ticks.
+    step = next((one for one in (1.02, 1.05, 1.1, 1.25, 1.5, 2, 3, 5, 10) if high - low < 4.5 * np.log(one)), 100)
+    powers = np.arange(np.ceil(low / np.log(step)), np.floor(high / np.log(step)) + 1)
+    axis.set_ticks(
+        powers * np.log(step), [f"×{float(f'{step**power:.{2 + (1 < step**power < 2)}g}'):g}" for power in powers]
+    )
+
+
+def _mark_dates(axis: Any, microseconds: np.ndarray) -> None:
+    unit: Any = "D" if np.ptp(microseconds) > 4e11 else "m"
+    ticks = microseconds.min() + np.ptp(microseconds) * np.array([0.15, 0.5, 0.85])
+    axis.set_ticks(ticks, [text[-11:] for text in np.datetime_as_string(ticks.astype("M8[us]"), unit)])
+
+
+@chart
+def effect_curve(axes: Axes, panel: Panel, scale: Scale, ends: tuple[float, float]) -> None:
+    """A number's effect runs up the chart and a category's across it, both between `ends`."""
+    axes.get_figure(root=True).set_size_inches(3.3, 2.2)  # type: ignore[union-attr]
+    axes.tick_params(labelsize=9)
+    if panel.categories is not None:
+        if len(panel.effects) == 1:
+            axes.barh(panel.values, panel.effects[0], 0.65, color=BLUE)
+        else:
+            for effects, colour in zip(panel.effects, PALETTE, strict=False):
+                axes.plot(effects, panel.values, "o", color=colour, markersize=5)
+        axes.set_yticks(panel.values, [_short(name, 16) for name in panel.categories])
+        axes.axvline(0, color=GREY, linewidth=0.8)
+        axes.grid(False, axis="y")
+        axes.set(xlim=ends, ylim=(len(panel.values) - 0.3, -0.7))
+        _mark_effects(axes.xaxis, scale, *ends)
+        return
+    axes.axhline(0, color=GREY, linewidth=0.8)
+    for effects, colour in zip(panel.effects, PALETTE, strict=False):
+        axes.plot(panel.values, effects, "o-" if len(effects) < 8 else "-", color=colour, linewidth=1.8, markersize=3)
+    axes.set_ylim(ends)
+    _mark_effects(axes.yaxis, scale, *ends)
+    if panel.is_date:
+        _mark_dates(axes.xaxis, panel.values)
+        axes.tick_params("x", labelsize=7.5)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10], integer=not (panel.values % 1).any()))
+        axes.xaxis.set_major_formatter(FuncFormatter(_number))
+    if panel.gap is not None:
+        side = axes.inset_axes((1.07, 0, 0.08, 1), xlim=(-1, 1), ylim=ends, yticks=[], frameon=False)
+        side.scatter(np.zeros(len(panel.gap)), panel.gap, 25, PALETTE[: len(panel.gap)], marker="D", zorder=3)
+        side.axhline(0, color=GREY, linewidth=0.8)
+        side.set_xticks([0], ["gap"], fontsize=9)
 
 
 def _mark(axis: Any, of: Axis) -> None:
@@ -148,9 +235,7 @@ def _mark(axis: Any, of: Axis) -> None:
         style: Any = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
         axis.set_ticks(range(len(of.categories)), [_short(name, 14) for name in of.categories], **style)
     elif of.is_date:
-        unit: Any = "D" if np.ptp(of.edges) > 4e11 else "m"
-        ticks = np.quantile(of.edges, [0.15, 0.5, 0.85])
-        axis.set_ticks(ticks, [text[-11:] for text in np.datetime_as_string(ticks.astype("M8[us]"), unit)])
+        _mark_dates(axis, of.edges)
     else:
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axis.set_major_formatter(FuncFormatter(_number))
@@ -175,7 +260,7 @@ def decision_map(axes: Axes, found: Regions, classes: Sequence[str] | None, labe
         named = np.sort(named) if len(named) > 2 else named
         slot = np.full(len(classes), len(COLOURS))
         slot[named] = np.arange(len(named))
-        palette, markers = [*COLOURS, GREY], MARKERS + "o"
+        palette, markers = PALETTE, MARKERS + "o"
         painted = np.ma.masked_array(slot[np.nan_to_num(answers).astype(np.intp)], np.isnan(answers))
         limits: Any = {"vmin": -0.5, "vmax": len(palette) - 0.5}
         axes.imshow(painted, ListedColormap(palette), alpha=0.22, interpolation="nearest", **box, **limits)

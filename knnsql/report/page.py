@@ -15,8 +15,11 @@ from knnsql.evaluation.method import Method
 from knnsql.evaluation.scores import Predictions
 from knnsql.evaluation.tuning import Candidate
 from knnsql.evaluation.validation import Validation
+from knnsql.model.effects import Effects
 from knnsql.report import charts
+from knnsql.report.curves import panels
 from knnsql.report.regions import regions
+from knnsql.report.reliability import reliability
 from knnsql.search.kernels import JIT_THRESHOLD
 from knnsql.search.neighbors import TIE
 
@@ -34,6 +37,9 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
         JIT_THRESHOLD["cold"] = COMPILING_SECONDS
     objective, k = scores.objective_of(model.options, given_objective), int(model.ks(given_k)[0])
     smooth = importance.default_objective(model.options, given_objective)
+    if model.definition.learned or model.options.threshold is not None:
+        # A learned k is chosen by this score. Under a threshold, counting errors favours k = 1, which ignores it.
+        objective = smooth
     name, smooth_name = (wording.objective_name(validation, one) for one in (objective, smooth))
     positive = model.options.positive if positive is None else positive
     if positive is not None:
@@ -58,8 +64,7 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
     if objective == "mse":
         name = smooth_name = "typical miss"
         candidates, worth = _roots(candidates, worth)
-    names, values = [row.feature for row in worth], [row.importance for row in worth]
-    ranked = list(dict.fromkeys(names + model.definition.feature_names))
+    ranked = list(dict.fromkeys([row.feature for row in worth] + model.definition.feature_names))
     mapped = regions(model, ranked, k, validation.workers)
     classes = model.labels.texts.to_pylist() if validation.has_classes else None
     parts = _of_values(validation, found) if flagged is None else _of_classes(validation, found, rows, flagged)
@@ -74,24 +79,63 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
         smooth=smooth,
         smooth_name=smooth_name,
         overall=overall,
-        verdict=wording.against_baseline(validation, found, overall),
+        verdict=_verdict(validation, found, overall),
         beside=(beside := wording.beside_baseline(validation, found, overall)),
         guessing={name: guess for name, _, guess in beside},
         objective=objective,
         objective_name=name,
         direction=wording.direction(objective),
-        sample=MOST_JUDGED if validation.method.name == "loo" and len(model.examples) > MOST_JUDGED else None,
+        sample=MOST_JUDGED if tuned.method.name == "loo" and len(model.examples) > MOST_JUDGED else None,
         best=tuning.best_of(candidates),
         in_use=next((one for one in candidates if one[:2] == (k, model.options.weights)), None),
         at_end=tuning.is_at_end(candidates, tuned),
         by_k=charts.by_k(candidates, objective, name, (k, model.options.weights)),
         worth=worth,
         most_features=MOST_FEATURES,
-        importance=worth and charts.importance(names[:MOST_FEATURES], values[:MOST_FEATURES], smooth, smooth_name),
+        importance=worth and charts.importance(worth[:MOST_FEATURES], smooth, smooth_name),
         mapped=mapped,
         decision_map=mapped and charts.decision_map(mapped, classes, model.options.label),
+        learned=(effects := Effects.of(model, parts.get("positive"))) and _of_effects(effects),
         **parts,
     )
+
+
+def _verdict(validation: Validation, found: Predictions, overall: dict[str, float | None]) -> tuple[bool, str]:
+    """A threshold t is right where a miss costs 1 - t and a false alarm t, so such a model is judged by that cost."""
+    threshold = validation.model.options.threshold
+    if threshold is None or not 0 < threshold < 1:
+        return wording.against_baseline(validation, found, overall)
+    positive, shares = metrics.positive_class(validation, None), found.weight / found.weight.sum()
+    actual, flagged = found.actual == positive, found.predicted == positive
+    own, *guesses = (np.where(actual, 1 - threshold, threshold) * (actual != rule) for rule in (flagged, False, True))
+    guess = min(guesses, key=lambda costs: shares @ costs)
+    gain = shares @ (guess - own)
+    rule = f"flagging {'nothing' if guess is guesses[0] else 'everything'}"
+    given = f"If a miss costs {1 / threshold - 1:.3g} false alarms, as the threshold implies, the model"
+    if gain <= 0:
+        return False, f"{given} is no better than {rule}."
+    # A paired test, at two standard errors.
+    clear = bool(gain**2 > 4 * (shares**2 / found.times) @ (guess - own - gain) ** 2)
+    doubt = "" if clear else " On this many rows, that could be chance."
+    return clear, f"{given} costs {wording.percent(gain / (shares @ guess))} less than {rule}.{doubt}"
+
+
+def _of_effects(effects: Effects) -> dict[str, Any]:
+    """All curves have one scale, so that a small effect looks small."""
+    found = panels(effects)
+    drawn = np.concatenate([[0.0], *(np.ravel(part) for p in found for part in (p.effects, p.gap) if part is not None)])
+    margin = np.ptp(drawn) / 12 or 0.1
+    ends = drawn.min() - margin, drawn.max() + margin
+    return {
+        "weights": effects.weights,
+        "main": effects.main,
+        "chart": charts.feature_weights(
+            {name: effects.weights[name] for name in effects.main or list(effects.weights)[:1]}
+        ),
+        "scale": effects.scale,
+        "colours": charts.PALETTE,
+        "curves": [(panel, charts.effect_curve(panel, effects.scale, ends)) for panel in found],
+    }
 
 
 def _roots(candidates: list[Candidate], worth: list[Importance]) -> tuple[list[Candidate], list[Importance]]:
@@ -147,15 +191,22 @@ def _of_classes(validation: Validation, found: Predictions, rows: list[metrics.F
         sizes[cell.actual] += cell.rows
     thresholds = metrics.thresholds(found, flagged)
     levels = np.array([row.threshold for row in thresholds])
+    options, label = validation.model.options, validation.classes[flagged]
+    is_stored = options.threshold is not None and flagged == metrics.positive_class(validation, None)
+    stored = options.threshold if is_stored else None
     # The scale ends at a round number past the highest probability, which for a rare class may be small.
     ends = [digit / 10**power for power in range(12) for digit in (5, 2, 1)][2:]
-    end = min(one for one in ends if one * (1 + TIE) >= (levels[-1] or 1))
+    end = min(one for one in ends if one * (1 + TIE) >= (max(levels[-1], stored or 0) or 1))
     # Where each tenth of the scale falls, or every threshold if they are few.
     tenths = end * np.arange(1, 10) / 10
     places = np.searchsorted(levels, tenths * (1 - TIE))
     picked = [(level, thresholds[at]) for level, at in zip(tenths.tolist(), places, strict=True) if at < len(levels)]
     if len(levels) <= MOST_THRESHOLDS:
         picked = [(_rounded_down(row.threshold), row) for row in thresholds if row.threshold]
+    if stored is not None:
+        at = np.searchsorted(levels, stored - TIE)
+        in_use = thresholds[at] if at < len(levels) else metrics.Threshold(stored, 0, np.nan, 0.0, 0.0)
+        picked = sorted([*(pair for pair in picked if abs(pair[0] - stored) > TIE), (stored, in_use)])
 
     # The bound is for the plain rule that asks one nearest neighbour, taken at random from any that tie.
     plain = validation.changed(lambda model: model.with_options(validation.workers, class_weights=None, ties="share"))
@@ -167,9 +218,11 @@ def _of_classes(validation: Validation, found: Predictions, rows: list[metrics.F
         "sizes": sizes,
         "counts": {cell[:2]: cell.rows for cell in cells} if len(by_label) <= MOST_CLASSES else None,
         "mistakes": sorted((c for c in cells if c.actual != c.predicted), key=lambda c: -c.rows)[:MOST_CLASSES],
-        "positive": validation.classes[flagged],
+        "positive": label,
+        "stored": stored,
         "thresholds": picked,
-        "trade_off": charts.trade_off(thresholds, validation.classes[flagged], end),
+        "trade_off": charts.trade_off(thresholds, label, end, stored),
+        "calibration": charts.calibration(reliability(found, flagged, end), label, end),
         "nearest_error": nearest_error,
         "bound": metrics.best_possible_error(nearest_error, len(validation.classes)),
     }

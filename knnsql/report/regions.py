@@ -57,7 +57,7 @@ def _axis(model: Model, name: str, sampled: np.ndarray, steps: int) -> Axis:
 
 
 def regions(model: Model, ranked: Sequence[str], k: int, workers: Workers) -> Regions | None:
-    """Over the first two of the ranked features that are not lists, or None if there are not two, or there are conditions."""
+    """Over the first two ranked features that are not lists. None if there are not two, or there are conditions."""
     single = {feature.name for feature in model.definition.features if not feature.length}
     pair = [name for name in ranked if name in single][:2]
     if (

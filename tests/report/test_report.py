@@ -18,7 +18,10 @@ from knnsql.parallel import Workers
 from knnsql.report.page import page
 from knnsql.report.regions import regions
 
-CHARTS = {"overdue": ["trade-off", "importance", "map", "by-k"], "income": ["scatter", "importance", "map", "by-k"]}
+CHARTS = {
+    "overdue": ["trade-off", "calibration", "importance", "map", "by-k"],
+    "income": ["scatter", "importance", "map", "by-k"],
+}
 # Opens the report in a frame as wide as a phone or a desk, and writes down what the browser made of it.
 VIEWER = """<pre id="seen"></pre><iframe style="border: 0; width: %dpx" srcdoc="%s"></iframe><script>
 onload = () => {
