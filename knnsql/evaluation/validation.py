@@ -99,6 +99,8 @@ class Validation:
         return self.model.once(("groups", name), lambda: Ids(self.model.column(name)).groups)
 
     def _times(self, name: str) -> np.ndarray:
+        if name == self.model.options.before:
+            return self.model.examples.matrix[:, -1]
         column = self.model.column(name)
         is_date = pa.types.is_date(column.type) or pa.types.is_timestamp(column.type)
         if not (is_date or is_number(column.type)):

@@ -14,6 +14,7 @@ LAST_RESULTS = {
     "weighted_vote": [("far", "near")],
     "rare_class": [(20, "honest", "honest"), (91, "honest", "fraud")],
     "one_way_neighbours": [("A", "C", 1), ("B", "A", 3), ("C", "A", 1)],
+    "learned": [("learned", approx(0.085, abs=0.011)), ("plain", approx(0.11, abs=0.011))],
     "regression": [(240, 140)],
     "parquet": [(101, approx(2 / 3)), (102, 1)],
 }

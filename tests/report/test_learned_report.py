@@ -48,7 +48,8 @@ def noisy_classes(size=300):
 @pytest.mark.slow
 def test_curves_are_in_raw_units_and_every_weighting_is_drawn(con):
     con.execute("""
-        CREATE TABLE ex AS SELECT DATE '2020-01-01' + (i * 37 % 200 * 5)::INT AS sold, ['flat', '<b>villa'][i % 2 + 1] AS kind,
+        CREATE TABLE ex AS SELECT DATE '2020-01-01' + (i * 37 % 200 * 5)::INT AS sold,
+            ['flat', '<b>villa'][i % 2 + 1] AS kind,
             if(i % 9 = 0, NULL, 1000 + i * 53 % 200 * 10) AS size, [i % 7, sin(i)] AS pair,
             i * 37 % 200 + 100 * (i % 2) + coalesce(size, 3500) / 10 + 20 * (i % 7) AS y
         FROM range(200) t(i)""")
