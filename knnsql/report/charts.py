@@ -220,7 +220,8 @@ def effect_curve(axes: Axes, panel: Panel, scale: Scale, ends: tuple[float, floa
         axes.tick_params("x", labelsize=7.5)
     else:
         axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10], integer=not (panel.values % 1).any()))
-        axes.xaxis.set_major_formatter(FuncFormatter(_number))
+        is_large = np.abs(panel.values).max() >= 1e4
+        axes.xaxis.set_major_formatter(FuncFormatter(_number) if is_large else "{x:.10g}")
     if panel.gap is not None:
         side = axes.inset_axes((1.07, 0, 0.08, 1), xlim=(-1, 1), ylim=ends, yticks=[], frameon=False)
         side.scatter(np.zeros(len(panel.gap)), panel.gap, 25, PALETTE[: len(panel.gap)], marker="D", zorder=3)

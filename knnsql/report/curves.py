@@ -9,6 +9,8 @@ from knnsql.model.explanation import raw_type
 from knnsql.neighbors.columns import DAY
 
 MOST_CATEGORIES = 8
+# Values this rare or this far out are not drawn, so that one of them does not squash every curve.
+TAIL = 0.005
 
 
 class Panel(NamedTuple):
@@ -26,7 +28,8 @@ def _of_category(effects: Effects, name: str, j: int) -> Panel:
     """The commonest values, in order of their effect."""
     texts = effects.model.encoding.categories()[j] or []
     sizes = np.bincount(effects.model.examples.matrix[:, j].astype(np.intp))
-    codes = np.argsort(-sizes, kind="stable")[: min(MOST_CATEGORIES, np.count_nonzero(sizes))]
+    common = np.count_nonzero(sizes >= min(TAIL * sizes.sum(), sizes.max() / 2))
+    codes = np.argsort(-sizes, kind="stable")[: min(MOST_CATEGORIES, common)]
     codes = codes[np.argsort(-effects.at(j, codes)[0], kind="stable")]
     names = ["(missing)" if texts[code] is None else str(texts[code]) for code in codes]
     others = int(np.count_nonzero(sizes)) - len(codes)
@@ -46,8 +49,7 @@ def panels(effects: Effects) -> list[Panel]:
             continue
         knots, column = effects.curve(j).knots, model.examples.matrix[:, j]
         present = column[np.isfinite(column)]
-        # Without the farthest values, so that one of them does not squash the curve.
-        low, high = np.quantile(present if len(present) else knots, [0.005, 0.995], method="nearest")
+        low, high = np.quantile(present if len(present) else knots, [TAIL, 1 - TAIL], method="nearest")
         values = np.unique(knots.clip(low, high)) if low < high else knots
         gap = effects.at(j, np.array([np.nan]))[:, 0] if feature.missing == "flag" else None
         is_date = raw_type(feature, model.rows.types[name]) in ("DATE", "TIMESTAMP")

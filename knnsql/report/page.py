@@ -14,7 +14,7 @@ from knnsql.evaluation.importance import Importance
 from knnsql.evaluation.method import Method
 from knnsql.evaluation.scores import Predictions
 from knnsql.evaluation.tuning import Candidate
-from knnsql.evaluation.validation import Validation
+from knnsql.evaluation.validation import Split, Validation
 from knnsql.model.effects import Effects
 from knnsql.report import charts
 from knnsql.report.curves import panels
@@ -24,7 +24,10 @@ from knnsql.search.kernels import JIT_THRESHOLD
 from knnsql.search.neighbors import TIE
 
 # The choice of k and the features' worth take many runs, so of more rows than this they judge a sample.
-MOST_JUDGED = 50_000
+# A learned distance has some hundreds of voters and six weightings, so its sample is smaller.
+MOST_JUDGED, MOST_JUDGED_LEARNED = 50_000, 8_000
+# The chart of k goes to twice the k in use, but no farther than the largest that a learned distance chooses.
+LARGEST_K = 256
 # A report votes on each row hundreds of times. For this few examples that still ends sooner than numba would compile.
 FEW_EXAMPLES, COMPILING_SECONDS = 100, 4.0
 MOST_CLASSES, MOST_FEATURES, MOST_DOTS, MOST_THRESHOLDS = 12, 15, 5_000, 9
@@ -52,13 +55,14 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
     if flagged is not None and not found.is_whole:
         found = scores.predictions(validation.portion(0), given_k, hold=flagged)
     overall = wording.overall(rows)
-    sampled = replace(validation, most=MOST_JUDGED)
+    most = MOST_JUDGED_LEARNED if model.definition.learned else MOST_JUDGED
+    sampled = _sampled(validation, most)
     # A k that is chosen on the test rows would flatter itself there.
     tuned = sampled
     if validation.test:
         own = autotune.validation_of(model, Method.checked({}, model.definition), validation.workers)
-        tuned = replace(own, most=MOST_JUDGED, advance=validation.advance)
-    candidates = tuning.tune(tuned.portion(0.4), objective, max(DEFAULT_MAX_K, min(2 * k, 200)))
+        tuned = _sampled(replace(own, advance=validation.advance), most)
+    candidates = tuning.tune(tuned.portion(0.4), objective, max(DEFAULT_MAX_K, min(2 * k, LARGEST_K)))
     cautions.warn_of_copies(tuned)
     worth = [row for row in importance.importance(sampled.portion(0.4), smooth, given_k) if row.importance is not None]
     if objective == "mse":
@@ -85,7 +89,7 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
         objective=objective,
         objective_name=name,
         direction=wording.direction(objective),
-        sample=MOST_JUDGED if tuned.method.name == "loo" and len(model.examples) > MOST_JUDGED else None,
+        sample=most if tuned.most or tuned.given_splits else None,
         best=tuning.best_of(candidates),
         in_use=next((one for one in candidates if one[:2] == (k, model.options.weights)), None),
         at_end=tuning.is_at_end(candidates, tuned),
@@ -98,6 +102,23 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
         learned=(effects := Effects.of(model, parts.get("positive"))) and _of_effects(effects),
         **parts,
     )
+
+
+def _sampled(validation: Validation, most: int) -> Validation:
+    """One that judges about `most` rows at most. Its training parts are the same, and so is what they have learned."""
+    held_out, outcome = sum(len(split.held_out) for split in validation.splits), validation.outcome
+    if held_out <= most or validation.test:
+        return validation
+    if not validation.refits:
+        return replace(validation, most=most)
+    splits = []
+    for split in validation.splits:
+        # Evenly spaced in order of the label, so that each class keeps its share.
+        rows = np.random.default_rng(0).permutation(split.held_out)
+        rows = rows[np.argsort(outcome[rows], kind="stable")]
+        places = np.linspace(0, len(rows) - 1, max(2, len(rows) * most // held_out)).round().astype(np.intp)
+        splits.append(Split(np.unique(rows[places]), split.training(len(outcome))))
+    return replace(validation, given_splits=splits)
 
 
 def _verdict(validation: Validation, found: Predictions, overall: dict[str, float | None]) -> tuple[bool, str]:

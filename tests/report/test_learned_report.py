@@ -78,6 +78,16 @@ def test_any_number_of_classes_gets_its_curves(con, label, said):
     assert said in words(report(con, method="holdout"))
 
 
+def test_each_fold_learns_once_though_its_rows_are_sampled(con, monkeypatch):
+    x, y = noisy_classes(60)
+    knnsql.fit(con, "m", pa.table({"x": x, "y": y}), label="y", metric="learned", k=3)
+    sizes, choose = [], autotune.chosen_again
+    monkeypatch.setattr("knnsql.report.page.MOST_JUDGED_LEARNED", 20)
+    monkeypatch.setattr(autotune, "chosen_again", lambda m, w: sizes.append(len(m.examples)) or choose(m, w))
+    text = words(report(con, folds=2))
+    assert sizes == [30, 30] and "on 60 rows" in text and "judged on at most 20 rows" in text
+
+
 def test_calibration_agrees_with_scikit_learn(con):
     x, y = noisy_classes()
     knnsql.fit(con, "m", pa.table({"x": x, "y": y}), label="y", k=13)
