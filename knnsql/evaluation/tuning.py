@@ -1,7 +1,7 @@
 """An objective's score for many values of k and weightings from one search."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -93,16 +93,19 @@ def loss(objective: str, score: float) -> float:
 
 
 def tune(
-    validation: Validation, objective: str, max_k: int = DEFAULT_MAX_K, weightings: Sequence[str] | None = None
+    validation: Validation,
+    objective: str,
+    max_k: int = DEFAULT_MAX_K,
+    weightings: Sequence[str] | None = None,
+    only: Collection[int] | None = None,
 ) -> list[Candidate]:
     """Of equal scores the best has the smallest k, odd if there are two classes, and then the plainest weights."""
     options = validation.model.options
     weightings = weightings or (
         WEIGHTS if options.metric == "learned" or options.weights in WEIGHTS[3:] else WEIGHTS[:3]
     )
-    candidates = [
-        (k, weights) for k in range(1, max(1, min(max_k, validation.largest_k)) + 1) for weights in weightings
-    ]
+    ks = range(1, max(1, min(max_k, validation.largest_k)) + 1)
+    candidates = [(k, weights) for k in ks if only is None or k in only for weights in weightings]
     found = scored(validation, objective, candidates)
     least = min(loss(objective, score) for score in found)
     limit = least + TIE * (1 if objective == "auc" else least)

@@ -62,7 +62,10 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
     if validation.test:
         own = autotune.validation_of(model, Method.checked({}, model.definition), validation.workers)
         tuned = _sampled(replace(own, advance=validation.advance), most)
-    candidates = tuning.tune(tuned.portion(0.4), objective, max(DEFAULT_MAX_K, min(2 * k, LARGEST_K)))
+    max_k = max(DEFAULT_MAX_K, min(2 * k, LARGEST_K))
+    # The score changes slowly with a large k, so a learned distance tries a few, evenly spaced in their logarithm.
+    only = {k, *np.geomspace(1, max_k, 20).round().astype(int).tolist()} if model.definition.learned else None
+    candidates = tuning.tune(tuned.portion(0.4), objective, max_k, only=only)
     cautions.warn_of_copies(tuned)
     worth = [row for row in importance.importance(sampled.portion(0.4), smooth, given_k) if row.importance is not None]
     if objective == "mse":
