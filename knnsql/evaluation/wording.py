@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from knnsql.evaluation.metrics import Figure, guesses, guessing
+from knnsql.evaluation.metrics import Figure, guesses, guessing, positive_class
 from knnsql.evaluation.scores import Predictions
 from knnsql.evaluation.validation import Validation
 
@@ -67,10 +67,29 @@ def by_label(figures: Sequence[Figure]) -> dict[str, dict[str, float | None]]:
     return found
 
 
+def _against_cheapest_rule(validation: Validation, found: Predictions, threshold: float) -> tuple[bool, str]:
+    """A threshold t is right where a miss costs 1 - t and a false alarm t, so such a model is judged by that cost."""
+    positive, shares = positive_class(validation, None), found.weight / found.weight.sum()
+    actual, flagged = found.actual == positive, found.predicted == positive
+    own, *rules = (np.where(actual, 1 - threshold, threshold) * (actual != rule) for rule in (flagged, False, True))
+    guess = min(rules, key=lambda costs: shares @ costs)
+    gain = shares @ (guess - own)
+    rule = f"flagging {'nothing' if guess is rules[0] else 'everything'}"
+    given = f"If a miss costs {1 / threshold - 1:.3g} false alarms, as the threshold implies, the model"
+    if gain <= 0:
+        return False, f"{given} is no better than {rule}."
+    # A paired test, at two standard errors.
+    clear = bool(gain**2 > 4 * (shares**2 / found.times) @ (guess - own - gain) ** 2)
+    doubt = "" if clear else " On this many rows, that could be chance."
+    return clear, f"{given} costs {percent(gain / (shares @ guess))} less than {rule}.{doubt}"
+
+
 def against_baseline(
     validation: Validation, found: Predictions, scores: Mapping[str, float | None]
 ) -> tuple[bool, str]:
     """Whether the model clearly beats guessing, and a sentence that says by how much."""
+    if (threshold := validation.model.options.threshold) is not None and 0 < threshold < 1:
+        return _against_cheapest_rule(validation, found, threshold)
     own, baseline = (scores[name + ("error" if validation.has_classes else "mse")] or 0.0 for name in ("", "baseline_"))
     guess = "always guessing the " + ("commonest class" if validation.has_classes else "average")
     auc = scores.get("auc") or 0.0

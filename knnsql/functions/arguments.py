@@ -13,6 +13,7 @@ from knnsql.model.definition import Definition
 from knnsql.model.model import match_inputs
 from knnsql.names import find, folded
 from knnsql.neighbors.arrays import fields_of
+from knnsql.store.loading import arrow_type
 
 MOST = 16
 # The type of an argument that was not given. No feature can have it.
@@ -26,9 +27,7 @@ _WRAPPED_COLUMN = re.compile(r"COALESCE\((.+), \1\)|struct_extract\(.+, '(.+)'\)
 
 def comparable_type(kind: DuckDBPyType) -> str:
     """The SQL type in which a query's value goes to Arrow."""
-    if kind.id in ("union", "variant"):  # Arrow aborts the process on DuckDB's unions
-        return "VARCHAR"
-    return "DOUBLE" if kind.id in ("null", '"null"', "uhugeint") else str(kind)
+    return "DOUBLE" if kind.id in ("null", '"null"', "uhugeint") else arrow_type(kind, True)
 
 
 def given_type(definition: Definition, arguments: Kinds) -> str:

@@ -12,6 +12,8 @@ from knnsql.functions.binding import Binder, Deferred, Job, Kinds, positions, ro
 from knnsql.functions.snapshot import Snapshot, snapshot_of
 from knnsql.functions.statement import Statement
 from knnsql.model import results
+from knnsql.model.conformal import Calibration
+from knnsql.model.definition import Definition
 from knnsql.model.model import Model, check_label, match_inputs
 from knnsql.model.predictors import Batch
 from knnsql.names import find
@@ -40,14 +42,18 @@ def with_columns(source: str, answer: str, columns: Mapping[str, str], is_kept: 
     return template("kept_rows" if is_kept else "rows").substitute(source=source, answer=answer, columns=added)
 
 
+def inputs_of(definition: Definition, rows: pa.Array) -> list[pa.Array]:
+    """From a struct for each row, a column for each of a model's inputs."""
+    return [rows.field(name) for name in match_inputs(definition, rows.type.names)]
+
+
 def batch_of(model: Model, k: Any, rows: pa.Array, exclude_self: bool, numbers: pa.Array | None = None) -> Batch:
     """`rows` is a struct with the model's inputs. To exclude itself, a row has its id there, or else its number."""
-    table = pa.RecordBatch.from_struct_array(rows)
-    batch = Batch(model.matrix(table), model.ks(k) if not isinstance(k, np.ndarray) else k)
+    batch = Batch(model.encode(inputs_of(model.definition, rows)), model.ks(k) if not isinstance(k, np.ndarray) else k)
     if not exclude_self:
         return batch
-    if model.options.id and (name := find(model.options.id, table.schema.names)):
-        return batch._replace(excluded=model.ids.find(table[name]), groups=model.ids.groups)
+    if model.options.id and (name := find(model.options.id, rows.type.names)):
+        return batch._replace(excluded=model.ids.find(rows.field(name)), groups=model.ids.groups)
     if numbers is None:
         raise no_id(model.options.id)
     return batch._replace(excluded=model.example_at(positions(numbers)))
@@ -66,7 +72,7 @@ class _Queries(NamedTuple):
 
     source: str
     arguments: list[str]  # the row, and perhaps its number
-    loading: Job[Model]
+    loading: Job[Any]  # of a Model or, where a function can take one, any Version
     exclude_self: bool
 
     def batch(self, model: Model, k: Any, rows: pa.Array, numbers: pa.Array | None = None) -> Batch:
@@ -76,7 +82,9 @@ class _Queries(NamedTuple):
         return with_columns(self.source, answer, columns, is_kept=len(self.arguments) > 1)
 
 
-def _queries(snapshot: Snapshot, given: Mapping[str, Any], added: Collection[str]) -> Binder[_Queries]:
+def _queries(
+    snapshot: Snapshot, given: Mapping[str, Any], added: Collection[str], whole: bool = True
+) -> Binder[_Queries]:
     statement, definition = snapshot.statement, snapshot.definition
     exclude_self = flag("exclude_self", given.get("exclude_self") or False)
     id_column = definition.options.id if exclude_self else None
@@ -90,11 +98,12 @@ def _queries(snapshot: Snapshot, given: Mapping[str, Any], added: Collection[str
         return {found: arrow_type(kinds[found], False)} | types if id_column and found else types
 
     if not exclude_self or id_column:
-        return _Queries(source, [statement.narrowed(choose)], (yield from snapshot.loading()), exclude_self)
+        loading = yield from snapshot.loading() if whole or exclude_self else snapshot.loading_version()
+        return _Queries(source, [statement.narrowed(choose)], loading, exclude_self)
     if statement.table_named(given["source"]) != definition.table and source != snapshot.loader.source:
         raise no_id(None)
-    source, loading = snapshot.kept_rows()
-    return _Queries(source, [statement.narrowed(choose), NUMBER], loading, exclude_self)
+    source, of_kept = snapshot.kept_rows()
+    return _Queries(source, [statement.narrowed(choose), NUMBER], of_kept, exclude_self)
 
 
 def prediction_sql(snapshot: Snapshot, fields: Collection[str]) -> dict[str, str]:
@@ -115,23 +124,24 @@ def bind_predict(statement: Statement, given: dict[str, Any]) -> Binder[str]:
     definition, k, coverage = snapshot.definition, checked_call_k(given["k"]), checked_coverage(given["coverage"])
     check_label(definition)
     fields = results.prediction_fields(definition, coverage is not None)
-    queries = yield from _queries(snapshot, given, fields)
+    queries = yield from _queries(snapshot, given, fields, whole=coverage is not None)
 
-    def prepare(values: Any) -> tuple[Model, np.ndarray, Any]:
-        model = queries.loading.run(values)
+    def prepare(values: Any) -> tuple[Any, Calibration | None]:
+        version = queries.loading.run(values)
+        ks = version.ks(k)
         if coverage is None:
-            return model, model.ks(k), None
+            return version, None
         from knnsql.evaluation.calibration import calibrate
 
-        return model, model.ks(k), calibrate(model, None if k is None else int(model.ks(k)[0]), coverage, workers)
+        return version, calibrate(version, None if k is None else int(ks[0]), coverage, workers)
 
-    def answer(*arguments: pa.Array) -> pa.Array:
-        model, ks, calibration = prepared.value
-        return struct(
-            **prediction_struct(
-                model, results.predict(model, queries.batch(model, ks, *arguments), workers, calibration)
-            )
-        )
+    def answer(rows: pa.Array, *numbers: pa.Array) -> pa.Array:
+        version, calibration = prepared.value
+        if queries.exclude_self:
+            model, batch = version, queries.batch(version, k, rows, *numbers)
+        else:
+            model, batch = version.asked(inputs_of(definition, rows), k, workers)
+        return struct(**prediction_struct(model, results.predict(model, batch, workers, calibration)))
 
     prepared = Deferred(Job(queries.loading.inputs, prepare))
     call = statement.per_row("class" if definition.has_classes else "value", answer, *queries.arguments, after=prepared)
@@ -197,7 +207,7 @@ def bind_outliers(statement: Statement, given: dict[str, Any]) -> Binder[str]:
 
         def answer(rows: pa.Array) -> pa.Array:
             model, factor = ready.value
-            return struct(**arrow(factor.of(model.matrix(pa.RecordBatch.from_struct_array(rows)), workers)))
+            return struct(**arrow(factor.of(model.encode(inputs_of(model.definition, rows)), workers)))
 
         return queries.sql(statement.per_row("outlier", answer, *queries.arguments, after=ready), columns)
 

@@ -61,6 +61,10 @@ class Appended:
         """Not if a new row is left out, or if the distance has changed by more than a small factor."""
         return self.stretch <= MOST_STRETCH
 
+    def ks(self, k: K) -> np.ndarray:
+        """The base has more examples than any k."""
+        return self.base.ks(k)
+
     def whole(self, workers: Workers) -> Model:
         with self._lock:
             if not self.built:
@@ -71,7 +75,7 @@ class Appended:
         self, columns: Sequence[Column], k: K, workers: Workers, for_classes: bool = False
     ) -> tuple[Model, Batch]:
         """As `Model.asked`. The model that it returns serves only this batch."""
-        base, ks = self.base, self.base.ks(k)
+        base, ks = self.base, self.ks(k)
         self._spent += SETUP_ROWS + len(self.new) + len(columns[0]) * (2 * int(ks.max()) + SPARE)
         if self.built or self._spent > len(base.rows) or (for_classes and not base.has_classes):
             return self.whole(workers).asked(columns, k, workers)

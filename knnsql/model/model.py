@@ -231,7 +231,7 @@ class Model:
     def ks(self, k: K = None) -> np.ndarray:
         """A checked k for each row, or one for all. It is the model's own if none is given, and 0 for a NULL."""
         if not isinstance(k, pa.Array):
-            return np.array([self._checked(self.options.k if k is None else k)])
+            return self.once(("ks", str(k)), lambda: np.array([self._checked(self.options.k if k is None else k)]))
         if k.null_count == len(k):
             return np.zeros(1, np.int64)
         if is_text(k.type) and k.unique().to_pylist() == ["all"]:
@@ -239,7 +239,7 @@ class Model:
         values = numbers(k, _K)
         raw = values.tobytes()  # Comparing bytes keeps the GIL; NumPy would release it and wait to get it back.
         if not k.null_count and raw[values.itemsize :] == raw[: -values.itemsize]:
-            return self.once(("ks", float(values[0])), lambda: np.array([self._checked(float(values[0]))]))
+            return self.ks(float(values[0]))
         given = flags(k.is_valid())
         for value in np.unique(values[given])[: MAX_K + 1]:
             self._checked(float(value))

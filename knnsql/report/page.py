@@ -86,7 +86,7 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
         smooth=smooth,
         smooth_name=smooth_name,
         overall=overall,
-        verdict=_verdict(validation, found, overall),
+        verdict=wording.against_baseline(validation, found, overall),
         beside=(beside := wording.beside_baseline(validation, found, overall)),
         guessing={name: guess for name, _, guess in beside},
         objective=objective,
@@ -122,26 +122,6 @@ def _sampled(validation: Validation, most: int) -> Validation:
         places = np.linspace(0, len(rows) - 1, max(2, len(rows) * most // held_out)).round().astype(np.intp)
         splits.append(Split(np.unique(rows[places]), split.training(len(outcome))))
     return replace(validation, given_splits=splits)
-
-
-def _verdict(validation: Validation, found: Predictions, overall: dict[str, float | None]) -> tuple[bool, str]:
-    """A threshold t is right where a miss costs 1 - t and a false alarm t, so such a model is judged by that cost."""
-    threshold = validation.model.options.threshold
-    if threshold is None or not 0 < threshold < 1:
-        return wording.against_baseline(validation, found, overall)
-    positive, shares = metrics.positive_class(validation, None), found.weight / found.weight.sum()
-    actual, flagged = found.actual == positive, found.predicted == positive
-    own, *guesses = (np.where(actual, 1 - threshold, threshold) * (actual != rule) for rule in (flagged, False, True))
-    guess = min(guesses, key=lambda costs: shares @ costs)
-    gain = shares @ (guess - own)
-    rule = f"flagging {'nothing' if guess is guesses[0] else 'everything'}"
-    given = f"If a miss costs {1 / threshold - 1:.3g} false alarms, as the threshold implies, the model"
-    if gain <= 0:
-        return False, f"{given} is no better than {rule}."
-    # A paired test, at two standard errors.
-    clear = bool(gain**2 > 4 * (shares**2 / found.times) @ (guess - own - gain) ** 2)
-    doubt = "" if clear else " On this many rows, that could be chance."
-    return clear, f"{given} costs {wording.percent(gain / (shares @ guess))} less than {rule}.{doubt}"
 
 
 def _of_effects(effects: Effects) -> dict[str, Any]:

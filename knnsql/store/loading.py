@@ -34,6 +34,8 @@ def arrow_type(kind: DuckDBPyType, is_compared: bool) -> str:
     """The SQL type in which a column goes to Arrow. Labels and ids of the rarer types go as text, and are cast back."""
     if kind.id == "uhugeint":  # Arrow has no such integer
         return "DECIMAL(38, 0)"
+    if kind.id in ("union", "variant"):  # Arrow aborts the process on DuckDB's unions
+        return "VARCHAR"
     return str(kind) if is_compared or kind.id in NUMBERS | {"varchar", "boolean", "enum"} else "VARCHAR"
 
 

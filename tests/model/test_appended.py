@@ -88,7 +88,7 @@ def test_a_function_that_needs_every_row_gets_them(con):
     con.execute("CREATE TABLE ex AS SELECT range::DOUBLE AS x, range % 2 AS y FROM range(100)")
     knnsql.fit(con, "m", "ex", label="y")
     con.execute("INSERT INTO ex VALUES (50.5, 1); CREATE TABLE q AS SELECT 50.6 AS x")
-    assert one(con, "knn_classify(50.6, 1)") == 1 and isinstance(kept(con), appended.Appended)
+    assert one(con, "prediction FROM knn_predict('q', k := 1)") == 1 and not kept(con).built
     assert one(con, "neighbor_id FROM knn_neighbors('q', k := 1)") == 101
     assert one(con, "value FROM knn_evaluate() WHERE metric = 'rows'") == 101
 
