@@ -107,4 +107,6 @@ def test_every_option_is_documented():
 
 def test_the_architecture_names_only_files_that_exist():
     paths = re.findall(r"`([\w/]+\.(?:py|sql))`", page_text("architecture.md"))
-    assert paths and [path for path in paths if not (ROOT / path).exists() and not (ROOT / "knnsql" / path).exists()] == []
+    assert (
+        paths and [path for path in paths if not (ROOT / path).exists() and not (ROOT / "knnsql" / path).exists()] == []
+    )
