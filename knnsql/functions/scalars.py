@@ -1,5 +1,6 @@
 """The scalar functions: knn_classify, knn_regress, knn_proba, knn_explain and knn_distance."""
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -46,11 +47,15 @@ def explain_type(snapshot: Snapshot) -> str:
 
 
 def _handle(statement: Statement, function: ScalarFunction, model: Any) -> int:
-    snapshot = snapshot_of(statement, model)
-    call = arguments.Call(snapshot, model is not None)
-    return statement.handle(
-        lambda names, given: function.answer(snapshot.model, call.batch(names, given), statement.workers)
-    )
+    snapshot, workers = snapshot_of(statement, model), statement.workers
+    call, for_classes = arguments.Call(snapshot, model is not None), function.answer in (results.classify, proba)
+
+    def answer(names: pa.Array, given: pa.Array) -> pa.Array:
+        return function.answer(
+            *snapshot.version.asked(*call.features_and_k(names, given), workers, for_classes), workers
+        )
+
+    return statement.handle(answer)
 
 
 def bind_choice(statement: Statement, given: dict[str, Any]) -> Binder[str]:
@@ -66,12 +71,12 @@ def bind_choice(statement: Statement, given: dict[str, Any]) -> Binder[str]:
 
 def bind_own_rows(statement: Statement, function: ScalarFunction, model: Any) -> Binder[str]:
     """The subquery for a call's handle, which first loads the examples that the caller's transaction sees."""
-    loading = yield from snapshot_of(statement, model).loading()
+    loading = yield from snapshot_of(statement, model).loading_version()
     return f"SELECT {statement.after(Deferred(loading), _handle(statement, function, model))}"
 
 
 def committed_handle(statement: Statement, function: ScalarFunction, model: Any) -> str:
-    _ = snapshot_of(statement, model).model  # now, on one thread, and not when DuckDB's threads are waiting
+    _ = snapshot_of(statement, model).version  # now, on one thread, and not when DuckDB's threads are waiting
     return str(_handle(statement, function, model))
 
 
@@ -84,8 +89,13 @@ def given_type(statement: Statement, model: Any, kind: str) -> str:
     return seen[key]
 
 
+@functools.lru_cache
+def _distance_options(metric: Any, p: Any) -> Options:
+    return Options.checked({"metric": metric, "p": p})
+
+
 def distance(session: Session, a: pa.Array, b: pa.Array, metric: pa.Array, p: pa.Array) -> pa.Array:
-    if any(len(column.unique()) > 1 for column in (metric, p)):
+    if any(column.null_count < len(column) and len(column.unique()) > 1 for column in (metric, p)):
         raise Error("knn_distance needs the same metric and p for every row. Give them as constants.")
-    options = Options.checked({"metric": metric[0].as_py(), "p": p[0].as_py()})
+    options = _distance_options(metric[0].as_py(), p[0].as_py())
     return distances.between(a, b, options.metric, options.p, session.database.metric(options.metric))

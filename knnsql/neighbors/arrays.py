@@ -48,6 +48,8 @@ def in_plain_layout(array: pa.Array) -> pa.Array:
         lengths = np.where(flags(array.is_valid()), view(array.value_lengths()), 0)
         offsets = from_numpy(np.concatenate([[0], np.cumsum(lengths)]))
         return pa.LargeListArray.from_arrays(offsets, in_plain_layout(array.flatten()), mask=array.is_null())
+    if pa.types.is_dictionary(kind):
+        return pa.DictionaryArray.from_arrays(array.indices, in_plain_layout(array.dictionary))
     if not isinstance(kind, pa.BaseExtensionType):
         return array.cast(_UNVIEWED[kind]) if kind in _UNVIEWED else array
     if kind.extension_name == "arrow.bool8":
@@ -89,6 +91,11 @@ def from_texts(texts: Sequence[str]) -> pa.Array:
 def lists(offsets: np.ndarray, items: pa.Array, valid: np.ndarray | None = None) -> pa.Array:
     mask = None if valid is None or valid.all() else from_numpy(~valid)
     return pa.ListArray.from_arrays(from_numpy(offsets.astype(np.int32)), items, mask=mask)
+
+
+def fields_of(array: pa.StructArray) -> list[pa.Array]:
+    """With NULL where the struct is NULL. Where none is, this keeps the GIL, which Arrow's `flatten` does not."""
+    return array.flatten() if array.null_count else list(map(array.field, range(array.type.num_fields)))
 
 
 def struct(**fields: pa.Array) -> pa.Array:
