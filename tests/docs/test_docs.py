@@ -23,7 +23,7 @@ from knnsql.store import statements
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- run by (\S+) -->\n)?^```(\w*)\n(.*?)^```$(?:\n+```text\n(.*?)^```$)?", re.S | re.M)
-RULES = re.compile(r"[\u2500-\u257f]|^[- ]+$|^ *…$")
+RULES = re.compile(r"[\u2500-\u257f]|^[- ]+$|^ *(?:…|\.{3})$")
 
 
 def page_text(name):
@@ -52,6 +52,7 @@ def test_examples_run_and_print_what_is_shown(con, page, tmp_path, monkeypatch, 
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("COLUMNS", "120")
     names = {}
     for runner, language, code, shown in BLOCK.findall(page.read_text("utf-8")):
         if runner:
