@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ Result = TypeVar("Result")
 
 # Handing work to another thread costs tens of microseconds, so a smaller piece is not worth it.
 SMALLEST_PIECE_SECONDS = 1.5e-4
+BETWEEN_BATCHES_SECONDS = 2e-3
+_CORES = max(2, os.cpu_count() or 1)
 
 
 class Interrupted(Exception):
@@ -28,6 +31,7 @@ class _Pool:
     def reset(self) -> None:
         self.executor = ThreadPoolExecutor(max(32, os.cpu_count() or 1), thread_name_prefix="knnsql")
         self.busy: set[int] = set()
+        self.callers: dict[int, float] = {}  # when each thread last finished work of its own
 
 
 _pool = _Pool()
@@ -45,8 +49,10 @@ class Workers:
             raise Interrupted("The statement was interrupted.")
 
     def idle(self) -> int:
-        """Threads that could help the calling one. DuckDB's own threads count as busy while they search."""
-        return self.threads - len(_pool.busy | {threading.get_ident()})
+        """Threads that could help the calling one. DuckDB's own count as busy between their batches too."""
+        since = time.monotonic() - BETWEEN_BATCHES_SECONDS
+        recent = (thread for thread, when in _pool.callers.copy().items() if when > since)
+        return min(self.threads, _CORES) - len(_pool.busy.union(recent, [threading.get_ident()]))
 
     def spans(self, count: int, seconds_each: float, most: int = 1 << 62) -> list[slice]:
         """range(count) in even pieces of at most `most`: one for each free thread, if there is that much work."""
@@ -78,11 +84,14 @@ class Workers:
 
         helpers = []
         with contextlib.suppress(RuntimeError):  # the main thread has ended, and the pool with it
-            for _ in range(min(self.idle(), len(items) - 1)):
+            for _ in range(min(self.idle(), len(items) - 1) if len(items) > 1 else 0):
                 helpers.append(_pool.executor.submit(work))
         try:
             work()
         finally:
+            if (me := threading.get_ident()) not in _pool.busy:
+                _pool.callers = _pool.callers if len(_pool.callers) < 4 * _CORES else {}
+                _pool.callers[me] = time.monotonic()
             failures = [helper.exception() for helper in helpers if not helper.cancel()]
         for failure in filter(None, failures):
             raise failure

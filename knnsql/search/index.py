@@ -19,7 +19,7 @@ from knnsql.parallel import Workers
 from knnsql.search.brute_force import BruteForce
 from knnsql.search.kernels import jit_threshold
 from knnsql.search.neighbors import Neighbors, Queries, load_rerank, rerank
-from knnsql.search.space import MetricFunction, Space, is_euclidean
+from knnsql.search.space import MetricFunction, Space, coordinate_length, is_euclidean, pair_distances
 
 # A step is short enough for Ctrl-C, and its pairs fit the cache.
 STEP_SECONDS, STEP_PAIRS = 0.05, 1 << 16
@@ -27,6 +27,8 @@ STEP_SECONDS, STEP_PAIRS = 0.05, 1 << 16
 TREE_ONLY, TREE_FIRST = 6, 16
 # A query that takes longer than this makes the Python around it negligible.
 QUICK_SECONDS = 8e-6
+# A tree is not worth a try where the nearest point is further than this share of a typical one's distance.
+LEAST_CONTRAST = 0.45
 FILTERS = ("brute_force", "tree", "precise_tree", "sweep", "tiles")
 
 
@@ -43,6 +45,7 @@ class Challenger(NamedTuple):
     due: float  # seconds of searching after which it is worth a try
     build: Callable[[Workers], Filter]
     min_seconds: float = 0.0  # a lower bound on its time per query
+    needs_contrast: bool = False
 
 
 class Throughput:
@@ -126,8 +129,20 @@ class Index:
         began = time.thread_time()
         proposal = timed.filter.propose(queries)
         found = rerank(self.space, queries, proposal)
+        if not timed.count and any(other.needs_contrast for other in self.challengers) and self._lacks_contrast(queries, found):
+            self.challengers = [other for other in self.challengers if not other.needs_contrast]
         self.record(timed, time.thread_time() - began, len(found.offsets) - 1, len(proposal.point), len(found.point))
         return found
+
+    def _lacks_contrast(self, queries: Queries, found: Neighbors) -> bool:
+        """Whether neighbours are hardly nearer than any other point, so that no box of a tree could be skipped."""
+        space, count = self.space, len(found.offsets) - 1
+        if len(queries.windows) or queries.radius < np.inf or count < 16:
+            return False
+        anywhere = np.linspace(0, len(space.points) - 1, count).astype(np.intp)
+        typical = np.median(pair_distances(space, queries.points[:count], anywhere))
+        nearest = np.median(found.distance[found.offsets[:-1]])
+        return bool(coordinate_length(space, nearest) > LEAST_CONTRAST * coordinate_length(space, typical))
 
     def record(self, timed: Throughput, seconds: float, queries: int, proposed: int, kept: int) -> None:
         """Take note of a search, so that a better filter can be tried."""
@@ -151,7 +166,7 @@ class Index:
                 return self._start(TiledScan(space, workers))
             tree = Tree(space, workers, precise=forced == "precise_tree")
             return self._start(Sweep(tree) if forced == "sweep" else tree)
-        choices = [Challenger(10 * build_seconds, lambda workers: Tree(space, workers))]
+        choices = [Challenger(10 * build_seconds, lambda workers: Tree(space, workers), needs_contrast=True)]
         if is_euclidean(space) and d > TREE_ONLY:
             due, bound = 10 * TiledScan.build_seconds(space), TiledScan.min_seconds(space)
             scan = Challenger(due, lambda workers: TiledScan(space, workers), bound)

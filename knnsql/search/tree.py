@@ -46,6 +46,8 @@ from knnsql.search.tree_build import Boxes, build
 
 # Queries that descend together. They ask for their leaves early, unless the tree is small enough to stay in the cache.
 TOGETHER, CACHED_VALUES = 16, 1 << 17
+# With more features than this, a first limit is too loose to tell which other nodes will be read.
+BESIDE_WIDTH = 5
 
 
 # What a kernel is compiled for: the norm, whether there are categories, and whether queries have windows.
@@ -127,13 +129,38 @@ def _first_limits(
         walks.x[i, d + 1] = limit_for(kth, walks.x[i, d], margins, variant[0])
         if radius < np.inf:
             walks.x[i, d + 1] = min(walks.x[i, d + 1], limit_at(radius, walks.x[i, d], margins, variant[0]))
-    if len(boxes.leaves) > CACHED_VALUES and d <= 8:
-        for i in range(count):
-            waiting = load(walks.bounds[i], (depth - 1) * LANES) <= walks.x[i, d + 1]
-            waiting &= ~(1 << (walks.path[i, depth] % LANES))
-            while waiting:
-                _fetch(boxes.leaves, (walks.path[i, depth - 1] * LANES + first_lane(waiting)) * d * LANES, d)
-                waiting &= waiting - 1
+
+
+@inlined
+def _fetch_leaves(boxes: Boxes, node: int, lanes: int, d: int) -> None:
+    while lanes:
+        _fetch(boxes.leaves, (node * LANES + first_lane(lanes)) * d * LANES, d)
+        lanes &= lanes - 1
+
+
+@inlined
+def _fetch_ahead(boxes: Boxes, margins: Margins, queries: Queries, first: int, count: int, walks: Walks, variant: Any) -> None:
+    """Ask for the leaves within each query's first limit: those of its own node, and then those of the nodes beside it."""
+    d, depth = len(margins.caps), len(boxes.levels)
+    level, looks_beside = max(depth - 2, 0), depth > 1 and d <= BESIDE_WIDTH and len(boxes.leaves) > 4 * CACHED_VALUES
+    for i in range(count):
+        limit, leaf = walks.x[i, d + 1], walks.path[i, depth]
+        near = (load(walks.bounds[i], (depth - 1) * LANES) <= limit) & ~(1 << (leaf % LANES))
+        _fetch_leaves(boxes, walks.path[i, depth - 1], near, d)
+        _fetch(boxes.point, leaf * LANES, 1)
+        beside = (load(walks.bounds[i], level * LANES) <= limit) & walks.unseen[i, level] if looks_beside else 0
+        while beside and limit < np.inf:
+            node = walks.path[i, level] * LANES + first_lane(beside)
+            _fetch(boxes.nodes, (boxes.levels[depth - 1] + node) * d * 2 * LANES, 2 * d)
+            beside &= beside - 1
+    for i in range(count if looks_beside else 0):
+        limit = walks.x[i, d + 1]
+        beside = (load(walks.bounds[i], level * LANES) <= limit) & walks.unseen[i, level]
+        while beside and limit < np.inf:
+            node = walks.path[i, level] * LANES + first_lane(beside)
+            sums = _box_sums(boxes, margins, boxes.levels[depth - 1] + node, walks.x[i, :d], queries, first + i, variant)
+            _fetch_leaves(boxes, node, sums <= limit, d)
+            beside &= beside - 1
 
 
 @inlined
@@ -156,6 +183,8 @@ def search_tree(
             count = min(TOGETHER, len(queries.points) - i)
             _descend(boxes, margins, queries, i, count, walks, variant)
             _first_limits(boxes, margins, queries, radius, i, count, walks, variant)
+            if len(boxes.leaves) > CACHED_VALUES and d <= 8:
+                _fetch_ahead(boxes, margins, queries, i, count, walks, variant)
         x, error, limit, bounds = walks.x[mine, :d], walks.x[mine, d], walks.x[mine, d + 1], walks.bounds[mine]
         path, unseen = walks.path[mine], walks.unseen[mine]
         # The first limit lets k examples pass, so a list that grows no longer than that needs no review.
