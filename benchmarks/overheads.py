@@ -63,7 +63,8 @@ def inserts(rounds):
         ]
         print(
             f"One row on 1M × 3: {without:.1f} ms. After an INSERT: {after[0]:.1f} ms in the first tenth of {rounds:,} "
-            f"rounds, and {after[-1]:.1f} ms in the last. 1M queries then: {best(large, 1):.2f} s; after a fit: {fresh:.2f} s."
+            f"rounds, and {after[-1]:.1f} ms in the last. "
+            f"1M queries then: {best(large, 1):.2f} s; after a fit: {fresh:.2f} s."
         )
 
 

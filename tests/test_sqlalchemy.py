@@ -105,7 +105,7 @@ def test_a_change_to_a_model_never_commits_other_changes(engine, write):
     ("sql", "start"),
     [
         ("SELECT knn_classify(6, model := 'sise')", "There is no model 'sise'. Did you mean 'size'?"),
-        ("FROM knn_predict('boxes', kk := 1)", "knn_predict was given an argument that it does not take."),
+        ("FROM knn_predict('boxes', kk := 1)", "knn_predict takes 'source', and the options 'k',"),
         ("SELECT knn_classify(6, 1 + i // 299999 * 9) FROM range(300000) t(i)", "k is 10, but model 'size' has 2"),
     ],
 )

@@ -58,7 +58,7 @@ class Job:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """As the evaluation functions take them. With --train the options are the model's own, which fit has settled."""
+        """As the evaluation functions take them. With --train, fit has already made the options the model's own."""
         return self.judging | ({} if self.train else self.options) | {"model": self.model}
 
     @property

@@ -78,9 +78,8 @@ def evaluate(
     unscored = f", and {overall['unscored']:,.0f} unscored for lack of a label or a prediction" * bool(
         overall["unscored"]
     )
-    print(
-        f"Model {name}, k = {k or validation.model.options.k}, by {validation}: {counted(int(overall['rows'] or 0), 'row')}{unscored}."
-    )
+    scored = counted(int(overall["rows"] or 0), "row")
+    print(f"Model {name}, k = {k or validation.model.options.k}, by {validation}: {scored}{unscored}.")
     drawing.table([("", "model", "baseline"), *wording.beside_baseline(validation, found, overall)])
     if validation.has_classes:
         labels = wording.by_label(rows)
@@ -93,7 +92,8 @@ def evaluate(
     if coverage is not None:
         width = f"{wording.amount(overall['width'])}{' labels' * validation.has_classes}"
         print(
-            f"\nAt a coverage of {coverage:g}, {wording.percent(overall['coverage'])} of the rows are covered. The mean width is {width}."
+            f"\nAt a coverage of {coverage:g}, {wording.percent(overall['coverage'])} of the rows are covered. "
+            f"The mean width is {width}."
         )
     print(f"\n{wording.against_baseline(validation, found, overall)[1]}")
     if validation.model.options.metric == "euclidean" and not validation.model.definition.chosen:

@@ -75,7 +75,7 @@ JUDGING: Group = tuple(
             "method",
             str,
             "NAME",
-            "How rows are held out: loo, holdout or kfold. Default: loo, or kfold if the model chose or learned anything.",
+            "How rows are held out: loo, holdout or kfold. Default: loo, or kfold for a tuned or learned model.",
         ),
         ("test", str, "SOURCE", "Judge on these labelled rows: a table, a view or a file."),
         ("train_fraction", float, "FRACTION", "The share that a holdout trains on. Default: 0.7."),

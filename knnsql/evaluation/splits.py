@@ -73,9 +73,7 @@ def in_order(
     """
     distinct, sizes = np.unique(times[np.isfinite(times)], return_counts=True)
     if len(distinct) < 2:
-        raise Error(
-            f"The examples have {len(distinct)} value in order_by, so none is earlier than another. Name another column."
-        )
+        raise Error("order_by has fewer than two values among the examples, so none is earlier. Name another column.")
     before = np.cumsum(sizes)[:-1]
     cuts = np.unique([distinct[1 + np.abs(before - share * sizes.sum()).argmin()] for share in shares])
     for start, stop in zip(cuts, [*cuts[1:], np.inf], strict=True):

@@ -92,8 +92,8 @@ class Call:
             for other in self.snapshot.statement.catalog().rows.values():
                 if sorted(map(folded, other.features)) == sorted(map(folded, given)):
                     raise Error(
-                        f"{listed(given)} are the features of model {other.name!r}, but the default model is {model!r}, "
-                        f"with {listed(wanted)}. Say which you mean, as in model := {other.name!r}."
+                        f"{listed(given)} are the features of model {other.name!r}, but the default model is "
+                        f"{model!r}, with {listed(wanted)}. Say which you mean, as in model := {other.name!r}."
                     )
         if len(given) != len(wanted):
             raise Error(

@@ -37,7 +37,8 @@ def writing(statement: Statement) -> Iterator[None]:
             query = f"FROM duckdb_databases() WHERE readonly AND database_name = {literal(statement.database)}"
             if statement.side.execute(query).fetchall():
                 raise Error(
-                    f"The database {statement.database!r} is read-only, so its models cannot change. Open it for writing."
+                    f"The database {statement.database!r} is read-only, so its models cannot change. "
+                    "Open it for writing."
                 ) from None
             raise Error(f"{error}\nNothing was changed.") from error
         except MemoryError:

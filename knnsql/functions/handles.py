@@ -1,4 +1,4 @@
-"""SQL knows Python objects by number. The numbers are random, so that one client of a service cannot guess another's."""
+"""SQL knows Python objects by number. The numbers are random, so that no client of a service can guess another's."""
 
 import secrets
 import weakref

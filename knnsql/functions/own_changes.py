@@ -29,7 +29,7 @@ from knnsql.store.transactions import transaction
 UNDO_BLOCK = 1 << 18
 # So does each tick of the clock since the transaction began, but a small one.
 TICK_BLOCK = 1 << 12
-_REFUSAL = re.compile(r'{"error":true.*(subquer|has side effects)', re.IGNORECASE)
+_REFUSAL = re.compile(r'{"error":true.*(subquer|has side effects|cannot be volatile)', re.IGNORECASE)
 
 
 def _plan(query: str, optimize: bool = False) -> str:

@@ -95,7 +95,7 @@ class Snapshot:
         if (yield from self.statement.transaction_kind()) == "automatic":
             return False
         stamp = self.statement.shared.checked_at.get(self.key)
-        is_frozen = stamp and stamp.read_only and stamp.read_only == self._read_only()
+        is_frozen = stamp and self._still_holds(stamp, writes=None)
         return not is_frozen and self.definition.table not in self.statement.transaction.copies
 
     def loading_version(self) -> Binder[Job[Version]]:
@@ -203,11 +203,8 @@ class Snapshot:
     def _committed(self) -> Version:
         shared, writes = self.statement.shared, self.statement.shared.writes()
         kept, stamp = self._kept(), shared.checked_at.get(self.key)
-        if kept and stamp and stamp.fingerprint == kept.rows.fingerprint:
-            if (writes is not None and stamp.writes == writes) or (
-                stamp.read_only and stamp.read_only == self._read_only()
-            ):
-                return kept
+        if kept and stamp and stamp.fingerprint == kept.rows.fingerprint and self._still_holds(stamp, writes):
+            return kept
         seen, read_only = shared.models.get(self.key), None
         if not (version := kept and self._checked(kept)):
             with shared.loading[self.key], transaction(self.statement.side):
@@ -222,6 +219,11 @@ class Snapshot:
         ):
             shared.checked_at[self.key] = Stamp(version.rows.fingerprint, read_only or self._read_only(), writes)
         return version
+
+    def _still_holds(self, stamp: Stamp, writes: int | None) -> bool:
+        if writes is not None and stamp.writes == writes:
+            return True
+        return stamp.read_only is not None and stamp.read_only == self._read_only()
 
     def _checked(self, kept: Version) -> Version | None:
         """The kept version if the table still has its rows, or one with the rows that have been appended since."""
@@ -246,7 +248,7 @@ class Snapshot:
         return self._built(loader.load(self.statement.workers, self.statement.context.keeps_order))
 
     def _read_only(self) -> int | None:
-        """Nothing can change a base table in a read-only file while that stays attached. This is its attachment's id."""
+        """The id of the table's file, if that is attached read-only. Nothing can change a base table there."""
         with self.statement.lock:
             rows = self.statement.side.execute(
                 "SELECT database_oid FROM duckdb_databases() WHERE readonly AND type = 'duckdb' "

@@ -29,6 +29,8 @@ MOST_STRETCH = 1.5
 SETUP_ROWS = 10_000
 # The old index is first asked for twice k and this many more.
 SPARE = 16
+# DuckDB's batches have this many rows when more are to come.
+FULL_BATCH = 2048
 
 
 def is_worth_appending(base: Model, size: int) -> bool:
@@ -77,7 +79,8 @@ class Appended:
         """As `Model.asked`. The model that it returns serves only this batch."""
         base, ks = self.base, self.ks(k)
         self._spent += SETUP_ROWS + len(self.new) + len(columns[0]) * (2 * int(ks.max()) + SPARE)
-        if self.built or self._spent > len(base.rows) or (for_classes and not base.has_classes):
+        is_large = self._spent > len(base.rows) or len(columns[0]) >= FULL_BATCH
+        if self.built or is_large or (for_classes and not base.has_classes):
             return self.whole(workers).asked(columns, k, workers)
         batch = Batch(replace(base, rows=self.rows).encode(columns), ks)
         candidates = self._candidates(batch, workers)

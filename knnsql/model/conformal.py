@@ -61,8 +61,9 @@ class Calibration(NamedTuple):
 
     def warn_if_unbounded(self, held_out: int, coverage: float) -> None:
         if self.limit == np.inf:
+            needed = counted(math.ceil(coverage / (1 - coverage) - TIE), "example")
             warn(
-                f"A coverage of {coverage:g} needs at least {counted(math.ceil(coverage / (1 - coverage) - TIE), 'example')} "
+                f"A coverage of {coverage:g} needs at least {needed} "
                 f"to calibrate on, but there are {held_out:,}, so the range is unbounded. Add examples, or lower it."
             )
 

@@ -59,7 +59,7 @@ class Rows:
         extra: Sequence[str] = (),
         after: "Rows | None" = None,
     ) -> "Rows":
-        """From a table of `size` rows, whole or in parts. If they come `after` other rows, categories keep their codes."""
+        """From a table of `size` rows, whole or in parts. Coming `after` other rows, they share their codes."""
         options = definition.options
         encoding = after.encoding.copy() if after else Encoding(definition.inputs, options.missing_values)
         names = filter(None, [options.label, options.id, options.row_weights, *extra])

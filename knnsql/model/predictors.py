@@ -110,9 +110,10 @@ class Predictor:
             return None
         if (seconds_each := self.index.searcher.quick_tree_seconds()) is None:
             return None
-        if (fused := self._fused) is None or fused.tree is not self.index.searcher.filter:
-            if not (fused := self._new_fused(len(query.matrix))):
-                return None
+        if (fused := self._fused) is None or (fused and fused.tree is not self.index.searcher.filter):
+            fused = self._new_fused(len(query.matrix))
+        if not fused:
+            return None
         rows, queries = self.index.prepared(query)
 
         def piece(some: slice) -> tuple[np.ndarray, pa.Array] | None:

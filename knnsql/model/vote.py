@@ -1,4 +1,4 @@
-"""The vote. A voter's vote is share × weight × row weight × class weight; every answer and explanation comes from it."""
+"""The vote, from which every answer and explanation comes. A voter's is share × weight × row weight × class weight."""
 
 import math
 from typing import NamedTuple

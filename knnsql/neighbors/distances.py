@@ -10,7 +10,7 @@ from knnsql.neighbors.arrays import flags, from_numpy, view
 from knnsql.neighbors.columns import is_list
 from knnsql.neighbors.encoding import WIDE, Encoding
 from knnsql.neighbors.features import Feature
-from knnsql.neighbors.metrics import Distance, Haversine, power_of
+from knnsql.neighbors.metrics import METRIC_CLASSES, Cosine, Distance, Haversine, Minkowski, power_of
 from knnsql.options import MAX_FEATURES, MAX_MAGNITUDE, Options, check_width
 from knnsql.parallel import Workers
 from knnsql.search.brute_force import call_metric
@@ -75,7 +75,7 @@ def _between_plain(a: pa.Array, b: pa.Array, name: str, p: float) -> np.ndarray 
 
 def between(a: pa.Array, b: pa.Array, name: str, p: float, metric: MetricFunction | None) -> pa.Array:
     """NULL where a list is NULL, has a missing number or, under cosine, is a zero vector."""
-    if name in ("mahalanobis", "learned") and not metric:
+    if not metric and METRIC_CLASSES[name] not in (Minkowski, Cosine, Haversine):
         raise Error(f"The metric {name!r} depends on examples, and knn_distance has none. Use knn_neighbors.")
     if not metric and (plain := _between_plain(a, b, name, p)) is not None:
         return from_numpy(plain)

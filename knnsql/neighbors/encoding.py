@@ -136,8 +136,9 @@ class Encoding:
             unseen = self._fill(matrix, j, column, learn=False)
             if unseen and warns:
                 name, rows = self.features[j].name, (matrix[:, self.slices[j]] == UNSEEN).any(axis=1).sum()
+                shown = "NULL" if unseen[0] is None else repr(unseen[0])
                 warn(
-                    f"{name!r} has a category that no example has, such as {'NULL' if unseen[0] is None else repr(unseen[0])}, "
+                    f"{name!r} has a category that no example has, such as {shown}, "
                     f"in {rows:,} of the {len(matrix):,} rows read. {self.vocabularies[j].advice(unseen[0])}",
                     topic=("unseen", name),
                 )

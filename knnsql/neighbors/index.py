@@ -126,7 +126,7 @@ class NeighborIndex:
         workers: Workers,
         merges_rows: bool = True,
     ) -> pa.Array:
-        """Like `map`, as one array with NULL for a row in no block. With `merges_rows`, equal rows may be asked once."""
+        """Like `map`, as one array with NULL for a row in no block. `merges_rows` lets equal rows be asked once."""
         size, index, listed = len(query.matrix), None, list[int]()
         if merges_rows and self.is_crowded and query.excluded is None and size > 1:
             matrix, index = distinct_rows(query.matrix)

@@ -112,7 +112,7 @@ class Scaler:
             self.weights = np.minimum(self._factors / np.concatenate([scale, flags]), 1e300)
 
     def extended(self, count: int, more: np.ndarray, workers: Workers) -> "Scaler | None":
-        """The scaler of these `count` examples and some more. Medians and quartiles need them all, so then it is None."""
+        """The scaler of these `count` examples and some more. None if it has medians, which need them all."""
         if self.imputes or self._robust:
             return None
         other = copy.copy(self)

@@ -112,7 +112,7 @@ def inlined(function: helpers.Function) -> helpers.Function:
 
 
 def compiled(function: Callable[..., Any], holds_gil: bool = False) -> Any:
-    """A kernel that releases the GIL, unless it is too short for that to pay. It is compiled, or loaded from the cache, when first called."""
+    """A kernel that is compiled, or loaded from the cache, when first called. Only a very short one holds the GIL."""
     with _lock:
         while helpers.pending:
             inlined(helpers.pending.pop())

@@ -129,7 +129,11 @@ class Index:
         began = time.thread_time()
         proposal = timed.filter.propose(queries)
         found = rerank(self.space, queries, proposal)
-        if not timed.count and any(other.needs_contrast for other in self.challengers) and self._lacks_contrast(queries, found):
+        if (
+            not timed.count
+            and any(other.needs_contrast for other in self.challengers)
+            and self._lacks_contrast(queries, found)
+        ):
             self.challengers = [other for other in self.challengers if not other.needs_contrast]
         self.record(timed, time.thread_time() - began, len(found.offsets) - 1, len(proposal.point), len(found.point))
         return found

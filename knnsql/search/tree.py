@@ -139,8 +139,10 @@ def _fetch_leaves(boxes: Boxes, node: int, lanes: int, d: int) -> None:
 
 
 @inlined
-def _fetch_ahead(boxes: Boxes, margins: Margins, queries: Queries, first: int, count: int, walks: Walks, variant: Any) -> None:
-    """Ask for the leaves within each query's first limit: those of its own node, and then those of the nodes beside it."""
+def _fetch_ahead(
+    boxes: Boxes, margins: Margins, queries: Queries, first: int, count: int, walks: Walks, variant: Any
+) -> None:
+    """Ask for the leaves within each query's first limit: those of its own node, then those of nodes beside it."""
     d, depth = len(margins.caps), len(boxes.levels)
     level, looks_beside = max(depth - 2, 0), depth > 1 and d <= BESIDE_WIDTH and len(boxes.leaves) > 4 * CACHED_VALUES
     for i in range(count):
@@ -158,7 +160,9 @@ def _fetch_ahead(boxes: Boxes, margins: Margins, queries: Queries, first: int, c
         beside = (load(walks.bounds[i], level * LANES) <= limit) & walks.unseen[i, level]
         while beside and limit < np.inf:
             node = walks.path[i, level] * LANES + first_lane(beside)
-            sums = _box_sums(boxes, margins, boxes.levels[depth - 1] + node, walks.x[i, :d], queries, first + i, variant)
+            sums = _box_sums(
+                boxes, margins, boxes.levels[depth - 1] + node, walks.x[i, :d], queries, first + i, variant
+            )
             _fetch_leaves(boxes, node, sums <= limit, d)
             beside &= beside - 1
 

@@ -154,6 +154,14 @@ def _partition(column: np.ndarray, low: int, high: int, masks: np.ndarray, scrat
         store(column, left + at, load(scratch, at))
 
 
+@inlined
+def _halves_by_group(groups: np.ndarray, first: int, last: int) -> bool:
+    """Each such cut leaves a piece of a group that its queries must search apart, so two large parts stay together."""
+    eighth = (last - first) // 8
+    is_pair = groups[last] - groups[first] == 1 and groups[first + eighth] != groups[last - eighth]
+    return groups[first] != groups[last] and not is_pair
+
+
 @compiled
 def _halve(
     columns: np.ndarray,
@@ -176,7 +184,7 @@ def _halve(
             middle, tied, pivot = _middle(low, high), -1, columns[0, low]
             for _ in range(2):
                 groups = columns[len(columns) - 1]  # Partitions are stable, so each range is in order of group.
-                mixed = tied < 0 and len(columns) > len(caps) and groups[low] != groups[min(high, count) - 1]
+                mixed = tied < 0 and len(columns) > len(caps) and _halves_by_group(groups, low, min(high, count) - 1)
                 widest = len(caps) if mixed else _widest(columns, caps, low, high, tied)
                 if widest < 0:
                     break

@@ -42,6 +42,7 @@ class Call:
         self.logged, self.writes = True, False
         self._locked = False
         self._fetching = threading.Lock()
+        self._reader: pa.RecordBatchReader | None = None
         self._unread: Iterator[pa.RecordBatch] | None = None
 
     def check(self) -> None:
@@ -91,7 +92,7 @@ class Call:
 
     def stream(self, reader: pa.RecordBatchReader) -> Generator[Any, None, None]:
         """A result's schema and then its batches. Meanwhile the transaction's next request may take the cursor."""
-        self._unread = batches = self._read(reader)
+        self._reader, self._unread = reader, self._read(reader)
         self.release()
         try:
             yield reader.schema
@@ -104,13 +105,12 @@ class Call:
                 yield batch
         finally:
             with self._fetching:
-                batches.close()
+                reader.close()
 
     def _read(self, reader: pa.RecordBatchReader) -> Generator[pa.RecordBatch, None, None]:
-        with reader:
-            for batch in reader:
-                self.check()
-                yield batch
+        for batch in reader:
+            self.check()
+            yield batch
 
     def _buffer(self) -> None:
         with self._fetching:
@@ -118,6 +118,8 @@ class Call:
                 self._unread = iter(buffered(self._unread or (), "Read it before the transaction's next statement."))
             except Exception as error:
                 self._unread, self.stopped = iter(()), self.failure(error)
+            if self._reader:
+                self._reader.close()
 
 
 def cancelled() -> StatusError:

@@ -88,7 +88,8 @@ class Loader:
         if parts > 1 and rows < ROW_GROUP * threads and self.width > WIDE and self._rowids_count_up():
             cuts = [*(rows * part // parts for part in range(parts)), 1 << 62]
             sums = " UNION ALL ".join(
-                f"SELECT sum({self.row_hash}) AS part, count(*) AS size FROM (SELECT rowid + 1 AS {NUMBER}, * FROM {self.source} "
+                f"SELECT sum({self.row_hash}) AS part, count(*) AS size "
+                f"FROM (SELECT rowid + 1 AS {NUMBER}, * FROM {self.source} "
                 f"WHERE rowid >= {low} AND rowid < {high})"
                 for low, high in itertools.pairwise(cuts)
             )
@@ -99,12 +100,17 @@ class Loader:
     def tail(self, base: Rows, size: int, checksum: str, workers: Workers) -> Rows | None:
         """The rows after the base's, if the table of this size and checksum is the base's rows and then those."""
         rows = f"(FROM {self.source} LIMIT {size - len(base)} OFFSET {len(base)})"
-        source = f"(SELECT row_number() OVER () + {len(base)} AS {NUMBER}, * FROM {rows})"
-        table = self.con.sql(f"SELECT {self.columns}, {self.row_hash} FROM {source}").to_arrow_table()
-        added = sum(int(view(chunk).sum()) for chunk in table.columns[-1].chunks)
-        if self.fingerprint(str((int(checksum) - added) % (1 << 64))) != base.fingerprint:
-            return None
-        return self.rows_from([table], len(table), workers, checksum, base)
+        sources = [f"(SELECT row_number() OVER () + {len(base)} AS {NUMBER}, * FROM {rows})"]
+        # Until a row is deleted, a base table's rowids are its row numbers, and DuckDB can skip to one.
+        if not self.hides_rowid and is_base_table(self.con, self.definition.table):
+            rows = f"{self.source} WHERE rowid >= {len(base)} AND rowid < {size}"
+            sources.insert(0, f"(SELECT rowid + 1 AS {NUMBER}, * FROM {rows})")
+        for source in sources:
+            table = self.con.sql(f"SELECT {self.columns}, {self.row_hash} FROM {source}").to_arrow_table()
+            added = sum(int(view(chunk).sum()) for chunk in table.columns[-1].chunks)
+            if self.fingerprint(str((int(checksum) - added) % (1 << 64))) == base.fingerprint:
+                return self.rows_from([table], len(table), workers, checksum, base)
+        return None
 
     def _rowids_count_up(self) -> bool:
         if self.hides_rowid or not is_base_table(self.con, self.definition.table):

@@ -359,3 +359,10 @@ def test_every_answer_is_that_of_a_scan_of_the_rows_that_its_statement_sees(db, 
             assert action == "write" or answer == expected, (step, sql)
             answered += action == "predict"
     assert answered > 25
+
+
+def test_a_window_may_be_partitioned_by_a_calls_alias(con):
+    fitted(con, "x, y", "(0, 'a'), (10, 'b')")
+    con.execute("BEGIN")
+    query = "SELECT knn_classify(range, 1) AS c, count(*) OVER (PARTITION BY c) FROM range(3, 7, 3) ORDER BY c"
+    assert con.execute(query).fetchall() == [("a", 1), ("b", 1)]

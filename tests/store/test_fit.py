@@ -292,7 +292,8 @@ def test_examples_that_would_not_fit_are_refused(con, monkeypatch):
 
 @pytest.mark.parametrize("source", ["ex", "copied"])
 @pytest.mark.parametrize(("length", "words"), [(4000, "would not fit in memory"), (5000, "limit is 4,096")])
-def test_long_lists_are_refused_before_they_are_read(con, source, length, words):
+def test_long_lists_are_refused_before_they_are_read(con, monkeypatch, source, length, words):
+    monkeypatch.setattr("knnsql.store.memory._machine_memory", lambda: 2**29)
     rows = f"SELECT range(range, range + {length}) AS v, range % 2 AS y FROM range(1000000000)"
     con.execute(f"CREATE VIEW ex AS {rows}")
     with pytest.raises(knnsql.Error, match=words):
