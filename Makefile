@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-integrations lint bench
+.PHONY: demo test test-slow test-integrations lint bench
 
 demo: .venv/with-core
 	$(BIN)/knnsql query -f sql/quickstart.sql
 
 test: .venv/with-test
-	$(BIN)/pytest -n auto -m "not browser and not dbt"
+	$(BIN)/pytest -n auto --dist worksteal -m "not slow and not browser and not dbt"
 
-# The tests that `make test` leaves out, which need Chromium on the PATH and dbt.
+# Those that compile many kernels, start many processes or run the manual's examples.
+test-slow: .venv/with-test
+	$(BIN)/pytest -n auto --dist worksteal -m "slow and not browser and not dbt"
+
+# Those that need Chromium on the PATH, or dbt.
 test-integrations: .venv/with-test .venv/with-dbt
-	$(BIN)/pytest -m "browser or dbt"
+	$(BIN)/pytest -n auto -m "browser or dbt"
 
 lint: .venv/with-test .venv/with-lint
 	$(BIN)/ruff check
@@ -21,9 +25,10 @@ lint: .venv/with-test .venv/with-lint
 bench: .venv/with-bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
-$(BIN)/pip:
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
 
-.venv/with-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".$(if $(filter core,$*),,[$*])"
+.venv/with-%: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".$(if $(filter core,$*),,[$*])"
 	touch $@

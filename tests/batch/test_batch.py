@@ -27,6 +27,7 @@ def record_of(path):
     return json.loads(pq.read_metadata(path).metadata[b"knnsql"])
 
 
+@pytest.mark.slow
 def test_many_batches_agree_with_scikit_learn(con, monkeypatch):
     monkeypatch.setattr(scorer, "BATCH_ROWS", 64)
     rng = np.random.default_rng(0)

@@ -121,6 +121,7 @@ def test_a_script_shows_each_result_and_writes_the_last(folder):
     assert pq.read_table("out.parquet").to_pylist() == [{";": 1, "b": 1}]
 
 
+@pytest.mark.slow
 def test_load_fit_list_use_and_drop():
     run("load", "borrowers.csv", *DB)
     run("load", "applicants.csv", "--table", "applicants", KNNSQL_DB="bank.duckdb")

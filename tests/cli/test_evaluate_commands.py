@@ -11,6 +11,8 @@ import knnsql
 from knnsql import api
 from knnsql.functions import evaluate
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = ["--train", ROOT / "data" / "borrowers.csv"]
 
 

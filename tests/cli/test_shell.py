@@ -8,6 +8,8 @@ import pyte
 import pytest
 from programs import ENDLESS, KNNSQL, blocks_run_by, environment, make_bank, run
 
+pytestmark = pytest.mark.slow
+
 UP, TAB, CTRL_C, CTRL_D = "\x1b[A", "\t", "\x03", "\x04"
 
 

@@ -47,6 +47,7 @@ def run_sql(con, script):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_examples_run_and_print_what_is_shown(con, page, tmp_path, monkeypatch, capsys):
     for folder in ("data", "sql"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

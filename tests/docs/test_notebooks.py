@@ -4,7 +4,10 @@ import re
 
 import nbclient
 import nbformat
+import pytest
 from programs import ROOT, write_samples
+
+pytestmark = pytest.mark.slow
 
 CHECKS = """
 assert scored["overdue"].tolist() == ["Yes", "No"]

@@ -6,6 +6,8 @@ import pytest
 from conftest import ROOT
 from pytest import approx
 
+pytestmark = pytest.mark.slow
+
 VERDICTS = ["Yes", "Yes", "No", "No", "No", "No"]
 LAST_RESULTS = {
     "quickstart": [(101, 42, 34, "Yes", 0.67)],

@@ -13,6 +13,8 @@ from knnsql.evaluation.learning import learn
 from knnsql.neighbors.learned import LearnedDistance
 from knnsql.parallel import Interrupted, Workers
 
+pytestmark = pytest.mark.slow
+
 
 def predict(x, y, classes, queries, categories=None, **options):
     categories = categories or [None] * x.shape[1]

@@ -151,6 +151,7 @@ def test_significance_learns_nothing_from_noise(con):
 
 
 @pytest.mark.parametrize("seed", [100, 101, 102])
+@pytest.mark.slow
 def test_many_noise_features_do_not_flatter_the_error(con, seed):
     rng = np.random.default_rng(seed)
     fit(con, rng.normal(size=(30, 100)).T, rng.integers(2, size=100), significance="auto", k="auto")

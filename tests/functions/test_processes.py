@@ -16,6 +16,8 @@ import knnsql
 from knnsql import api
 from knnsql.parallel import Workers
 
+pytestmark = pytest.mark.slow
+
 MANY_LABELS = """
 import knnsql
 QUERY = "SELECT count(*) FROM ex WHERE knn_classify(x + 0.25, 1) = y"
@@ -76,7 +78,6 @@ def test_very_many_equal_points(con, options):
     assert one(con, "count(*) FROM ex WHERE knn_classify(x, 5) = 'b'") == 200000
 
 
-@pytest.mark.slow
 def test_a_damaged_or_unwritable_cache_costs_only_a_recompile(tmp_path):
     def run(**environment):
         assert python(MANY_LABELS, "many_labels()", NUMBA_CACHE_DIR=str(tmp_path), **environment) == ["200000"]

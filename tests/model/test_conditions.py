@@ -85,6 +85,7 @@ MIXES = list(itertools.product([False, True], [False, True], ["any", "within", "
 
 @pytest.mark.parametrize("path", FILTERS)
 @pytest.mark.parametrize(("same", "before", "reach", "exclude_self"), MIXES)
+@pytest.mark.slow
 def test_every_mix_equals_a_join_and_a_window(shared, monkeypatch, path, same, before, reach, exclude_self):
     con, case = shared, MIXES.index((same, before, reach, exclude_self)) * len(FILTERS) + FILTERS.index(path)
     rng = np.random.default_rng(case)

@@ -18,6 +18,8 @@ from knnsql.parallel import Workers
 from knnsql.report.page import page
 from knnsql.report.regions import regions
 
+pytestmark = pytest.mark.slow
+
 CHARTS = {
     "overdue": ["trade-off", "calibration", "importance", "map", "by-k"],
     "income": ["scatter", "importance", "map", "by-k"],

@@ -20,6 +20,8 @@ from knnsql.search.sweep import Sweep
 from knnsql.search.tiles import TiledScan
 from knnsql.search.tree import Tree
 
+pytestmark = pytest.mark.slow
+
 FILTERS = {
     "plain": lambda space, workers: BruteForce(space),
     "tree": Tree,
@@ -213,7 +215,6 @@ def test_a_stopped_search_ends():
         list(Index(space_of(np.eye(3))).search(Queries(np.eye(3), 1), workers))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("form", ["generic", "avx2"])
 def test_the_kernels_for_other_processors(form):
     from knnsql.search.simd import FEATURES

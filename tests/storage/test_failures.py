@@ -22,6 +22,8 @@ from knnsql.store.files import objects
 from knnsql.store.files.outputs import atomic_write
 from storage.conftest import SECRET
 
+pytestmark = pytest.mark.slow
+
 VALUES = np.random.default_rng(0).uniform(2, 4, 3000)
 
 
