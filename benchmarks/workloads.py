@@ -122,6 +122,15 @@ def sparse_flags(rng, n, d):
     return (rng.random((n, d)) < 0.1).astype(float)
 
 
+def on_lines(rng, n, d):
+    start, direction = rng.normal(size=(2, 40, d))[:, rng.integers(40, size=n)]
+    return start + direction * rng.uniform(-1, 1, (n, 1)) + 0.02 * rng.normal(size=(n, d))
+
+
+def skewed(rng, n, d):
+    return np.exp(0.4 * rng.normal(size=(n, d)) @ (np.eye(d) + rng.normal(size=(d, d)) / d**0.5))
+
+
 class FarQueries(Workload):
     def moved(self, queries):
         return queries * 1000
@@ -171,6 +180,15 @@ OTHER = [
     Workload("p = 3", 100_000, 6, 50_000, clustered, options={"metric": "minkowski", "p": 3}),
     Workload("k = 1,000", 100_000, 3, 10_000, clustered, k=1000),
     Workload("no structure, k = 100", 50_000, 64, 10_000, structureless, k=100),
+]
+
+# Shapes that played no part in tuning.
+FRESH = [
+    Workload("along a few roads", 600_000, 3, 400_000, on_lines, k=7),
+    Workload("skewed and correlated, 1/d² regression", 400_000, 6, 150_000, skewed, k=10, options=INVERSE_SQUARE),
+    Workload("skewed and correlated", 250_000, 13, 40_000, skewed, k=15),
+    Workload("clustered", 120_000, 24, 25_000, clustered, k=3),
+    Workload("cosine, embedding-like", 80_000, 256, 8_000, embeddings, k=9, options={"metric": "cosine"}, as_list=True),
 ]
 
 
