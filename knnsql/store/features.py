@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
+from string import Template
 from typing import Any
 
 import pyarrow as pa
@@ -50,7 +51,9 @@ class Columns:
         return self.con.sql(f"SELECT {plain or 0} FROM {self.source} LIMIT 500").to_arrow_table(500)
 
     def aggregated(self, names: Collection[str], *aggregates: str) -> dict[str, list[float]]:
-        lists = (f"[{', '.join(aggregates).replace('$column', identifier(name))}]::DOUBLE[]" for name in names)
+        """Each aggregate's value for each column. In an aggregate, $column is the column and $$ is a dollar sign."""
+        each = Template(f"[{', '.join(aggregates)}]::DOUBLE[]")
+        lists = (each.substitute(column=identifier(name)) for name in names)
         values = self.con.execute(f"SELECT {', '.join(lists)} FROM {self.source}").fetchall()[0] if names else []
         return dict(zip(names, values, strict=True))
 
@@ -115,7 +118,7 @@ class Columns:
     def are_marked_numbers(self, names: Collection[str], marks: Collection[str]) -> list[str]:
         """The columns that are text only because of their marks for gaps."""
         texts = [name for name in names if marks and self.kinds[name].id == "varchar"]
-        unmarked = f"NOT list_contains({literal(list(marks))}, trim($column))"
+        unmarked = f"NOT list_contains({literal(list(marks)).replace('$', '$$')}, trim($column))"
         is_number = r"regexp_full_match(trim($column), '[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?')"
         counts = self.aggregated(texts, f"count_if({unmarked})", f"count_if({unmarked} AND {is_number})")
         return [name for name, (values, numbers) in counts.items() if values and values == numbers]
