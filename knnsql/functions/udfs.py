@@ -18,7 +18,9 @@ from knnsql.functions.statement import Context, Statement
 from knnsql.neighbors.arrays import combine_chunks, in_plain_layout
 
 _CONSTANT = r"'(?:[^']|'')*'|[-+]?[\d.]+(?:e[-+]?\d+)?"
-_MIXED_MARKS = re.compile(rf"missing_values\"?\s*(?::=|=>?)\s*\[((?:\s*(?:{_CONSTANT})\s*,?)+)\s*\]", re.IGNORECASE)
+# Commas between the items are required, or a failing match would try every way to split the digits.
+_ITEMS = rf"(?:{_CONSTANT})(?:\s*,\s*(?:{_CONSTANT}))*"
+_MIXED_MARKS = re.compile(rf"missing_values\"?\s*(?::=|=>?)\s*\[\s*({_ITEMS})\s*(?:,\s*)?\]", re.IGNORECASE)
 
 
 class Udf(NamedTuple):
