@@ -87,15 +87,18 @@ class Columns:
         """Those that tell rows apart and say nothing else, each with the reason."""
         reasons = {name: _BY_NAME for name in names if is_named_as_identifier(name)}
 
-        def distinct_at_first(types: set[str], share: float) -> list[str]:
-            columns = {n: self._first_values(n) for n in names if n not in reasons and self.kinds[n].id in types}
-            return [name for name, values in columns.items() if len(set(values)) >= share * len(values)]
-
+        others = [name for name in names if name not in reasons]
+        integers = {name: self._first_values(name) for name in others if self.kinds[name].id in INTEGERS}
+        unique_at_first = [name for name, values in integers.items() if len(set(values)) == len(values)]
         span = "max($column)::DOUBLE - min($column)::DOUBLE + 1"
-        spans = self.aggregated(distinct_at_first(INTEGERS, 1), "count($column)", span)
+        spans = self.aggregated(unique_at_first, "count($column)", span)
         saved = [name for name in spans if _PERHAPS_ROW_NUMBERS.fullmatch(folded(name))]
         dense = [name for name, (count, size) in spans.items() if count and size <= count * IDENTIFIER_SPREAD]
-        suspects = dict.fromkeys(distinct_at_first(TEXTS, DISTINCT_SHARE / 2) + saved + dense)
+        # Text may repeat in the first rows and hardly at all later, so its estimate is of all the rows.
+        texts = [name for name in others if self.kinds[name].id in TEXTS]
+        estimates = self.aggregated(texts, "count($column)", "approx_count_distinct($column)")
+        varied = [name for name, (count, distinct) in estimates.items() if distinct >= DISTINCT_SHARE / 2 * count]
+        suspects = dict.fromkeys(varied + saved + dense)
         for name, (count, distinct) in self.aggregated(suspects, "count($column)", "count(DISTINCT $column)").items():
             if name in saved and count == distinct:
                 reasons[name] = "the row numbers of a data frame"
