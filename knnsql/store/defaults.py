@@ -15,7 +15,7 @@ from knnsql.model.model import Model
 from knnsql.neighbors.columns import DAY, is_number, is_text, parsed_numbers
 from knnsql.neighbors.features import Feature
 from knnsql.neighbors.metrics import metric_class
-from knnsql.neighbors.scaling import robust_scale
+from knnsql.neighbors.scaling import NORMAL_IQR, robust_scale
 from knnsql.notices import warn
 from knnsql.options import SEARCH_NAMES, Options, checked_objective
 from knnsql.parallel import Workers
@@ -27,6 +27,7 @@ from knnsql.store.loading import among_examples
 MOST_CLASSES = 20
 # A feature is scaled robustly when its standard deviation is over this many times its robust scale.
 ROBUST_RATIO = 10
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 _GAP_MARKS = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null"}
 
 
@@ -66,12 +67,13 @@ def _flagging_gaps(definition: Definition, rows: Rows) -> Definition:
 def _scaling_robustly(model: Model, workers: Workers) -> Model:
     """A few extreme values inflate the standard deviation, until their feature counts for nothing."""
     statistics, features = model.metric.scaler.statistics, list(model.definition.features)
-    sample = model.usable.matrix[:: max(1, len(model.usable) // 1000)]
+    # Steps of the golden ratio spread the sample evenly, and fall in with no period of the rows.
+    sample = model.usable.matrix[(np.arange(1000) * GOLDEN_RATIO % 1 * len(model.usable)).astype(np.intp)]
     for j, (feature, at) in enumerate(zip(features, model.encoding.slices, strict=False)):
         if feature.scale != "zscore" or statistics is None:
             continue
         deviation = statistics.deviation[at.start]
-        if deviation <= ROBUST_RATIO / 2 * robust_scale(sample[:, at.start])[1]:
+        if deviation <= ROBUST_RATIO * _least_robust_scale(sample[:, at.start]):
             continue
         median, scale = robust_scale(model.usable.matrix[:, at.start])
         if deviation > ROBUST_RATIO * scale > 0:
@@ -83,6 +85,17 @@ def _scaling_robustly(model: Model, workers: Workers) -> Model:
                 "If such a value marks a gap, name it in missing_values."
             )
     return model.redefined(replace(model.definition, features=tuple(features)), workers)
+
+
+def _least_robust_scale(sample: np.ndarray) -> float:
+    """A lower bound on the robust scale of the column that 1,000 rows were sampled from. It saves sorting the column.
+
+    The sample's own quartiles could lie on the far side of a jump in the values. Its 35th and 65th percentiles are
+    seven standard errors inside the column's quartiles, and the margin widens where gaps leave fewer values.
+    """
+    values = np.sort(sample[np.isfinite(sample)].astype(np.float64))
+    low = len(values) // 4 + len(sample) // 10
+    return float(values[-1 - low] - values[low]) / NORMAL_IQR if 2 * low < len(values) else 0.0
 
 
 def _shown(feature: Feature, value: float) -> str:
