@@ -97,8 +97,7 @@ def is_loaded() -> bool:
 
 
 class Fused:
-    def __init__(self, index: Index, lookup: Lookup, rules: Rules, entries_a_point: int) -> None:
-        assert isinstance(tree := index.filter, Tree)
+    def __init__(self, index: Index, tree: Tree, lookup: Lookup, rules: Rules, entries_a_point: int) -> None:
         self.index, self.tree, self.lookup, self.rules = index, tree, lookup, rules
         self.has_classes = bool(len(lookup.class_weights))
         self.spare, self.entries_a_point = 3, entries_a_point

@@ -130,7 +130,10 @@ class Predictor:
 
     def _new_fused(self, rows: int) -> Any:
         from knnsql.model import fused
+        from knnsql.search.tree import Tree
 
+        searcher = self.index.searcher
+        tree = searcher.filter  # Another thread's race may have replaced the tree since the caller looked.
         entries, self._asked = self.entries, self._asked + rows
         if (
             entries.in_row_order
@@ -139,13 +142,13 @@ class Predictor:
             or not self.index.metric.is_searched_as_reported
         ):
             self._fused = False
-        elif fused.is_loaded() or self._asked >= FUSED_AFTER:
+        elif isinstance(tree, Tree) and (fused.is_loaded() or self._asked >= FUSED_AFTER):
             starts = np.empty(0, np.int64) if entries.starts is None else entries.starts
             examples = NO_COUNTS if entries.examples is None else entries.examples
             lookup = fused.Lookup(
                 starts, examples, self.outcome, entries.counts, self.mass, self.variance, self.class_weights
             )
-            self._fused = fused.Fused(self.index.searcher, lookup, self.rules, entries.longest)
+            self._fused = fused.Fused(searcher, tree, lookup, self.rules, entries.longest)
         return self._fused
 
     def voters(self, block: Block, query: Query) -> Voters:
