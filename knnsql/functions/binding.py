@@ -67,6 +67,8 @@ RETURN_TYPES = {
 
 # The names under which a function's SQL knows the rows of its source, and those rows once they are numbered and kept.
 SOURCE, KEPT = identifier("knn source"), identifier("knn rows")
+# The column that holds Python's answer for each row, as the templates name it.
+ANSWER = identifier("knn answer")
 
 
 def carrier(kind: DuckDBPyType) -> str:

@@ -145,10 +145,8 @@ def _copying(statement: Statement, request: Request, source: str, in_transaction
         raise Error(
             f"{source!r} has a {lossy[1]} column, which cannot be copied whole. Cast it, or fit on a stored table."
         )
-    row, likely = (
-        struct_of({name: identifier(name) for name in kinds}),
-        features.likely_features(kinds, request.options()),
-    )
+    row = struct_of({name: identifier(name) for name in kinds})
+    likely = features.likely_features(kinds, request.options())
     numbered, width = checksums.numbered(rows), max(len(likely), 1)
 
     def has_room(count: int) -> str:

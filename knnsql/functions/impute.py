@@ -8,7 +8,7 @@ import pyarrow as pa
 from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.errors import Error, counted, listed
-from knnsql.functions.binding import KEPT, Binder, ColumnsOf, Deferred, Job, Kinds, carrier, positions, template
+from knnsql.functions.binding import ANSWER, KEPT, Binder, ColumnsOf, Deferred, Job, Kinds, carrier, positions, template
 from knnsql.functions.fit import registered
 from knnsql.functions.join import codes_of, collected
 from knnsql.functions.statement import Statement
@@ -25,8 +25,6 @@ from knnsql.store import defaults, features
 from knnsql.store.checksums import NUMBER, numbered
 from knnsql.store.quoting import identifier
 from knnsql.store.sources import INTEGERS, NUMBERS, TEXTS, is_date
-
-_ANSWER = identifier("knn answer")
 
 
 def _is_fillable(kind: DuckDBPyType) -> bool:
@@ -159,7 +157,7 @@ def bind_impute(statement: Statement, given: dict[str, Any]) -> Binder[str]:
         def fill(at: pa.Array, name: str = name) -> pa.Array:
             return ready.value[name].take(at) if name in ready.value else pa.nulls(len(at), pa.string())
 
-        filled = statement.per_row(carrier(kinds[name]), fill, _ANSWER)
+        filled = statement.per_row(carrier(kinds[name]), fill, ANSWER)
         columns[name] = f"coalesce(CAST({filled} AS {kinds[name]}), {identifier(name)}) AS {identifier(name)}"
     position = statement.per_row("integer", lambda numbers: from_numpy(positions(numbers)), NUMBER, after=ready)
     return template("filled_rows").substitute(

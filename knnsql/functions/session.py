@@ -32,11 +32,11 @@ Version: TypeAlias = Model | Appended
 
 
 class Stamp(NamedTuple):
-    """A base table had this fingerprint, and needs no new one while either of the others is as it was."""
+    """A base table's last fingerprint. It need not be hashed again while `read_only` or `writes` is unchanged."""
 
     fingerprint: str
     read_only: int | None  # the id of its file's attachment, if that is read-only
-    writes: int | None
+    writes: int | None  # the value of `Database.writes` before the table was hashed
 
 
 class Database:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from knnsql.errors import Error
 from knnsql.functions.arguments import comparable_type
-from knnsql.functions.binding import Binder, Deferred, Job, Kinds, positions, rows_of, template
+from knnsql.functions.binding import ANSWER, Binder, Deferred, Job, Kinds, positions, rows_of, template
 from knnsql.functions.snapshot import Snapshot, snapshot_of
 from knnsql.functions.statement import Statement
 from knnsql.model import results
@@ -24,7 +24,6 @@ from knnsql.store.loading import arrow_type
 from knnsql.store.quoting import identifier
 
 OUTLIERS_K = 20
-_ANSWER = identifier("knn answer")
 
 
 def check_names(source: Collection[str], added: Collection[str]) -> None:
@@ -110,9 +109,7 @@ def prediction_sql(snapshot: Snapshot, fields: Collection[str]) -> dict[str, str
     """The SQL for each field of an answer, with labels in their own type."""
     label = snapshot.label_type
     types = {"prediction": label, "plausible": f"{label}[]"} if snapshot.definition.has_classes else {}
-    return {
-        name: f"CAST({_ANSWER}.{name} AS {types[name]})" if name in types else f"{_ANSWER}.{name}" for name in fields
-    }
+    return {name: f"CAST({ANSWER}.{name} AS {types[name]})" if name in types else f"{ANSWER}.{name}" for name in fields}
 
 
 def prediction_struct(model: Model, columns: dict[str, pa.Array]) -> dict[str, pa.Array]:
@@ -155,8 +152,8 @@ def neighbor_sql(listed: str) -> tuple[str, dict[str, str], str]:
     """
     return (
         f"unnest(coalesce({listed}, [NULL]))",
-        {name: f"{_ANSWER}.{name}" for name in ("rank", "distance")},
-        f"{_ANSWER}.example",
+        {name: f"{ANSWER}.{name}" for name in ("rank", "distance")},
+        f"{ANSWER}.example",
     )
 
 
@@ -183,7 +180,7 @@ def bind_outliers(statement: Statement, given: dict[str, Any]) -> Binder[str]:
 
     snapshot, workers = snapshot_of(statement, given["model"]), statement.workers
     k = OUTLIERS_K if given["k"] is None else checked_k("k", given["k"])
-    columns = {name: f"{_ANSWER}.{name}" for name in Scores._fields}
+    columns = {name: f"{ANSWER}.{name}" for name in Scores._fields}
 
     def factor_of(model: Model) -> OutlierFactor:
         if k >= len(model.examples) and not model.definition.has_conditions and (given["k"] or len(model.examples) < 2):

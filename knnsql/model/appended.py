@@ -40,7 +40,7 @@ def is_worth_appending(base: Model, size: int) -> bool:
 
 
 class Appended:
-    """It answers as a `Model` of the whole table would."""
+    """A base model and the rows appended since. It answers as a `Model` of the whole table would."""
 
     def __init__(self, base: Model, tail: Rows, workers: Workers) -> None:
         """The tail's encoding extends the base's, and its fingerprint is that of the whole table."""
@@ -56,7 +56,8 @@ class Appended:
         self.stretch = metric.scaler.stretch_from(base.metric.scaler) if metric and is_defined else np.inf
         self.metric = metric or base.metric
         self.built: Model | None = None
-        self._spent, self._lock = 0, threading.Lock()
+        self._spent = 0  # the work done so far, as a number of rows that could have been indexed instead
+        self._lock = threading.Lock()
 
     @property
     def is_useful(self) -> bool:
@@ -64,10 +65,11 @@ class Appended:
         return self.stretch <= MOST_STRETCH
 
     def ks(self, k: K) -> np.ndarray:
-        """The base has more examples than any k."""
+        """As `Model.ks`. FEWEST_ROWS exceeds the largest k, so the base alone can check it."""
         return self.base.ks(k)
 
     def whole(self, workers: Workers) -> Model:
+        """The model of all the rows, built once."""
         with self._lock:
             if not self.built:
                 self.built = Model.of(self.definition, self.base.rows.followed_by(self.rows), self.function, workers)

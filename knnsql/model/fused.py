@@ -73,6 +73,8 @@ def _find_voters(
 
 @functools.cache
 def _kernel(variant: Variant, has_classes: bool) -> Any:
+    """`tree` and `scratch` are runs of `_find_voters`' arguments. `vote` is (ks, rules, a total for each class)."""
+
     def classify(
         tree: Any, queries: Queries, radius: float, scratch: Any, voters: Voters, vote: Any, tally: Tally
     ) -> int:
@@ -97,10 +99,12 @@ def is_loaded() -> bool:
 
 
 class Fused:
-    def __init__(self, index: Index, tree: Tree, lookup: Lookup, rules: Rules, entries_a_point: int) -> None:
+    """One predictor's fused kernel, with the tree that it searches."""
+
+    def __init__(self, index: Index, tree: Tree, lookup: Lookup, rules: Rules, entries_per_point: int) -> None:
         self.index, self.tree, self.lookup, self.rules = index, tree, lookup, rules
         self.has_classes = bool(len(lookup.class_weights))
-        self.spare, self.entries_a_point = 3, entries_a_point
+        self.spare, self.entries_per_point = 3, entries_per_point
         self.kernel = _kernel(tree.variant, self.has_classes)
         self._call: Any = None
 
@@ -111,14 +115,12 @@ class Fused:
         found = Neighbors(np.empty(count + 1, np.int64), np.empty(room, np.int32), np.empty(room))
         offsets, entry, distance = found
         if len(lookup.starts):
-            room *= self.entries_a_point
+            room *= self.entries_per_point
             offsets, entry, distance = np.empty(count + 1, np.int64), np.empty(room, np.int32), np.empty(room)
-        kind = np.int32 if self.has_classes else np.float64
-        counts, mass, variance = (np.empty(room, one.dtype) if len(one) else one for one in lookup[3:6])
-        voters, tally = (
-            Voters(offsets, distance, np.empty(room, kind), counts, mass, variance),
-            empty_tally(count, room, kind),
-        )
+        kind, optional = np.int32 if self.has_classes else np.float64, (lookup.counts, lookup.mass, lookup.variance)
+        counts, mass, variance = (np.empty(room, one.dtype) if len(one) else one for one in optional)
+        voters = Voters(offsets, distance, np.empty(room, kind), counts, mass, variance)
+        tally = empty_tally(count, room, kind)
         arguments = (
             (tree.boxes, tree.margins, tree.space, tree.walks(), lookup),
             queries,

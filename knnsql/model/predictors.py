@@ -22,6 +22,8 @@ NONE = np.empty(0)
 MOST_COUNTED_CLASSES = 256
 # Search and vote are fused for batches of this many rows and up to this k, once this many rows have been asked about.
 FEWEST_FUSED, MOST_FUSED_K, FUSED_AFTER = 64, 200, 200_000
+# The fused call reserves room for the most entries that any point has, so that must be small.
+MOST_FUSED_ENTRIES = 8
 
 
 class Batch(NamedTuple):
@@ -36,10 +38,8 @@ class Batch(NamedTuple):
         return self.ks if len(self.ks) == 1 else self.ks[rows]
 
     def query(self, within: float | None, next_group: bool = False, all_ties: bool = True) -> Query:
-        k, radius = (
-            int(self.ks[0] if len(self.ks) == 1 else self.ks.max(initial=0)),
-            np.inf if within is None else within,
-        )
+        k = int(self.ks[0] if len(self.ks) == 1 else self.ks.max(initial=0))
+        radius = np.inf if within is None else within
         return Query(self.matrix, k or 1, radius, self.excluded, self.groups, next_group, all_ties)
 
 
@@ -129,6 +129,7 @@ class Predictor:
         return None
 
     def _new_fused(self, rows: int) -> Any:
+        """A `Fused`; or False if it never suits this predictor, or None until enough rows have been asked about."""
         from knnsql.model import fused
         from knnsql.search.tree import Tree
 
@@ -137,7 +138,7 @@ class Predictor:
         entries, self._asked = self.entries, self._asked + rows
         if (
             entries.in_row_order
-            or entries.longest > 8
+            or entries.longest > MOST_FUSED_ENTRIES
             or self._counts_farthest
             or not self.index.metric.is_searched_as_reported
         ):
@@ -173,7 +174,7 @@ class Predictor:
         plain = not self.by_example and self.options.within is None and self._cells <= MOST_COUNTED_CLASSES
         return plain and self.index.farthest.distance < np.inf
 
-    _cells = 1
+    _cells = 1  # totals for each query: one for each class, or one in regression
     _totals: np.ndarray | None = None
 
     def _moments(self, cell: np.ndarray, size: int, voters: Voters) -> np.ndarray:

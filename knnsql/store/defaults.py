@@ -53,10 +53,8 @@ def _flagging_gaps(definition: Definition, rows: Rows) -> Definition:
         or not metric_class(options.metric, definition.registered_metric).flags_gaps
     ):
         return definition
-    has_gaps, never_filled = (
-        rows.gaps[rows.has_label(definition)].any(axis=0),
-        (options.before, options.id, *options.same),
-    )
+    has_gaps = rows.gaps[rows.has_label(definition)].any(axis=0)
+    never_filled = (options.before, options.id, *options.same)
     features = (
         replace(feature, missing="flag") if gap and not feature.length and feature.name not in never_filled else feature
         for feature, gap in zip(definition.features, has_gaps, strict=False)
