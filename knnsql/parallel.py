@@ -64,6 +64,8 @@ class Workers:
         """The function's results in order. The caller works too, so a full pool never blocks it."""
         results: list[Any] = [None] * len(items)
         waiting = list(range(len(items)))[::-1]
+        assisting: list[None] = []  # an item for each pool thread that is at work here
+        failures: list[BaseException] = []
 
         def work() -> None:
             me, busy = threading.get_ident(), _pool.busy
@@ -82,17 +84,30 @@ class Workers:
                 if not nested:
                     busy.discard(me)
 
-        helpers = []
-        with contextlib.suppress(RuntimeError):  # the main thread has ended, and the pool with it
+        def assist() -> None:
+            assisting.append(None)
+            try:
+                work()
+            except BaseException as failure:
+                failures.append(failure)
+            finally:
+                assisting.pop()
+
+        futures = []
+        with contextlib.suppress(RuntimeError):  # the pool has ended with the main thread, or cannot start a thread
             for _ in range(min(self.idle(), len(items) - 1) if len(items) > 1 else 0):
-                helpers.append(_pool.executor.submit(work))
+                futures.append(_pool.executor.submit(assist))
         try:
             work()
         finally:
             if (me := threading.get_ident()) not in _pool.busy:
                 _pool.callers = _pool.callers if len(_pool.callers) < 4 * _CORES else {}
                 _pool.callers[me] = time.monotonic()
-            failures = [helper.exception() for helper in helpers if not helper.cancel()]
-        for failure in filter(None, failures):
-            raise failure
+            for future in futures:
+                if not future.cancel():
+                    future.result()
+            while assisting:  # A submit that cannot start a thread returns no future, but leaves its task queued.
+                time.sleep(1e-3)
+        if failures:
+            raise failures[0]
         return results
