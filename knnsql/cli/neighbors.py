@@ -7,10 +7,19 @@ import typer
 
 from knnsql.cli import flags
 from knnsql.cli.common import TRAINED, Job, command
+from knnsql.notices import Notices
 from knnsql.options import IMPUTE_NAMES, SEARCH_NAMES
 from knnsql.store.quoting import call_sql
 
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A file, a table or view of --db, or a SELECT.")]
+
+
+def _show(job: Job, con: Any, query: str) -> None:
+    """Writing a file binds the query several times, and each warning should come once."""
+    from knnsql import api
+
+    api.session_of(con).notices = Notices()
+    job.show(con.sql(query))
 
 
 def _options(names: Collection[str]) -> flags.Group:
@@ -50,7 +59,7 @@ def join(
     """
     pairs = {name: _paired(job.options[name]) for name in ("features", "same", "before") if name in job.options}
     given = job.options | pairs | {"k": k, "with_ties": with_ties, "exclude_self": exclude_self}
-    job.show(job.connect(memory=True).sql(call_sql("knn_join", source, examples, **given)))
+    _show(job, job.connect(memory=True), call_sql("knn_join", source, examples, **given))
 
 
 @command(
@@ -85,7 +94,7 @@ def outliers(
         if "features" not in job.options:
             raise typer.BadParameter("name the columns to compare, as in area,price.", param_hint="--features")
         job.train, job.model, source = examples or source, TRAINED, source if examples else None
-    job.show(job.connect().sql(call_sql("knn_outliers", source=source, k=k, model=job.model)))
+    _show(job, job.connect(), call_sql("knn_outliers", source=source, k=k, model=job.model))
 
 
 @command(
@@ -100,4 +109,4 @@ def impute(
 
     It needs no model. The columns of --exclude and --same, and identifiers, stay as they are.
     """
-    job.show(job.connect(memory=True).sql(call_sql("knn_impute", source, k=k, **job.options)))
+    _show(job, job.connect(memory=True), call_sql("knn_impute", source, k=k, **job.options))

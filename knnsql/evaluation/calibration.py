@@ -38,7 +38,8 @@ def calibration_from(found: Predictions, rows: np.ndarray | slice, coverage: flo
     if found.actual.dtype.kind != "f":
         return Calibration.for_classes(found.own[rows], found.times[rows], coverage)
     errors = np.abs(found.actual - found.predicted)
-    return Calibration.for_values(errors[rows], found.support[rows], found.nearest[rows], found.times[rows], coverage)
+    votes = found.support[rows], found.nearest[rows], found.voter_count[rows]
+    return Calibration.for_values(errors[rows], votes, found.times[rows], coverage)
 
 
 def calibrate(model: Model, k: int | None, coverage: float, workers: Workers) -> Calibration:
@@ -72,7 +73,7 @@ def coverage_scores(validation: Validation, found: Predictions, k: int | None, c
             calibration = calibration_from(found, ~own, coverage)
             calibration.warn_if_unbounded(round(found.times[~own].sum()), coverage)
         if not validation.has_classes:
-            margin = calibration.margin(found.support, found.nearest)[own]
+            margin = calibration.margin((found.support, found.nearest, found.voter_count))[own]
             covered[own], widths[own] = np.abs(found.actual - found.predicted)[own] <= margin, 2 * margin
             continue
         least, classes = calibration.least_probability, len(validation.model.labels.classes)

@@ -92,6 +92,7 @@ def _of_values(found: Predictions) -> dict[str, float | None]:
     error, mean = score("mse", found, 0), np.average(found.actual, weights=found.weight)
     variance = score("mse", found._replace(predicted=mean), 0) if np.ptp(found.actual) else 0.0
     r2 = 1 - error / variance if variance else float(error == 0)
+    r2 = 0.0 if abs(r2) < 1e-9 else r2  # as for guessing the mean, but for rounding
     with np.errstate(all="ignore"):
         relative = np.abs(found.predicted / found.actual - 1)
     return {

@@ -26,6 +26,7 @@ class Predictions(NamedTuple):
     predicted: np.ndarray
     support: np.ndarray
     nearest: np.ndarray
+    voter_count: np.ndarray
     times: np.ndarray  # how many rows it stands for
     weight: np.ndarray  # that, times any row weight and class weight
     own: np.ndarray  # the probability of its actual class
@@ -48,6 +49,7 @@ class Predictions(NamedTuple):
             tally.prediction,
             tally.support,
             tally.nearest,
+            tally.voter_count,
             block.times,
             weight,
             none,

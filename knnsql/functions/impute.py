@@ -70,6 +70,10 @@ def _check(column: Fillable, kind: DuckDBPyType, definition: Definition) -> None
     name = column.feature.name
     if np.isnan(column.values).all() and column.is_gap.any() and name not in definition.options.same:
         raise _no_values(name)
+    if column.categories is None and not column.feature.length:
+        defaults.warn_if_extreme(column.feature, column.values[0], "which count in the means that fill its gaps")
+    elif column.categories is not None and kind.id in ("varchar", "enum") and not column.feature.length:
+        defaults.warn_of_gap_marks(repr(name), column.categories.to_pylist(), column.values[0], "a value and stays")
     is_compared_text = kind.id == "varchar" and name in definition.feature_names
     if is_compared_text and column.categories is not None and name not in definition.options.categorical:
         sizes = np.bincount(column.values[0, ~column.is_gap].astype(np.intp))

@@ -17,6 +17,7 @@ from knnsql.functions.handles import new_handle
 from knnsql.model.appended import Appended
 from knnsql.model.model import Model
 from knnsql.names import find, folded
+from knnsql.notices import Notices
 from knnsql.options import METRICS
 from knnsql.search.space import MetricFunction
 from knnsql.store.files import ReadOptions
@@ -94,6 +95,7 @@ class Session:
         self.reading = ReadOptions()
         self.preferred: str | None = None  # the model for calls that name none, in place of the stored default
         self.progress: Callable[[float], None] = lambda share: None  # told how much of a long fit is done
+        self.notices: Notices | None = None  # for all its statements, where they are the parts of one job
         self.lock = threading.RLock()
         self.stop = threading.Event()
         self.registered_in: int | None = None  # the transaction that was open then, which may be older than the clock

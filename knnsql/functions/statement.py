@@ -44,7 +44,11 @@ class Statement(Bindings):
     def __init__(self, session: Session, context: Context) -> None:
         previous: Statement | None = session.statement
         # con.sql() binds a statement once before it runs it, and no warning should come twice.
-        super().__init__(session.side, session.lock, previous.notices if previous and previous.is_dry else Notices())
+        super().__init__(
+            session.side,
+            session.lock,
+            previous.notices if previous and previous.is_dry else session.notices or Notices(),
+        )
         self._session, self.shared, self.context = weakref.ref(session), session.database, context
         is_same = previous and previous.transaction.id == context.transaction_id
         self.transaction: Transaction = (

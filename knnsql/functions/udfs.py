@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from knnsql.errors import Error
-from knnsql.functions import scalars
+from knnsql.functions import interrupts, scalars
 from knnsql.functions.binding import RETURN_TYPES
 from knnsql.functions.declarations import SCALAR_FUNCTIONS, TABLE_FUNCTIONS
 from knnsql.functions.handles import lookup_handle
@@ -64,6 +64,7 @@ def _bind(*values: Any) -> str:
     statement, given = lookup_handle(int(session)).statement, _plain(arguments)
     if given.pop("missing_values_type", "").endswith("[]") and given["missing_values"] is None:
         given["missing_values"] = _mixed_marks(statement)
+    interrupts.watch(statement.session, may_work_long=function in TABLE_FUNCTIONS)
     if function in TABLE_FUNCTIONS:
         binder = TABLE_FUNCTIONS[function].bind(statement, given)
     elif function in SCALAR_FUNCTIONS:

@@ -2,7 +2,7 @@
 
 Each held-out example gets a nonconformity score, and a new row's range holds every label whose score would be no
 higher than that share of them. For classes the score is 1 − the label's probability. For regression it is the error
-over the row's difficulty, which grows with the voters' spread and with the nearest one's distance.
+over the row's difficulty, which grows where the voters disagree, lie far or are fewer than usual.
 """
 
 import itertools
@@ -19,6 +19,8 @@ from knnsql.search.neighbors import TIE
 
 # The weights that are tried for the spread and for the distance, each in units of its mean, beside a constant of 1.
 SPREAD_WEIGHTS, DISTANCE_WEIGHTS = (1.0, 0.25, 4.0, 16.0), (0.1, 0.5, 2.0)
+# Few voters show less spread than there is, and one shows none. This many mean spreads stand in for what one hides.
+FEW_VOTERS_WEIGHT = 3.0
 # Choosing among them flatters the coverage of a small sample, which therefore takes the first.
 FEWEST_TO_CHOOSE = 3_000
 # The most labels that the sets of one block of rows may list.
@@ -32,10 +34,16 @@ def _quantile(scores: np.ndarray, times: np.ndarray, coverage: float) -> float:
     return float(scores[order[at]]) if at < len(scores) else np.inf
 
 
+# For each row: the voters' spread, the nearest one's distance, and how many they are.
+Votes = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
 class Calibration(NamedTuple):
     limit: float  # the highest score that a label in the range may have
     spread_factor: float = 0.0
     distance_factor: float = 0.0
+    shortfall_factor: float = 0.0
+    usual_count: float = 1.0  # of voters
 
     @classmethod
     def for_classes(cls, own_probability: np.ndarray, times: np.ndarray, coverage: float) -> "Calibration":
@@ -43,21 +51,18 @@ class Calibration(NamedTuple):
         return cls(_quantile(1 - own_probability, times, coverage))
 
     @classmethod
-    def for_values(
-        cls, errors: np.ndarray, spread: np.ndarray, nearest: np.ndarray, times: np.ndarray, coverage: float
-    ) -> "Calibration":
+    def for_values(cls, errors: np.ndarray, votes: Votes, times: np.ndarray, coverage: float) -> "Calibration":
         """Of the difficulties tried, the one whose ranges are narrowest on average."""
         if not len(errors):
             return cls(np.inf)
-        units = [float(np.average(values, weights=times)) or np.inf for values in (spread, nearest)]
-        tried = list(itertools.product(SPREAD_WEIGHTS, DISTANCE_WEIGHTS))[
-            : None if times.sum() >= FEWEST_TO_CHOOSE else 1
+        spread, nearest, usual_count = (float(np.average(values, weights=times)) or np.inf for values in votes)
+        tried = list(itertools.product(SPREAD_WEIGHTS, DISTANCE_WEIGHTS))
+        unscaled = [
+            cls(1.0, for_spread / spread, for_distance / nearest, FEW_VOTERS_WEIGHT * for_spread, usual_count)
+            for for_spread, for_distance in (tried if times.sum() >= FEWEST_TO_CHOOSE else tried[:1])
         ]
-        unscaled = [cls(1.0, for_spread / units[0], for_distance / units[1]) for for_spread, for_distance in tried]
-        scaled = [
-            one._replace(limit=_quantile(errors / one.margin(spread, nearest), times, coverage)) for one in unscaled
-        ]
-        return min(scaled, key=lambda one: np.average(one.margin(spread, nearest), weights=times))
+        scaled = [one._replace(limit=_quantile(errors / one.margin(votes), times, coverage)) for one in unscaled]
+        return min(scaled, key=lambda one: np.average(one.margin(votes), weights=times))
 
     def warn_if_unbounded(self, held_out: int, coverage: float) -> None:
         if self.limit == np.inf:
@@ -67,9 +72,13 @@ class Calibration(NamedTuple):
                 f"to calibrate on, but there are {held_out:,}, so the range is unbounded. Add examples, or lower it."
             )
 
-    def margin(self, spread: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+    def margin(self, votes: Votes) -> np.ndarray:
         """Half the width of each range."""
-        return self.limit * (1 + self.spread_factor * spread + self.distance_factor * nearest)
+        spread, nearest, count = votes
+        shortfall = np.maximum(1 / np.maximum(count, 1) - 1 / self.usual_count, 0)
+        return self.limit * (
+            1 + self.spread_factor * spread + self.distance_factor * nearest + self.shortfall_factor * shortfall
+        )
 
     @property
     def least_probability(self) -> float:

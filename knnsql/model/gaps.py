@@ -28,13 +28,13 @@ def warn_of_queries(definition: Definition, gaps: np.ndarray | None) -> None:
     if (found := _by_column(definition, gaps, "null"))[0]:
         warn(
             f"{found[0]:,} of the {counted(len(gaps), 'row')} read get no answer, for lack of a number in {found[1]}. "
-            "Fill those in, or fit with missing := 'impute'.",
+            "Fill those in, or use the option missing := 'impute'.",
             topic=("unanswered", definition.name),
         )
     if (found := _by_column(definition, gaps, "impute", "flag"))[0]:
         warn(
             f"{found[0]:,} of the {counted(len(gaps), 'row')} read have a gap that is filled in, in {found[1]}. "
-            "Fit with missing := 'null' to give such rows no answer.",
+            "Use the option missing := 'null' to give such rows no answer.",
             topic=("filled", definition.name),
         )
     if definition.options.before and (undated := int(gaps[:, -1].sum())):
@@ -54,7 +54,7 @@ def warn_of_left_out(definition: Definition, rows: Rows, usable: Examples, examp
     if (found := _by_column(definition, gaps, "null"))[0]:
         warn(
             f"{found[0]:,} {of_rows} are left out, for lack of a number in {found[1]}. "
-            "Fill those in, or fit again with missing := 'impute'."
+            "Fill those in, or use the option missing := 'impute'."
         )
     if zeros := len(usable) - len(examples):
         warn(f"{zeros:,} {of_rows} are zero vectors, which have no cosine, and are left out. Another metric uses them.")

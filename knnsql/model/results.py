@@ -104,7 +104,7 @@ def prediction_columns(model: Model, voters: Voters, tally: Tally, calibration: 
         offsets, codes = calibration.plausible(voters, tally, len(model.labels.classes))
         columns.append(lists(offsets, from_numpy(codes), tally.voter_count > 0))
     elif calibration:
-        margin = calibration.margin(tally.support, tally.nearest)
+        margin = calibration.margin((tally.support, tally.nearest, tally.voter_count))
         columns += [voted(tally, tally.prediction - margin), voted(tally, tally.prediction + margin)]
     return columns
 

@@ -89,7 +89,9 @@ class Vocabulary:
 
     def advice(self, value: object) -> str:
         """What to check when a value is unseen."""
-        if similar := value is not None and find(str(value), filter(None, self.codes)):
+        if value is None:
+            return "No example has a gap there, so a gap differs from them all. Fill it in, or add such examples."
+        if similar := find(str(value), filter(None, self.codes)):
             return f"The examples have {similar!r}: write it in the same letter case."
         known = listed(("NULL" if key is None else key for key in self.codes), 5)
         return f"Check its spelling, and how a missing value is written: the examples have {known}."

@@ -14,7 +14,7 @@ from knnsql.model.labels import Labels
 from knnsql.model.model import Model
 from knnsql.neighbors.columns import DAY, is_number, is_text, parsed_numbers
 from knnsql.neighbors.features import Feature
-from knnsql.neighbors.metrics import metric_class
+from knnsql.neighbors.metrics import Learned, metric_class
 from knnsql.neighbors.scaling import NORMAL_IQR, robust_scale
 from knnsql.notices import warn
 from knnsql.options import SEARCH_NAMES, Options, checked_objective
@@ -42,6 +42,9 @@ def first_model(definition: Definition, rows: Rows, function: MetricFunction | N
     gaps.warn_of_left_out(model.definition, rows, model.usable, model.examples)
     gaps.warn_of_filled(model.definition, rows, model.usable)
     _warn_of_units(model)
+    for feature, at in zip(definition.features, model.encoding.slices, strict=False):
+        if isinstance(model.metric, Learned) and feature.kind != "category" and not feature.length:
+            warn_if_extreme(feature, model.usable.matrix[:, at.start], "which are learned from as they are")
     return model
 
 
@@ -76,12 +79,8 @@ def _scaling_robustly(model: Model, workers: Workers) -> Model:
         median, scale = robust_scale(model.usable.matrix[:, at.start])
         if deviation > ROBUST_RATIO * scale > 0:
             features[j] = replace(feature, scale="robust")
-            extreme = max(statistics.low[at.start], statistics.high[at.start], key=lambda value: abs(value - median))
-            warn(
-                f"{feature.name!r} has extreme values, such as {_shown(feature, extreme)} beside a median of "
-                f"{_shown(feature, median)}, so it is scaled by its interquartile range. "
-                "If such a value marks a gap, name it in missing_values."
-            )
+            low, high = statistics.low[at.start], statistics.high[at.start]
+            _warn_of_extremes(feature, low, high, median, "so it is scaled by its interquartile range")
     return model.redefined(replace(model.definition, features=tuple(features)), workers)
 
 
@@ -94,6 +93,21 @@ def _least_robust_scale(sample: np.ndarray) -> float:
     values = np.sort(sample[np.isfinite(sample)].astype(np.float64))
     low = len(values) // 4 + len(sample) // 10
     return float(values[-1 - low] - values[low]) / NORMAL_IQR if 2 * low < len(values) else 0.0
+
+
+def _warn_of_extremes(feature: Feature, low: float, high: float, median: float, effect: str) -> None:
+    extreme = max(low, high, key=lambda value: abs(value - median))
+    warn(
+        f"{feature.name!r} has extreme values, such as {_shown(feature, extreme)} beside a median of "
+        f"{_shown(feature, median)}, {effect}. If such a value marks a gap, name it in missing_values."
+    )
+
+
+def warn_if_extreme(feature: Feature, column: np.ndarray, effect: str) -> None:
+    """For a column of numbers that no scaler has measured."""
+    median, scale = robust_scale(values := column[np.isfinite(column)])
+    if scale and values.std(dtype=np.float64) > ROBUST_RATIO * scale:
+        _warn_of_extremes(feature, values.min(), values.max(), median, effect)
 
 
 def _shown(feature: Feature, value: float) -> str:
@@ -189,15 +203,13 @@ def _task(model: Model) -> str:
     return "classify"
 
 
-def _warn_of_gap_marks(labels: Labels) -> None:
-    if not is_text(labels.classes.type):
-        return
-    texts: list[str] = labels.classes.to_pylist()
+def warn_of_gap_marks(subject: str, texts: Sequence[str], codes: np.ndarray, effect: str) -> None:
+    """`codes` has each row's index among the texts."""
     if marks := [code for code, text in enumerate(texts) if len(text) < 8 and text.strip().lower() in _GAP_MARKS]:
-        names, rows = [texts[code] for code in marks], int(np.isin(labels.codes, marks).sum())
+        names, rows = [texts[code] for code in marks], int(np.isin(codes, marks).sum())
         warn(
-            f"The label {labels.name!r} is {listed(names)} in {counted(rows, 'row')}, "
-            f"which counts as a class. If that marks a gap, add missing_values := {names}."
+            f"{subject} is {listed(names)} in {counted(rows, 'row')}, which counts as {effect}. "
+            f"If that marks a gap, add missing_values := {names}."
         )
 
 
@@ -222,7 +234,8 @@ def with_task(model: Model, workers: Workers) -> Model:
             labels.code_of(label)
         if options.positive is not None:
             labels.code_of(options.positive)
-        _warn_of_gap_marks(labels)
+        if is_text(labels.classes.type):
+            warn_of_gap_marks(f"The label {labels.name!r}", labels.classes.to_pylist(), labels.codes, "a class")
         return model
     _ = labels.values
     for option in ("class_weights", "threshold"):

@@ -100,6 +100,7 @@ def fit(
             from knnsql.evaluation.autotune import chosen_at_fit
 
             model = chosen_at_fit(model, request.given, workers, request.progress)
+        workers.check()
         catalog.save(model.definition)
     return model, _findings(model, ignored)
 

@@ -94,3 +94,12 @@ def test_standard_error_is_that_of_the_paired_differences(con):
     )
     found = con.execute("SELECT importance, standard_error FROM knn_importance() ORDER BY feature").fetchall()
     np.testing.assert_allclose(found, [[np.mean(rise), sem(rise)] for rise in (without_a - whole, without_b - whole)])
+
+
+def test_a_row_with_few_voters_gets_a_wider_range(con):
+    con.execute("""SELECT setseed(0.2); CREATE TABLE ex AS SELECT range // 12 AS g, range AS day, random() AS x,
+        random() + random() + random() AS y FROM range(12000)""")
+    knnsql.fit(con, "m", "ex", label="y", same=["g"], before="day")
+    covered = con.execute("""SELECT avg((y BETWEEN prediction_low AND prediction_high)::INT)
+        FROM knn_cross_predict(coverage := 0.9) WHERE voter_count > 0 GROUP BY voter_count""").fetchall()
+    assert len(covered) == 5 and min(covered)[0] > 0.85

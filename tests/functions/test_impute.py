@@ -194,3 +194,10 @@ def test_bad_input(con, options, words):
         "CREATE TABLE t AS SELECT range AS x, NULL::INT AS empty, 7 AS seven, range::TEXT AS text FROM range(4)"
     )
     refused(con, f"FROM knn_impute('t'{options and ', ' + options})", *words)
+
+
+def test_values_that_look_like_marks_of_a_gap_are_warned_of(con, caplog):
+    rows = "(1.5, 10, 'x'), (2.5, -9999, '?'), (3.5, NULL, 'x'), (4.5, 12, 'x'), (5.5, 11, 'x'), (6.5, 13, 'x')"
+    con.execute(f"CREATE TABLE t AS FROM (VALUES {rows}) t(a, b, c)")
+    con.execute("FROM knn_impute('t', k := 2)").fetchall()
+    assert "'b' has extreme values, such as -9999" in caplog.text and "'c' is '?' in 1 row" in caplog.text

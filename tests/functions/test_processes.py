@@ -200,3 +200,27 @@ def test_an_interrupt_ends_the_statement_and_not_the_connection(con):
         api.interrupt(con)
         assert "nterrupt" in str(running.exception())
     assert one(con, "knn_regress(7, 1)") == 7
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends itself SIGINT")
+def test_ctrl_c_stops_a_fit_on_any_of_duckdbs_threads_and_stores_nothing():
+    assert python("""
+        import os, signal, threading, time, knnsql
+        from knnsql import api
+        from knnsql.store import defaults
+
+        def until_stopped(model, workers):
+            threads.add(threading.current_thread() is threading.main_thread())
+            os.kill(os.getpid(), signal.SIGINT)
+            stopped.append(workers.stop.wait(20))
+            return model
+
+        con, threads, stopped, defaults.with_task = knnsql.connect(), set(), [], until_stopped
+        con.execute("SET threads = 4; CREATE TABLE t AS SELECT random() AS x, 'a' AS y FROM range(100)")
+        while len(stopped) < 3:  # On the main thread, KeyboardInterrupt comes before anything is added.
+            try:
+                con.execute("CALL knn_fit('m', 't', label := 'y')").fetchall()
+            except BaseException:
+                time.sleep(0.01)
+        print(all(stopped), len(api.models(con)))
+    """) == ["True", "0"]
