@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import logging
 import shutil
 import subprocess
 import sys
@@ -108,6 +109,7 @@ def through_service(jobs, runs):
 def main(argv):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000, 300_000], metavar="N")
+    logging.getLogger("knnsql").setLevel("ERROR")
     compileall.compile_dir(knnsql.__path__[0], quiet=1)  # as pip does
     for rows in parser.parse_args(argv).rows:
         runs = 2 if rows < 10_000 else 1

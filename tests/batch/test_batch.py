@@ -143,6 +143,7 @@ def test_hive_folders_are_mirrored(con):
     assert pyarrow.dataset.dataset("out", partitioning="hive").to_table()["x"].to_pylist() == [2, 4]
 
 
+@pytest.mark.slow
 def test_a_rerun_redoes_what_has_changed(con):
     def written(**options):
         return knnsql.score(con, "in", "out/", **options)["written"]

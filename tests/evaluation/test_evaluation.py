@@ -235,6 +235,7 @@ def test_auc_is_the_same_when_probabilities_are_not_held(con, arguments, monkeyp
 
 
 @pytest.mark.parametrize("call", ["knn_confusion()", "knn_evaluate()", "knn_thresholds(positive := 'c1')"])
+@pytest.mark.slow
 def test_memory_does_not_grow_with_rows_times_labels(con, call):
     con.execute("SET threads = 1")
     peaks = []

@@ -80,6 +80,7 @@ def test_neighbours_equal_a_plain_scan_in_the_learned_coordinates(learned):
     np.testing.assert_allclose(found["distance"], np.sort(far)[:, :7].ravel())
 
 
+@pytest.mark.slow
 def test_row_order_changes_neither_the_model_nor_its_ranges(learned, con):
     store(con, "qs", mixed(60, 1))
     knnsql.fit(con, "m", mixed(SIZE).take(np.random.default_rng(0).permutation(SIZE)), label="y", metric="learned")

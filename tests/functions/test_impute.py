@@ -42,6 +42,7 @@ def values(con, columns, rows, options="k := 2"):
 @pytest.mark.parametrize(
     ("rows", "width", "weights"), [(12, 3, "uniform"), (3000, 5, "uniform"), (700, 70, "distance")]
 )
+@pytest.mark.slow
 def test_agrees_with_scikit_learn(con, rows, width, weights):
     x = gappy(np.random.default_rng(rows), rows, width)
     mean, deviation = np.nanmean(x, axis=0), np.nanstd(x, axis=0)

@@ -109,6 +109,7 @@ def test_answers_follow_the_rules(
 
 @settings(max_examples=40)
 @given(**{**models, "ties": st.sampled_from(["share", "all"])})
+@pytest.mark.slow
 def test_the_order_of_rows_and_columns_changes_nothing(
     shared, seed, kind, n, k, metric, scale, significance, weights, ties, category
 ):

@@ -13,6 +13,7 @@ from knnsql.batch import cluster
 VALUES = np.random.default_rng(0).uniform(2, 4, 3000)
 
 
+@pytest.mark.slow
 def test_a_rerun_does_only_what_is_missing(con, bucket):
     def statuses():
         report = knnsql.score(con, f"{bucket.url}/in", f"{bucket.url}/out/", summary=f"{bucket.url}/run.json")
@@ -35,6 +36,7 @@ def test_a_rerun_does_only_what_is_missing(con, bucket):
     assert done == ["skipped"] * 2 and "out/day=3/a.parquet" in warning
 
 
+@pytest.mark.slow
 def test_local_files_tables_and_objects_mix(con, bucket):
     url = bucket.put("a.parquet", x=VALUES)
     Path("b.csv").write_text("x\n1.5\n")

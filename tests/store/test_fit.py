@@ -251,6 +251,7 @@ def test_fit_refuses_uncommitted_changes(con, change, options):
 
 
 @pytest.mark.parametrize("kind", ["FLOAT[]", "FLOAT[100]"])
+@pytest.mark.slow
 def test_a_change_to_one_element_of_a_wide_table_is_noticed(con, kind):
     con.execute(f"CREATE TABLE ex AS SELECT list_resize([range], 100, 0)::{kind} AS v, range AS y FROM range(50000)")
     refit(con)
@@ -267,6 +268,7 @@ def test_a_change_to_one_element_of_a_wide_table_is_noticed(con, kind):
         con.execute(f"UPDATE ex SET v = list_resize([{row}], 100, 0) WHERE y = {row}")
 
 
+@pytest.mark.slow
 def test_a_table_that_is_loaded_in_pieces(con):
     con.execute("""CREATE TABLE ex AS SELECT range AS id, if(range % 1000 = 7, NULL, range) AS x,
         'zone' || range // 1000000 AS zone, ['p', 'q'][range % 2 + 1]::ENUM('q', 'p') AS y FROM range(2500000)""")
@@ -360,6 +362,7 @@ def test_a_pandas_column_that_duckdb_cannot_read_is_named(con, kind, tmp_path):
 
 
 @pytest.mark.parametrize("length", [3, 100])
+@pytest.mark.slow
 def test_examples_read_in_pieces_are_all_used_and_a_bad_one_spoils_nothing(con, monkeypatch, length):
     monkeypatch.setattr("knnsql.store.loading.WHOLE_VALUES", 0)
     rows = 4096 if length > 3 else 300_000
