@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from timing import timings
 
 import knnsql
 from knnsql.store.quoting import literal
@@ -33,12 +34,7 @@ SETS = {
 
 def seconds(work, repeats=3):
     work()
-    times = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - began)
-    return min(times)
+    return min(timings(work, repeats))
 
 
 def table(header, rows):

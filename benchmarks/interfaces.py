@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import chdir
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 from service import serving
+from timing import timings
 
 import knnsql
 
@@ -51,12 +51,7 @@ JOBS = [
 
 
 def best(function, runs):
-    seconds = []
-    for _ in range(runs):
-        began = time.perf_counter()
-        function()
-        seconds.append(time.perf_counter() - began)
-    return min(seconds)
+    return min(timings(function, runs))
 
 
 def customers(rng, rows):

@@ -23,6 +23,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 from adbc_driver_flightsql import dbapi
+from timing import timings
 
 import knnsql
 
@@ -52,18 +53,9 @@ def serving(path: Path, *flags: str) -> Iterator[tuple[subprocess.Popen[str], Ca
             process.kill()
 
 
-def seconds(work: Callable[[], Any], repeats: int) -> list[float]:
-    taken = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        work()
-        taken.append(time.perf_counter() - began)
-    return taken
-
-
 def latency(ask: Callable[[list[float]], Any], repeats: int) -> str:
     rng = np.random.default_rng(1)
-    taken = np.array(seconds(lambda: ask(rng.normal(size=4).tolist()), repeats + 10)[10:]) * 1000
+    taken = np.array(timings(lambda: ask(rng.normal(size=4).tolist()), repeats + 10)[10:]) * 1000
     return f"median {np.median(taken):.1f} ms, 99th percentile {np.quantile(taken, 0.99):.1f} ms"
 
 
@@ -87,9 +79,9 @@ def speed(folder: Path, shrink: float) -> Figures:
         ways = [lambda: con.sql(LARGE).to_arrow_table(), lambda: cursor.execute(LARGE).fetch_arrow_table()]
         if not ways[0]().equals(ways[1]()):
             raise SystemExit("The service and the process gave different rows.")
-        rounds = [[seconds(way, 1)[0] for way in ways] for _ in range(5)]
+        rounds = [[timings(way, 1)[0] for way in ways] for _ in range(5)]
         here, served = (statistics.median(taken) for taken in zip(*rounds, strict=True))
-        plain = seconds(lambda: cursor.execute("FROM queries").fetch_arrow_table(), 9)
+        plain = timings(lambda: cursor.execute("FROM queries").fetch_arrow_table(), 9)
         return [
             (f"{rows:,} queries on {rows:,} × 4, warm, in process", f"{here:.2f} s"),
             ("The same through the service", f"{served:.2f} s, {served / here:.2f}x"),

@@ -7,11 +7,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 
 import duckdb
 import pyarrow.csv
 import workloads
+from timing import timings
 
 import knnsql
 
@@ -42,12 +42,7 @@ con.execute("SELECT max(knn_classify(v, 5)) FROM (FROM ex LIMIT 20000)").fetchal
 
 
 def median_seconds(function, runs):
-    times = []
-    for _ in range(runs):
-        began = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
+    return statistics.median(timings(function, runs))
 
 
 def show(name, seconds):
