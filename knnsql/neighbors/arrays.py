@@ -46,7 +46,7 @@ def in_plain_layout(array: pa.Array) -> pa.Array:
         return pa.StructArray.from_arrays(fields, kind.names, mask=array.is_null())
     if isinstance(kind, pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType | pa.FixedSizeListType):
         lengths = np.where(flags(array.is_valid()), view(array.value_lengths()), 0)
-        offsets = from_numpy(np.concatenate([[0], np.cumsum(lengths)]))
+        offsets = from_numpy(starts_of(lengths))
         return pa.LargeListArray.from_arrays(offsets, in_plain_layout(array.flatten()), mask=array.is_null())
     if pa.types.is_dictionary(kind):
         return pa.DictionaryArray.from_arrays(array.indices, in_plain_layout(array.dictionary))
