@@ -1,11 +1,12 @@
 """One thread pool for the whole process, shared by every search and build."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -30,8 +31,20 @@ class _Pool:
 
     def reset(self) -> None:
         self.executor = ThreadPoolExecutor(max(32, os.cpu_count() or 1), thread_name_prefix="knnsql")
-        self.busy: set[int] = set()
+        self.busy: set[object] = set()  # the ids of threads, and a token for each that was asked to help
         self.callers: dict[int, float] = {}  # when each thread last finished work of its own
+
+    def submit(self, work: Callable[[], object], times: int) -> list[Future[object]]:
+        futures = []
+        with contextlib.suppress(RuntimeError):  # the pool has ended with the main thread, or cannot start a thread
+            for _ in range(times):
+                futures.append(self.executor.submit(work))
+        return futures
+
+    def note_caller(self) -> None:
+        if (me := threading.get_ident()) not in self.busy:
+            self.callers = self.callers if len(self.callers) < 4 * _CORES else {}
+            self.callers[me] = time.monotonic()
 
 
 _pool = _Pool()
@@ -59,6 +72,27 @@ class Workers:
         pieces = max(1, min(self.idle() + 1, count, int(count * seconds_each / SMALLEST_PIECE_SECONDS)))
         pieces *= -(-count // (most * pieces))
         return [slice(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
+
+    def together(self, work: Callable[[bool], bool], seconds: float) -> int:
+        """Run `seconds` of native work that threads divide among themselves. Returns how many were asked to.
+
+        Free threads run `work(False)`, which may find nothing left. The caller runs `work(True)` until that says that
+        all is done, so it does not sleep on a future: waking it would take as long as a small batch does.
+        """
+        self.check()
+        me, busy = threading.get_ident(), _pool.busy
+        helpers = [object() for _ in range(min(self.idle(), int(seconds / SMALLEST_PIECE_SECONDS) - 1))]
+        added = helpers if me in busy else [me, *helpers]
+        busy.update(added)
+        try:
+            if helpers:
+                _pool.submit(functools.partial(work, False), len(helpers))
+            while not work(True):
+                time.sleep(1e-4)
+        finally:
+            busy.difference_update(added)
+            _pool.note_caller()
+        return 1 + len(helpers)
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """The function's results in order. The caller works too, so a full pool never blocks it."""
@@ -93,16 +127,11 @@ class Workers:
             finally:
                 assisting.pop()
 
-        futures = []
-        with contextlib.suppress(RuntimeError):  # the pool has ended with the main thread, or cannot start a thread
-            for _ in range(min(self.idle(), len(items) - 1) if len(items) > 1 else 0):
-                futures.append(_pool.executor.submit(assist))
+        futures = _pool.submit(assist, min(self.idle(), len(items) - 1)) if len(items) > 1 else []
         try:
             work()
         finally:
-            if (me := threading.get_ident()) not in _pool.busy:
-                _pool.callers = _pool.callers if len(_pool.callers) < 4 * _CORES else {}
-                _pool.callers[me] = time.monotonic()
+            _pool.note_caller()
             for future in futures:
                 if not future.cancel():
                     future.result()

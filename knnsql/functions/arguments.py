@@ -49,8 +49,8 @@ class Call:
         self.snapshot, self.names_model = snapshot, names_model
         self.orders: dict[tuple[Any, ...], list[int]] = {}
 
-    def features_and_k(self, names: pa.Array, arguments: pa.Array) -> tuple[list[pa.Array], pa.Array | None]:
-        """`names` has DuckDB's name for each argument. The last of several arguments is k."""
+    def features_and_k(self, names: pa.Array, arguments: pa.Array) -> tuple[list[pa.Array], pa.Array | None, list[int]]:
+        """With each feature's place. `names` has DuckDB's name for each argument. The last of several is k."""
         columns = fields_of(arguments)
         k = columns.pop() if len(columns) > 1 else None
         fields = columns[0].type.names if len(columns) == 1 and isinstance(columns[0], pa.StructArray) else None
@@ -59,7 +59,7 @@ class Call:
         # DuckDB may evaluate equal expressions once, so calls with different arguments can share a handle.
         if (key := (names[0].as_py(), len(columns), *(fields or ()))) not in self.orders:
             self.orders[key] = self._order(names[0].as_py(), fields, len(columns), k is not None)
-        return [columns[i] for i in self.orders[key]], k
+        return [columns[i] for i in self.orders[key]], k, self.orders[key]
 
     def _order(self, names: str, fields: list[str] | None, count: int, has_k: bool) -> list[int]:
         given = [_column_name(name) for name in names.removesuffix(SEPARATOR).split(SEPARATOR)]

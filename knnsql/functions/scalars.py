@@ -10,10 +10,12 @@ import pyarrow as pa
 from knnsql.errors import Error
 from knnsql.functions import arguments, own_changes
 from knnsql.functions.binding import MAP_KEYS, Binder, Deferred, explanation_type, struct_type
+from knnsql.functions.direct import Direct, direct_way
 from knnsql.functions.session import Session
 from knnsql.functions.snapshot import Snapshot, snapshot_of
 from knnsql.functions.statement import Statement
 from knnsql.model import explanation, results
+from knnsql.model.appended import FULL_BATCH
 from knnsql.model.model import Model, check_label
 from knnsql.model.predictors import Batch
 from knnsql.neighbors import distances
@@ -50,10 +52,18 @@ def _handle(statement: Statement, function: ScalarFunction, model: Any) -> int:
     snapshot, workers = snapshot_of(statement, model), statement.workers
     call, for_classes = arguments.Call(snapshot, model is not None), function.answer in (results.classify, proba)
 
+    direct: Direct | None = None
+
     def answer(names: pa.Array, given: pa.Array) -> pa.Array:
-        return function.answer(
-            *snapshot.version.asked(*call.features_and_k(names, given), workers, for_classes), workers
-        )
+        nonlocal direct
+        if direct and (found := direct(names, given)) is not None:
+            return found
+        columns, k, order = call.features_and_k(names, given)
+        model, batch = snapshot.version.asked(columns, k, workers, for_classes)
+        found = function.answer(model, batch, workers)
+        if not direct and len(given) == FULL_BATCH and function.answer in (results.classify, results.regress):
+            direct = direct_way(model, for_classes, batch, names, given, order, workers)
+        return found
 
     return statement.handle(answer)
 

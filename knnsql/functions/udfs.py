@@ -89,7 +89,7 @@ def _call(*values: Any) -> Any:
 
 
 def _per_row(*columns: pa.ChunkedArray) -> pa.Array:
-    return lookup_handle(columns[0][0].as_py())(*(in_plain_layout(combine_chunks(column)) for column in columns[1:]))
+    return lookup_handle(columns[0][0].as_py())(*map(in_plain_layout, map(combine_chunks, columns[1:])))
 
 
 def _distance(*columns: pa.ChunkedArray) -> pa.Array:

@@ -1,21 +1,34 @@
 """Search and vote in one native call. Where the search is quick, the Python between kernels would take as long, and
-it holds the GIL, so that more cores would not help. The call is made of the same pieces as the general path."""
+it holds the GIL, so that more cores would not help. The call is made of the same pieces as the general path.
+
+Several threads can make one call together. Each takes a few rows at a time, so one that starts late delays no other.
+"""
 
 import functools
+import threading
 import time
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from knnsql.model.vote import Rules, Tally, Voters, average_values, count_classes, empty_tally
+from knnsql.model.vote import UNIFORM, Rules, Tally, Voters, average_values, count_classes, empty_tally, voted
 from knnsql.neighbors.entries import list_entries
+from knnsql.parallel import Workers
 from knnsql.search.bounds import Margins, filter_radius
-from knnsql.search.compiler import compiled, inlined
-from knnsql.search.index import Index
-from knnsql.search.neighbors import Neighbors, Queries, measure_and_cut
-from knnsql.search.space import Space
+from knnsql.search.compiler import compiled, fetch_add, inlined
+from knnsql.search.index import STEP_SECONDS, Index
+from knnsql.search.neighbors import TIE, Neighbors, Queries, measure_and_cut
+from knnsql.search.space import Space, count_of
 from knnsql.search.tree import Tree, Variant, Walks, search_tree
 from knnsql.search.tree_build import Boxes
+
+# Rows that a thread takes at a time: their candidates stay in the first-level cache.
+BLOCK = 64
+# The counters that the threads of a call share: of rows, and then of candidates.
+TAKEN, DONE, FAILED, MEASURED, KEPT = range(5)
+# How often the caller looks whether the other threads have finished their last rows, before it goes to sleep.
+POLLS = 100_000
 
 
 class Lookup(NamedTuple):
@@ -30,6 +43,29 @@ class Lookup(NamedTuple):
     class_weights: np.ndarray
 
 
+class Scratch(NamedTuple):
+    """Where each point is one entry, the voters share their offsets and distances with `found`."""
+
+    found: Neighbors
+    entry: np.ndarray
+    voters: Voters
+    totals: np.ndarray  # a zero for each class
+    winners: np.ndarray  # for each query, the class that is sure to win, or -1
+    votes: np.ndarray  # and `parts`, as a tally has them
+    parts: np.ndarray
+
+
+class Task(NamedTuple):
+    """What the threads of a call share."""
+
+    queries: Queries
+    radius: float  # in the tree's coordinates
+    ks: np.ndarray
+    seeks_clear_wins: bool
+    tally: tuple[np.ndarray, ...]  # its arrays by query
+    counters: np.ndarray
+
+
 @inlined
 def _gather(values: np.ndarray, entry: np.ndarray, size: int, out: np.ndarray) -> None:
     for at in range(size if len(values) else 0):
@@ -37,61 +73,115 @@ def _gather(values: np.ndarray, entry: np.ndarray, size: int, out: np.ndarray) -
 
 
 @inlined
-def _find_voters(
-    boxes: Boxes,
-    margins: Margins,
-    space: Space,
-    walks: Walks,
-    lookup: Lookup,
-    queries: Queries,
-    radius: float,
-    found: Neighbors,
-    entry: np.ndarray,
-    voters: Voters,
-    variant: Any,
-) -> int:
-    """Returns how many candidates the tree proposed, or -1 if there was no room for them or for the voters."""
-    count = len(queries.points)
-    if search_tree(boxes, margins, queries, radius, walks, found.offsets, found.point, variant) < count:
-        return -1
-    proposed = found.offsets[count]
-    measure_and_cut(space, queries, found.offsets, found.point, found.distance)
-    # Where each point is one entry, `found` shares its arrays with `entry` and the voters.
-    if (
-        len(lookup.starts)
-        and list_entries(found, 0, lookup.starts, len(entry), voters.offsets, entry, voters.distance) < count
-    ):
-        return -1
+def _list_voters(lookup: Lookup, scratch: Scratch) -> bool:
+    """Turn the points found into voters. False if there is no room for them."""
+    found, voters, entry, count = scratch.found, scratch.voters, scratch.found.point, len(scratch.found.offsets) - 1
+    if len(lookup.starts):
+        entry = scratch.entry
+        if list_entries(found, 0, lookup.starts, len(entry), voters.offsets, entry, voters.distance) < count:
+            return False
     size = voters.offsets[count]
-    _gather(lookup.examples, entry, size, entry)
+    if len(lookup.examples):
+        _gather(lookup.examples, entry, size, scratch.entry)
+        entry = scratch.entry
     _gather(lookup.outcome, entry, size, voters.outcome)
     _gather(lookup.counts, entry, size, voters.counts)
     _gather(lookup.mass, entry, size, voters.mass)
     _gather(lookup.variance, entry, size, voters.variance)
-    return proposed
+    return True
+
+
+@inlined
+def _drop_clear_wins(scratch: Scratch, k: int) -> None:
+    """Note each winner that no distance can change, and drop that query's candidates, so that none is measured.
+
+    Every example's vote must weigh the same. The candidates hold all the voters, and the cut at the k-th place takes
+    away at most the votes past k. So a class that leads by more than those wins. Examples at one point are cut alike.
+    """
+    (offsets, point, _), voters, totals = scratch.found, scratch.voters, scratch.totals
+    kept = stop = last_voter = 0
+    for i in range(len(offsets) - 1):
+        start, stop, first_voter, last_voter = stop, offsets[i + 1], last_voter, voters.offsets[i + 1]
+        entries, leader, most, second, examples = range(np.uintp(first_voter), np.uintp(last_voter)), 0, 0.0, 0.0, 0
+        for at in entries:
+            label, count = voters.outcome[at], count_of(voters.counts, at)
+            total = totals[np.uintp(label)] = totals[np.uintp(label)] + count
+            leader, most, examples = label if total > most else leader, max(most, total), examples + count
+        totals[np.uintp(leader)] = 0.0
+        for at in entries:
+            second = max(second, totals[np.uintp(voters.outcome[at])])
+            totals[np.uintp(voters.outcome[at])] = 0.0
+        is_clear = most - max(examples - k, 0) * (stop - start > 1) > second * (1 + 2 * TIE)
+        scratch.winners[i] = leader if is_clear else -1
+        for at in range(start, start if is_clear else stop):
+            point[kept] = point[at]
+            kept += 1
+        offsets[i + 1] = kept
+
+
+@inlined
+def _find_voters(tree: Any, walks: Walks, task: Task, rows: Any, scratch: Scratch, variant: Any) -> bool:
+    """False if there was no room for the candidates or for the voters."""
+    (boxes, margins, space, lookup, _), (offsets, point, distance), asked = tree, scratch.found, task.queries
+    queries, count = Queries(asked.points[rows], asked.k, asked.radius, asked.windows[rows]), len(offsets) - 1
+    sorts = not task.seeks_clear_wins
+    if search_tree(boxes, margins, queries, task.radius, walks, offsets, point, sorts, variant) < count:
+        return False
+    if task.seeks_clear_wins:
+        if not _list_voters(lookup, scratch):
+            return False
+        _drop_clear_wins(scratch, queries.k)
+    fetch_add(task.counters, MEASURED, offsets[count])
+    fetch_add(task.counters, KEPT, measure_and_cut(space, queries, offsets, point, distance))
+    return _list_voters(lookup, scratch)
+
+
+@inlined
+def _for_rows(scratch: Scratch, count: int) -> Scratch:
+    (offsets, point, distance), entry, voters, totals, winners, votes, parts = scratch
+    voters = Voters(voters[0][: count + 1], voters[1], voters[2], voters[3], voters[4], voters[5])
+    return Scratch(Neighbors(offsets[: count + 1], point, distance), entry, voters, totals, winners, votes, parts)
+
+
+@inlined
+def _classify(tree: Any, task: Task, scratch: Scratch, tally: Tally) -> None:
+    count_classes(scratch.voters, task.ks, tree[4], tree[3].class_weights, scratch.totals, tally)
+    for i in range(len(tally.prediction) if task.seeks_clear_wins else 0):
+        tally.prediction[i] = max(tally.prediction[i], scratch.winners[i])
+        tally.voter_count[i] += scratch.winners[i] >= 0
+
+
+@inlined
+def _regress(tree: Any, task: Task, scratch: Scratch, tally: Tally) -> None:
+    average_values(scratch.voters, task.ks, tree[4], scratch.entry, tally)
 
 
 @functools.cache
 def _kernel(variant: Variant, has_classes: bool) -> Any:
-    """`tree` and `scratch` are runs of `_find_voters`' arguments. `vote` is (ks, rules, a total for each class)."""
+    def search_and_vote(
+        tree: tuple[Boxes, Margins, Space, Lookup, Rules], walks: Walks, scratch: Scratch, task: Task, polls: int
+    ) -> bool:
+        """Take rows until none is left, and return whether the other threads have finished theirs."""
+        count, block, (prediction, support, nearest, voter_count) = len(task.tally[0]), len(scratch.winners), task.tally
+        first = fetch_add(task.counters, TAKEN, block)
+        while first < count:
+            rows, size = slice(first, first + block), min(block, count - first)
+            own = _for_rows(scratch, size)
+            tally = Tally(prediction[rows], support[rows], nearest[rows], voter_count[rows], own.votes, own.parts)
+            if not _find_voters(tree, walks, task, rows, own, variant):
+                fetch_add(task.counters, FAILED, size)
+            elif has_classes:
+                _classify(tree, task, own, tally)
+            else:
+                _regress(tree, task, own, tally)
+            fetch_add(task.counters, DONE, size)
+            first = fetch_add(task.counters, TAKEN, block)
+        for _ in range(polls):  # noqa: SIM110
+            if fetch_add(task.counters, DONE, 0) == count:
+                return True
+        return False
 
-    def classify(
-        tree: Any, queries: Queries, radius: float, scratch: Any, voters: Voters, vote: Any, tally: Tally
-    ) -> int:
-        proposed = _find_voters(*tree, queries, radius, *scratch, voters, variant)  # type: ignore[call-arg]
-        if proposed >= 0:
-            count_classes(voters, vote[0], vote[1], tree[4].class_weights, vote[2], tally)
-        return proposed
-
-    def regress(
-        tree: Any, queries: Queries, radius: float, scratch: Any, voters: Voters, vote: Any, tally: Tally
-    ) -> int:
-        proposed = _find_voters(*tree, queries, radius, *scratch, voters, variant)  # type: ignore[call-arg]
-        if proposed >= 0:
-            average_values(voters, vote[0], vote[1], scratch[1], tally)
-        return proposed
-
-    return compiled(classify if has_classes else regress)
+    return compiled(search_and_vote)
 
 
 def is_loaded() -> bool:
@@ -102,42 +192,79 @@ class Fused:
     """One predictor's fused kernel, with the tree that it searches."""
 
     def __init__(self, index: Index, tree: Tree, lookup: Lookup, rules: Rules, entries_per_point: int) -> None:
-        self.index, self.tree, self.lookup, self.rules = index, tree, lookup, rules
+        self.index, self.tree, self.lookup = index, tree, lookup
         self.has_classes = bool(len(lookup.class_weights))
+        self.kind = np.int32 if self.has_classes else np.float64
         self.spare, self.entries_per_point = 3, entries_per_point
-        self.kernel = _kernel(tree.variant, self.has_classes)
-        self._call: Any = None
+        is_unweighted = rules.weights == UNIFORM and not len(lookup.mass) and (lookup.class_weights == 1).all()
+        self.seeks_clear_wins = bool(self.has_classes and is_unweighted and rules.positive < 0)
+        self._fixed, self._own = (tree.boxes, tree.margins, tree.space, lookup, rules), threading.local()
+        kernel, nothing = _kernel(tree.variant, self.has_classes), Queries(np.empty((0, 1)), 1)
+        arguments = self._fixed, tree.walks(), self._scratch(1, 1), self._task(nothing, np.ones(1, np.int64), False), 0
+        # Finding the arguments' types at each call would take longer than the rest of the Python.
+        self._call = kernel.compile(tuple(map(kernel.typeof_pyval, arguments)))
 
-    def vote(self, queries: Queries, ks: np.ndarray) -> tuple[Voters, Tally] | None:
-        """None if ties gave these queries more voters than there was room for. There is more room the next time."""
-        began, count, lookup, tree = time.thread_time(), len(queries.points), self.lookup, self.tree
-        room = count * (queries.expected + self.spare) + 2048
-        found = Neighbors(np.empty(count + 1, np.int64), np.empty(room, np.int32), np.empty(room))
-        offsets, entry, distance = found
+    @property
+    def seconds_each(self) -> float:
+        assert self.index.current
+        return max(self.index.current.seconds_each, 1e-8)
+
+    def _scratch(self, rows: int, each: int) -> Scratch:
+        lookup, room = self.lookup, rows * each + 2048
+        found = Neighbors(np.empty(rows + 1, np.int64), np.empty(room, np.int32), np.empty(room))
+        offsets, _, distance = found
         if len(lookup.starts):
             room *= self.entries_per_point
-            offsets, entry, distance = np.empty(count + 1, np.int64), np.empty(room, np.int32), np.empty(room)
-        kind, optional = np.int32 if self.has_classes else np.float64, (lookup.counts, lookup.mass, lookup.variance)
-        counts, mass, variance = (np.empty(room, one.dtype) if len(one) else one for one in optional)
-        voters = Voters(offsets, distance, np.empty(room, kind), counts, mass, variance)
-        tally = empty_tally(count, room, kind)
-        arguments = (
-            (tree.boxes, tree.margins, tree.space, tree.walks(), lookup),
-            queries,
-            filter_radius(tree.space, queries) if queries.radius < np.inf else np.inf,
-            (found, entry),
-            voters,
-            (ks, self.rules, np.zeros(len(lookup.class_weights))),
-            tally,
-        )
-        proposed = (self._call or self.kernel)(*arguments)
-        if proposed < 0:
+            offsets, distance = np.empty(rows + 1, np.int64), np.empty(room)
+        optional = (np.empty(room if len(one) else 0, one.dtype) for one in (lookup.counts, lookup.mass, lookup.variance))
+        voters = Voters(offsets, distance, np.empty(room, self.kind), *optional)
+        totals, winners = np.zeros(len(lookup.class_weights)), np.empty(rows, np.int32)
+        return Scratch(found, np.empty(room, np.int32), voters, totals, winners, np.empty(room), np.empty(room))
+
+    def _task(self, queries: Queries, ks: np.ndarray, seeks_clear_wins: bool) -> Task:
+        radius = filter_radius(self.tree.space, queries) if queries.radius < np.inf else np.inf
+        tally = empty_tally(len(queries.points), 0, self.kind)[:4]
+        return Task(queries, radius, ks, bool(seeks_clear_wins), tally, np.zeros(5, np.int64))
+
+    def _has_answered(self, task: Task, seconds: float) -> bool:
+        """False if ties gave some rows more voters than there was room for. There is more room the next time."""
+        _, count, failed, measured, kept = task.counters.tolist()
+        if failed:
             self.spare *= 4
+            return False
+        if task.seeks_clear_wins and 2 * measured > count * task.queries.k:
+            self.seeks_clear_wins = False  # They are too rare to pay.
+        if count and (current := self.index.current) and current.filter is self.tree:
+            self.index.record(current, seconds, count, measured, kept)
+        return True
+
+    def vote(self, queries: Queries, ks: np.ndarray) -> tuple[Voters, Tally] | None:
+        """On this thread alone. None if there was no room."""
+        began, task = time.thread_time(), self._task(queries, ks, False)
+        scratch = self._scratch(len(queries.points), queries.expected + self.spare)
+        self._call(self._fixed, self.tree.walks(), scratch, task, 0)
+        if not self._has_answered(task, time.thread_time() - began):
             return None
-        size = offsets[count]
-        if self._call is None:  # Finding the arguments' types anew would take longer than the rest of the Python.
-            self._call = self.kernel.get_overload(tuple(map(self.kernel.typeof_pyval, arguments)))
-        elif (current := self.index.current) and current.filter is tree:
-            self.index.record(current, time.thread_time() - began, count, proposed, found.offsets[count])
-        used = Voters(offsets, *(column[:size] for column in voters[1:]))
-        return used, Tally(*tally[:4], tally.votes[:size], tally.parts[:size])
+        offsets, size = scratch.voters.offsets, scratch.voters.offsets[-1]
+        voters = Voters(offsets, *(column[:size] for column in scratch.voters[1:]))
+        return voters, Tally(*task.tally, scratch.votes[:size], scratch.parts[:size])  # type: ignore[call-arg]
+
+    def predict(self, queries: Queries, ks: np.ndarray, workers: Workers) -> pa.Array | None:
+        """Each query's class code or value, on all free threads. None if there was no room."""
+        parts, count = [], len(queries.points)
+        step = int(STEP_SECONDS / self.seconds_each) + BLOCK
+        for first in range(0, count or 1, step):
+            some = queries if count <= step else queries.take(slice(first, first + step))
+            task = self._task(some, ks, self.seeks_clear_wins and queries.radius == np.inf and ks[0] > 0)
+            began, work = time.thread_time(), functools.partial(self._work, task)
+            threads = workers.together(work, len(some.points) * self.seconds_each)
+            if not self._has_answered(task, threads * (time.thread_time() - began)):
+                return None
+            parts.append(voted(task.tally[3], task.tally[0]))
+        return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
+
+    def _work(self, task: Task, is_caller: bool) -> bool:
+        own, each = self._own, task.queries.expected + self.spare
+        if getattr(own, "each", 0) < each:
+            own.scratch, own.each = self._scratch(BLOCK, each), each
+        return bool(self._call(self._fixed, self.tree.walks(), own.scratch, task, POLLS * is_caller))

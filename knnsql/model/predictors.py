@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from knnsql.model import vote
 from knnsql.model.examples import Examples
-from knnsql.model.vote import Rules, Tally, Voters
+from knnsql.model.vote import Rules, Tally, Voters, voted
 from knnsql.neighbors.arrays import in_row_order, starts_of
 from knnsql.neighbors.entries import NO_COUNTS, Entries, Groups
 from knnsql.neighbors.index import PIECE, Block, NeighborIndex, Query
@@ -47,6 +47,7 @@ class Predictor:
     """Duplicates of one class, or duplicates whose mean is wanted, vote as one pool, unless `by_example`."""
 
     support: str  # the name of the result's second column
+    kind: pa.DataType  # of a prediction
     outcomes: np.ndarray  # each example's class code or value
     entries: Entries
     outcome: np.ndarray  # each entry's
@@ -87,8 +88,17 @@ class Predictor:
     ) -> pa.Array:
         """`result` for each row, or NULL where a number is missing."""
         query = self.query(batch)
-        if (answers := self._answer_fused(result, kind, query, batch.ks, workers)) is not None:
-            return answers
+        if fused := self.fused_for(query, batch.ks):
+            rows, queries = self.index.prepared(query)
+
+            def piece(some: slice) -> tuple[np.ndarray, pa.Array] | None:
+                votes = fused.vote(queries.take(some), batch.ks)
+                return votes and (rows[some], result(*votes))
+
+            most = PIECE * 8 // (query.k + 3)
+            parts = workers.map(piece, workers.spans(len(rows), fused.seconds_each, most)) if len(rows) else []
+            if None not in parts:
+                return in_row_order(parts, len(query.matrix), kind)  # type: ignore[arg-type]
 
         def use(block: Block) -> pa.Array:
             voters = self.voters(block, query)
@@ -96,37 +106,25 @@ class Predictor:
 
         return self.index.answer(use, kind, query, self.entries, workers, merges_rows=len(batch.ks) == 1)
 
-    def _answer_fused(
-        self,
-        result: Callable[[Voters, Tally], pa.Array],
-        kind: pa.DataType,
-        query: Query,
-        ks: np.ndarray,
-        workers: Workers,
-    ) -> pa.Array | None:
-        """None unless the query is a plain one on a quick tree, in a job large enough to repay another kernel."""
+    def predictions(self, batch: Batch, workers: Workers) -> pa.Array:
+        """Each row's class code or value. That alone takes less work than a whole tally."""
+        query = self.query(batch)
+        if fused := self.fused_for(query, batch.ks):
+            rows, queries = self.index.prepared(query)
+            if (found := fused.predict(queries, batch.ks, workers)) is not None:
+                return in_row_order([(rows, found)], len(query.matrix), self.kind)
+        return self.answer(lambda _, tally: voted(tally.voter_count, tally.prediction), self.kind, batch, workers)
+
+    def fused_for(self, query: Query, ks: np.ndarray) -> Any:
+        """A `Fused`, if the query is a plain one on a quick tree, in a job large enough to repay another kernel."""
         is_plain = len(ks) == 1 and query.excluded is None and not query.next_group and query.k <= MOST_FUSED_K
         if not is_plain or self._fused is False or self.index.is_crowded or len(query.matrix) < FEWEST_FUSED:
             return None
-        if (seconds_each := self.index.searcher.quick_tree_seconds()) is None:
+        if self.index.searcher.quick_tree_seconds() is None:
             return None
         if (fused := self._fused) is None or (fused and fused.tree is not self.index.searcher.filter):
-            fused = self._new_fused(len(query.matrix))
-        if not fused:
-            return None
-        rows, queries = self.index.prepared(query)
-
-        def piece(some: slice) -> tuple[np.ndarray, pa.Array] | None:
-            votes = fused.vote(queries.take(some), ks)
-            return votes and (rows[some], result(*votes))
-
-        parts = (
-            workers.map(piece, workers.spans(len(rows), seconds_each, PIECE * 8 // (query.k + 3))) if len(rows) else []
-        )
-        if None not in parts:
-            return in_row_order(parts, len(query.matrix), kind)  # type: ignore[arg-type]
-        self._fused = fused if fused.spare <= MOST_FUSED_K else False
-        return None
+            return self._new_fused(len(query.matrix))
+        return fused if fused and fused.spare <= MOST_FUSED_K else None
 
     def _new_fused(self, rows: int) -> Any:
         """A `Fused`; or False if it never suits this predictor, or None until enough rows have been asked about."""
@@ -143,7 +141,9 @@ class Predictor:
             or not self.index.metric.is_searched_as_reported
         ):
             self._fused = False
-        elif isinstance(tree, Tree) and (fused.is_loaded() or self._asked >= FUSED_AFTER):
+        elif not isinstance(tree, Tree) or not (fused.is_loaded() or self._asked >= FUSED_AFTER):
+            self._fused = None
+        else:
             starts = np.empty(0, np.int64) if entries.starts is None else entries.starts
             examples = NO_COUNTS if entries.examples is None else entries.examples
             lookup = fused.Lookup(
@@ -225,7 +225,7 @@ def _counts_and_mass(voters: Voters) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Classifier(Predictor):
-    support = "confidence"
+    support, kind = "confidence", pa.int32()
 
     def __init__(
         self, index: NeighborIndex, examples: Examples, options: Options, class_weights: np.ndarray, by_example: bool
@@ -256,7 +256,7 @@ class Classifier(Predictor):
 
 
 class Regressor(Predictor):
-    support = "spread"
+    support, kind = "spread", pa.float64()
 
     def __init__(self, index: NeighborIndex, examples: Examples, options: Options, by_example: bool) -> None:
         super().__init__(index, examples, options, by_example)

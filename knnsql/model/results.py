@@ -15,7 +15,7 @@ from knnsql.model.definition import Definition
 from knnsql.model.labels import Labels
 from knnsql.model.model import Model
 from knnsql.model.predictors import Batch, Classifier, Regressor
-from knnsql.model.vote import Tally, Voters
+from knnsql.model.vote import Tally, Voters, voted
 from knnsql.neighbors.arrays import from_numpy, lists, struct
 from knnsql.neighbors.entries import nearest
 from knnsql.neighbors.index import Block
@@ -32,11 +32,6 @@ NEIGHBORS = pa.list_(pa.struct({"rank": INTEGER, "distance": REAL, "example": pa
 Answer = Callable[[Model, Batch, Workers], pa.Array]
 
 
-def voted(tally: Tally, values: np.ndarray) -> pa.Array:
-    """A value for each query, or NULL where nobody voted."""
-    return from_numpy(values, None if tally.voter_count.all() else tally.voter_count > 0)
-
-
 def label_texts(labels: Labels, codes: pa.Array) -> pa.Array:
     """With few classes, DuckDB reads a dictionary more quickly than Arrow would spell it out."""
     if 8 * len(labels.texts) < len(codes):
@@ -45,14 +40,11 @@ def label_texts(labels: Labels, codes: pa.Array) -> pa.Array:
 
 
 def classify(model: Model, batch: Batch, workers: Workers) -> pa.Array:
-    predictor = model.predictor(workers, has_classes=True)
-    codes = predictor.answer(lambda _, tally: voted(tally, tally.prediction), pa.int32(), batch, workers)
-    return label_texts(model.labels, codes)
+    return label_texts(model.labels, model.predictor(workers, has_classes=True).predictions(batch, workers))
 
 
 def regress(model: Model, batch: Batch, workers: Workers) -> pa.Array:
-    predictor = model.predictor(workers, has_classes=False)
-    return predictor.answer(lambda _, tally: voted(tally, tally.prediction), REAL, batch, workers)
+    return model.predictor(workers, has_classes=False).predictions(batch, workers)
 
 
 def probability_map(labels: Labels, voters: Voters, tally: Tally) -> pa.Array:
@@ -97,7 +89,7 @@ def prediction_fields(definition: Definition, with_range: bool = False) -> dict[
 
 def prediction_columns(model: Model, voters: Voters, tally: Tally, calibration: Calibration | None) -> list[pa.Array]:
     """The values of `prediction_fields`."""
-    columns = [voted(tally, values) for values in tally[:3]]
+    columns = [voted(tally.voter_count, values) for values in tally[:3]]
     if model.definition.has_conditions:
         columns.append(from_numpy(tally.voter_count))
     if calibration and model.has_classes:
@@ -105,7 +97,7 @@ def prediction_columns(model: Model, voters: Voters, tally: Tally, calibration: 
         columns.append(lists(offsets, from_numpy(codes), tally.voter_count > 0))
     elif calibration:
         margin = calibration.margin((tally.support, tally.nearest, tally.voter_count))
-        columns += [voted(tally, tally.prediction - margin), voted(tally, tally.prediction + margin)]
+        columns += [voted(tally.voter_count, tally.prediction - margin), voted(tally.voter_count, tally.prediction + margin)]
     return columns
 
 
@@ -129,7 +121,7 @@ def predict(
     fields = prediction_fields(model.definition, bool(calibration)) | {str(code): REAL for code in range(classes)}
 
     def result(voters: Voters, tally: Tally) -> pa.Array:
-        shares = [voted(tally, column) for column in vote.probabilities(voters, tally, classes).T] if classes else []
+        shares = [voted(tally.voter_count, column) for column in vote.probabilities(voters, tally, classes).T] if classes else []
         return pa.StructArray.from_arrays(prediction_columns(model, voters, tally, calibration) + shares, list(fields))
 
     columns = model.predictor(workers).answer(result, pa.struct(fields), batch, workers).flatten()

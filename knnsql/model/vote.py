@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from knnsql.neighbors.arrays import starts_of
+from knnsql.neighbors.arrays import from_numpy, starts_of
 from knnsql.options import TIES, WEIGHTS, Options
 from knnsql.search.helpers import helper
 from knnsql.search.kernels import Kernel
@@ -237,6 +238,11 @@ def regress(voters: Voters, ks: np.ndarray, rules: Rules) -> Tally:
     tally = empty_tally(len(voters.offsets) - 1, len(voters.distance), np.float64)
     _average_values(2 * len(voters.distance), voters, ks, rules, np.empty(len(voters.distance), np.int32), tally)
     return tally
+
+
+def voted(voter_count: np.ndarray, values: np.ndarray) -> pa.Array:
+    """A value for each query, or NULL where nobody voted."""
+    return from_numpy(values, None if np.count_nonzero(voter_count) == len(values) else voter_count > 0)
 
 
 def probabilities(voters: Voters, tally: Tally, classes: int) -> np.ndarray:

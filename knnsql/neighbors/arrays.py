@@ -15,6 +15,7 @@ _ARROW = {
 # NumPy's type for each of Arrow's integers and floats, by its id.
 PLAIN = {kind.id: dtype for dtype, kind in _ARROW.items() if dtype.kind != "b"}
 _UNVIEWED = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
+_usual: list[pa.DataType] = []
 
 
 def combine_chunks(column: Column) -> pa.Array:
@@ -27,7 +28,12 @@ def combine_chunks(column: Column) -> pa.Array:
 
 
 def _is_unusual(kind: pa.DataType) -> bool:
-    return "_view" in (text := str(kind)) or "extension<" in text
+    if kind in _usual:  # Batch after batch has the same types, and comparing is far quicker than spelling them out.
+        return False
+    if "_view" in (text := str(kind)) or "extension<" in text:
+        return True
+    _usual[:] = kind, *_usual[:7]
+    return False
 
 
 def table_in_plain_layout(table: pa.Table) -> pa.Table:

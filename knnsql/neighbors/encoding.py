@@ -36,9 +36,13 @@ WIDE = {kind.id for kind in (pa.int32(), pa.int64(), pa.float32(), pa.float64())
 
 
 @partial(Kernel, holds_gil=True)
-def _copy_column(values: np.ndarray, matrix: np.ndarray, j: int) -> None:
-    for i in range(len(values)):
+def copy_column(values: np.ndarray, matrix: np.ndarray, j: int) -> bool:
+    """Returns whether there was a value for each row, and none of them was missing or huge."""
+    unusual = len(values) != len(matrix)
+    for i in range(0 if unusual else len(values)):
         matrix[i, j] = values[i]
+        unusual |= not abs(matrix[i, j]) <= MAX_MAGNITUDE
+    return not unusual
 
 
 @partial(Kernel, holds_gil=True)
@@ -105,7 +109,7 @@ class Encoding:
         stops = np.cumsum([feature.width for feature in features]).tolist()
         self.slices = [slice(stop - feature.width, stop) for feature, stop in zip(features, stops, strict=True)]
         self.feature_of = per_column(features, range(len(features)))
-        self._is_plain = [f.kind == "number" and not f.length and not marks for f in features]
+        self.is_plain = [f.kind == "number" and not f.length and not marks for f in features]
         self.vocabularies = [Vocabulary() for _ in features]
         self.zones: list[str | None] = [None] * len(features)  # of timestamps with a time zone
 
@@ -128,12 +132,12 @@ class Encoding:
         for j, column in enumerate(columns):
             if (
                 is_large
-                and self._is_plain[j]
+                and self.is_plain[j]
                 and isinstance(column, pa.Array)
                 and column.type.id in WIDE
                 and not column.null_count
             ):
-                _copy_column.fast(view(column), matrix, self.slices[j].start)
+                copy_column.fast(view(column), matrix, self.slices[j].start)
                 continue
             unseen = self._fill(matrix, j, column, learn=False)
             if unseen and warns:

@@ -102,6 +102,18 @@ def _prefetch(context: Any, b: Any, signature: Any, values: Any) -> Any:
     return context.get_dummy_value()
 
 
+@numba.extending.intrinsic
+def _fetch_add(_: Any, counters: Any, at: Any, amount: Any) -> Any:
+    def emit(context: Any, b: Any, signature: Any, values: Any) -> Any:
+        place = b.gep(context.make_array(counters)(context, b, values[0]).data, [values[1]])
+        return b.atomic_rmw("add", place, values[2], "acq_rel")
+
+    return types.int64(counters, types.intp, types.int64), emit
+
+
+# Add to an int64 that threads share, and return what it was. What a thread wrote before that, the next one to add sees.
+fetch_add: Callable[[Any, int, int], int] = _fetch_add  # type: ignore[assignment]
+
 overload(helpers.smaller)(lambda x, y: lambda x, y: x if x < y else y)
 overload(helpers.larger)(lambda x, y: lambda x, y: x if x > y else y)
 

@@ -26,7 +26,7 @@ STEP_SECONDS, STEP_PAIRS = 0.05, 1 << 16
 # The tree always wins up to the first of these widths, and is tried first up to the second.
 TREE_ONLY, TREE_FIRST = 6, 16
 # A query that takes longer than this makes the Python around it negligible.
-QUICK_SECONDS = 8e-6
+QUICK_SECONDS = 3e-5
 # A tree is not worth a try where the nearest point is further than this share of a typical one's distance.
 LEAST_CONTRAST = 0.45
 FILTERS = ("brute_force", "tree", "precise_tree", "sweep", "tiles")

@@ -76,10 +76,6 @@ def next_review(held: int) -> int:
 @inlined
 def write_sorted(values: np.ndarray, point: np.ndarray, held: int, keys: np.ndarray, out: np.ndarray, at: int) -> None:
     """Copy the points to out[at:], nearly in order of value, which leaves the exact sort no branch to mispredict."""
-    if not 1 < held <= SORTED_UP_TO:
-        for i in range(held):
-            out[at + i] = point[i]
-        return
     for block in range(0, held, LANES):
         store(keys, block, choose(first_lanes(held - block), tagged(load(values, block), block), LAST))
     for block in range(0, held, LANES):

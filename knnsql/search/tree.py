@@ -64,6 +64,7 @@ class Walks(NamedTuple):
     near: np.ndarray
     point: np.ndarray  # by its place in the leaves
     keys: np.ndarray
+    sums: np.ndarray  # (leaf, lane): how far the points under one node are
 
 
 @inlined
@@ -176,9 +177,13 @@ def search_tree(
     walks: Walks,
     offsets: np.ndarray,
     out: np.ndarray,
+    sorts: bool,
     variant: Any,
 ) -> int:
-    """Propose candidates for as many queries as there is room for, and return how many that is."""
+    """Propose candidates for as many queries as there is room for, and return how many that is.
+
+    `sorts` puts them nearly in order, which pays if they are to be measured.
+    """
     d, depth, near, point, k = len(margins.caps), len(boxes.levels), walks.near, walks.point, queries.k
     offsets[0], done = 0, len(queries.points)
     for i in range(len(queries.points)):
@@ -213,14 +218,21 @@ def search_tree(
                 if held + (bit_count(chosen) + 1) * LANES > len(near):
                     done = i
                     break
+                hits = 0
                 while chosen:
-                    leaf = node * LANES + first_lane(chosen)
-                    sums = leaf_sums(boxes, margins, leaf, x, queries, i, variant)
+                    lane = first_lane(chosen)
+                    sums = leaf_sums(boxes, margins, node * LANES + lane, x, queries, i, variant)
+                    store(walks.sums, lane * LANES, sums)
+                    hits |= ((sums <= limit) != 0) << lane
+                    chosen &= chosen - 1
+                while hits:
+                    lane = first_lane(hits)
+                    sums = load(walks.sums, lane * LANES)
                     within = sums <= limit
                     compress_store(near, held, sums, within)
-                    compress_store(point, held, counting(leaf * LANES), within)
+                    compress_store(point, held, counting((node * LANES + lane) * LANES), within)
                     held += bit_count(within)
-                    chosen &= chosen - 1
+                    hits &= hits - 1
                 if held < review:
                     continue
             elif level:
@@ -233,10 +245,14 @@ def search_tree(
             limit = min(limit, margins.caps.dtype.type(limit_for(kth, error, margins, variant[0])))
             held = reviewed = keep_within(near, point, held, limit)
             review = next_review(held)
-        if done == i or offsets[i] + held > len(out):
+        if done == i or offsets[i] + held + LANES > len(out):
             done = i
             break
-        write_sorted(near, point, held, walks.keys, out, offsets[i])
+        if sorts and 1 < held <= SORTED_UP_TO:
+            write_sorted(near, point, held, walks.keys, out, offsets[i])
+        else:
+            for at in range(0, held, LANES):
+                store(out, offsets[i] + at, load(point, at))
         offsets[i + 1] = offsets[i] + held
     rows = boxes.point  # looked up last, so that these cache misses overlap too
     for at in range(offsets[done]):
@@ -249,7 +265,7 @@ def _kernel(variant: Variant) -> Any:
     def propose(
         boxes: Boxes, margins: Margins, queries: Queries, radius: float, walks: Walks, offsets: Any, out: Any
     ) -> int:
-        return search_tree(boxes, margins, queries, radius, walks, offsets, out, variant)
+        return search_tree(boxes, margins, queries, radius, walks, offsets, out, True, variant)
 
     return compiled(propose)
 
@@ -281,6 +297,7 @@ class Tree:
                 aligned(room, real),
                 aligned(room, np.int32),
                 aligned(2 * SORTED_UP_TO, np.int32),
+                aligned(LANES * LANES, real),
             )
         return walks
 
@@ -290,7 +307,7 @@ class Tree:
         while True:
             out = np.empty(count * (each + each // 8 + 4) + 4 * len(walks.near), np.int32)
             done = _kernel(self.variant)(self.boxes, self.margins, queries, radius, walks, offsets, out)
-            if done < count and offsets[done] + len(walks.near) <= len(out):  # one list grew too long
+            if done < count and offsets[done] + len(walks.near) + LANES <= len(out):  # one list grew too long
                 walks = self.walks(4 * len(walks.near))
             if done or not count:
                 return Neighbors(offsets[: done + 1], out[: offsets[done]], np.empty(0))

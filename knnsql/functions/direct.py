@@ -1,0 +1,57 @@
+"""A short way from Arrow's buffers to the fused kernel, for the later batches of a large prediction.
+
+Between two batches the search empties the caches, so every Python object that a batch touches costs a miss, under the
+GIL. This way touches few. It takes only batches that need no rule of encoding, and leaves all others to the general way.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+from knnsql.model.model import Model
+from knnsql.model.predictors import Batch
+from knnsql.model.results import label_texts
+from knnsql.neighbors.arrays import PLAIN
+from knnsql.neighbors.encoding import WIDE, copy_column
+from knnsql.parallel import Workers
+from knnsql.search.neighbors import Queries
+
+Direct = Callable[[pa.Array, pa.Array], pa.Array | None]
+
+
+def direct_way(
+    model: Model, has_classes: bool, batch: Batch, names: pa.Array, given: pa.Array, order: list[int], workers: Workers
+) -> Direct | None:
+    """For batches that are like this one, if there is such a way. `order` has each feature's place in the call."""
+    predictor, (first_name, kind), ks = model.predictor(workers, has_classes), (names[0], given.type), batch.ks
+    query, has_k = predictor.query(batch), kind.num_fields > 1
+    fields = list(kind[0].type) + list(kind)[1:] if pa.types.is_struct(kind[0].type) else list(kind)
+    if (
+        not predictor.fused_for(query, ks)
+        or not (model.metric.searches_raw_rows and all(model.encoding.is_plain) and not model.definition.conditions)
+        or not all(field.type.id in WIDE for field in fields)
+    ):
+        return None
+    # Each field has a buffer of validity bits and then one of values. Before those come the bits of the structs.
+    values = range(len(given.buffers()))[1 - 2 * len(fields) :: 2]
+    columns, labels = [(j, values[at], PLAIN[fields[at].type.id]) for j, at in enumerate(order)], model.labels
+    # What the other buffers must start with: no NULL, and this batch's k.
+    fixed = [(at, b"\xff" * len(given)) for at in range(values[-1]) if at not in values]
+    fixed += [(values[-1], bytes(given.buffers()[-1]))] * has_k
+
+    def answer(names: pa.Array, given: pa.Array) -> pa.Array | None:
+        buffers, fused = given.buffers(), predictor.fused_for(query, ks)
+        if not fused or given.type != kind or names[0] != first_name:
+            return None
+        for at, expected in fixed:
+            if buffers[at] and not expected.startswith(buffers[at]):
+                return None
+        points = np.empty((len(given), len(columns)))
+        for j, at, dtype in columns:
+            if not copy_column.fast(np.frombuffer(buffers[at], dtype), points, j):
+                return None
+        found = fused.predict(Queries(points, query.k, query.radius), ks, workers)
+        return label_texts(labels, found) if has_classes and found is not None else found
+
+    return answer
