@@ -16,7 +16,7 @@ from knnsql.model.vote import UNIFORM, Rules, Tally, Voters, average_values, cou
 from knnsql.neighbors.entries import list_entries
 from knnsql.parallel import Workers
 from knnsql.search.bounds import Margins, filter_radius
-from knnsql.search.compiler import compiled, fetch_add, inlined
+from knnsql.search.compiler import compiled, entry_point, fetch_add, inlined
 from knnsql.search.index import STEP_SECONDS, Index
 from knnsql.search.neighbors import TIE, Neighbors, Queries, measure_and_cut
 from knnsql.search.space import Space, count_of
@@ -198,11 +198,10 @@ class Fused:
         self.spare, self.entries_per_point = 3, entries_per_point
         is_unweighted = rules.weights == UNIFORM and not len(lookup.mass) and (lookup.class_weights == 1).all()
         self.seeks_clear_wins = bool(self.has_classes and is_unweighted and rules.positive < 0)
-        self._fixed, self._own = (tree.boxes, tree.margins, tree.space, lookup, rules), threading.local()
-        kernel, nothing = _kernel(tree.variant, self.has_classes), Queries(np.empty((0, 1)), 1)
-        arguments = self._fixed, tree.walks(), self._scratch(1, 1), self._task(nothing, np.ones(1, np.int64), False), 0
-        # Finding the arguments' types at each call would take longer than the rest of the Python.
-        self._call = kernel.compile(tuple(map(kernel.typeof_pyval, arguments)))
+        self._fixed, self._own = (tree.boxes, tree.margins, tree.space, lookup, rules), dict[int, tuple[int, Scratch]]()
+        nothing = self._task(Queries(np.empty((0, 1)), 1), np.ones(1, np.int64), False)
+        arguments = self._fixed, tree.walks(), self._scratch(1, 1), nothing, 0
+        self._call = entry_point(_kernel(tree.variant, self.has_classes), arguments)
 
     @property
     def seconds_each(self) -> float:
@@ -264,7 +263,7 @@ class Fused:
         return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
 
     def _work(self, task: Task, is_caller: bool) -> bool:
-        own, each = self._own, task.queries.expected + self.spare
-        if getattr(own, "each", 0) < each:
-            own.scratch, own.each = self._scratch(BLOCK, each), each
-        return bool(self._call(self._fixed, self.tree.walks(), own.scratch, task, POLLS * is_caller))
+        me, each = threading.get_ident(), task.queries.expected + self.spare
+        if me not in self._own or self._own[me][0] < each:
+            self._own[me] = each, self._scratch(BLOCK, each)
+        return bool(self._call(self._fixed, self.tree.walks(), self._own[me][1], task, POLLS * is_caller))

@@ -9,11 +9,12 @@ import pickle
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -27,6 +28,7 @@ from knnsql.search import helpers
 FLAGS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 _lock = threading.Lock()
+_entry_points: dict[Hashable, Callable[..., Any]] = {}
 
 
 @functools.cache
@@ -134,3 +136,19 @@ def compiled(function: Callable[..., Any], holds_gil: bool = False) -> Any:
     except RuntimeError:  # numba found no folder that it can write to
         _announce()
     return dispatcher
+
+
+def _type_key(value: Any) -> Hashable:
+    """All that numba's type for an array, a number or a tuple of such depends on."""
+    if isinstance(value, tuple):
+        return type(value), *map(_type_key, value)
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.ndim, value.flags.c_contiguous, value.flags.f_contiguous, value.flags.writeable
+    return type(value)
+
+
+def entry_point(kernel: Any, arguments: tuple[Any, ...]) -> Callable[..., Any]:
+    """A kernel's code for arguments of just these types. It checks no type, which for many arguments takes long."""
+    if (key := (kernel, _type_key(arguments))) not in _entry_points:
+        _entry_points[key] = kernel.compile(tuple(map(kernel.typeof_pyval, arguments)))
+    return _entry_points[key]

@@ -39,10 +39,10 @@ def _add_quads(b: Any, total: Any, points: Any, query: Any) -> Any:
 
 
 @intrinsic
-def products(_: Any, tiles: Any, tile_at: Any, codes: Any, codes_at: Any, quads: Any) -> Any:
-    """A vector of products for each of six queries.
+def products(_: Any, tiles: Any, tile_at: Any, codes: Any, codes_at: Any, quads: Any, starts: Any, at: Any) -> Any:
+    """A vector of products for each of six queries. Those of query i have starts[at + 32 i] added.
 
-    Both arrays hold quads as int32. `codes` has a row of six starting totals, then a row of six for each quad.
+    `tiles` and `codes` hold quads as int32, and `codes` has a row of six for each quad.
     """
     result = types.UniTuple(Vector(types.int32), GROUP)
 
@@ -50,19 +50,23 @@ def products(_: Any, tiles: Any, tile_at: Any, codes: Any, codes_at: Any, quads:
         register = ir.VectorType(I32, _WIDTH)
 
         def code(row: Any, member: int) -> Any:
-            at = b.add(values[3], b.add(b.mul(row, I64(GROUP)), I64(member)))
-            return spread(b, b.load(address(context, b, codes, values[2], at, I32)), _WIDTH)
+            place = b.add(values[3], b.add(b.mul(row, I64(GROUP)), I64(member)))
+            return spread(b, b.load(address(context, b, codes, values[2], place, I32)), _WIDTH)
+
+        def start(member: int) -> Any:
+            place = b.add(values[6], I64(member * LANES))
+            return spread(b, b.load(address(context, b, starts, values[5], place, I32)), _WIDTH)
 
         parts: list[list[Any]] = [[] for _ in range(GROUP)]
         # Two registers of points at a time: twelve totals are enough to hide the latency, and few enough not to spill.
         for first in range(0, LANES, 2 * _WIDTH):
-            totals = [[cgutils.alloca_once_value(b, code(I64(0), m)) for _ in range(2)] for m in range(GROUP)]
+            totals = [[cgutils.alloca_once_value(b, start(m)) for _ in range(2)] for m in range(GROUP)]
             with cgutils.for_range(b, values[4]) as loop:
-                at = b.add(values[1], b.add(b.mul(loop.index, I64(LANES)), I64(first)))
-                source = address(context, b, tiles, values[0], at, register)
+                place = b.add(values[1], b.add(b.mul(loop.index, I64(LANES)), I64(first)))
+                source = address(context, b, tiles, values[0], place, register)
                 points = [b.load(b.gep(source, [I64(half)]), align=1) for half in range(2)]
                 for member, pair in enumerate(totals):
-                    query = code(b.add(loop.index, I64(1)), member)
+                    query = code(loop.index, member)
                     for total, half in zip(pair, points, strict=True):
                         b.store(_add_quads(b, b.load(total), half, query), total)
             for part, pair in zip(parts, totals, strict=True):
@@ -72,4 +76,4 @@ def products(_: Any, tiles: Any, tile_at: Any, codes: Any, codes_at: Any, quads:
                 part[:] = [lanes(b, x, range(2 * x.type.count), y) for x, y in zip(part[::2], part[1::2], strict=True)]
         return context.make_tuple(b, result, [part[0] for part in parts])
 
-    return result(tiles, types.intp, codes, types.intp, types.intp), emit
+    return result(tiles, types.intp, codes, types.intp, types.intp, starts, types.intp), emit

@@ -119,6 +119,7 @@ for _name in ("add", "sub", "mul"):
     _operation(getattr(operator, _name), 2, _arithmetic(_name))
 for _name, _symbol in {"lt": "<", "le": "<=", "eq": "==", "ge": ">=", "gt": ">"}.items():
     _operation(getattr(operator, _name), 2, _mask(_symbol), types.int64)
+_operation(operator.and_, 2, lambda b, x, y: b.and_(x, y))
 _operation(abs, 1, _unary("fabs"))
 
 # Each lambda is only a name for numba to know the operation by. A NaN in x passes through vmin and vmax.

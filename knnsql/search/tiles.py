@@ -9,10 +9,14 @@ upper bound of at most R, a neighbour has a lower bound of at most R, widened fo
 S > (R + e_q + e_a)², which `_survivors` tests with every square moved by SLACK in the point's favour. A row too
 large for float32 has infinite error, and a comparison with NaN drops nothing.
 
+Most tiles never come to that test. A tile's points are chosen to have nearly the same step and N, so its extremes give
+a least product that any survivor must have. Rounding is monotonic, so that bound is no stricter than the test itself.
+
 A query far outside the points has a large e_q. With its true N_q in S, that error only meets the point: S is within
 2 e_q M of |q - a|², where M is the longest stored point, and so its root within 2 e_q M / (|q| - M) of |q - a|.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,12 +41,14 @@ from knnsql.search.simd import (
     highest,
     load,
     load_lanes,
+    lowest,
     root,
     rounded,
     splat,
     store,
     summed,
     vmax,
+    vmin,
 )
 from knnsql.search.space import Space, coordinate_length, distance, inverse_norm
 
@@ -51,15 +57,22 @@ SLACK = 2.0**-19
 SMALLEST, LARGEST = 1e-15, 1e15
 # Bytes of tiles that every query visits before the next are read: they stay in the second-level cache.
 CACHED_BYTES = 1 << 18
+# Bytes of codes that are sorted together, to find the points that share a tile.
+SORTED_BYTES = 1 << 21
 # What is kept about each row. BASE is N - e² for a point, and the right side of the test for a query.
 STEP, SQUARE, ERROR, BASE, REACH, RADIUS = range(6)
-HELD, REVIEW = range(2)
+HELD, REVIEW, OFFSET = range(3)
+# What is kept about each tile.
+LEAST_BASE, MOST_ERROR, LEAST_INVERSE, MOST_INVERSE = range(4)
+# No product of codes comes near this.
+FAR_PRODUCT = 2.0**30
 
 
 class Tiles(NamedTuple):
     codes: np.ndarray  # int32 (tile, quad, point): four bytes of a point, each plus 128
     facts: np.ndarray  # float32 (tile, STEP to BASE, point)
     point: np.ndarray  # int32 (tile, point): the row in the space, or -1
+    extremes: np.ndarray  # float32 (LEAST_BASE to MOST_INVERSE, tile), of its points' BASE, ERROR and 1 / STEP
     longest: float = 0.0
 
 
@@ -70,7 +83,7 @@ class TileLists(NamedTuple):
     upper: np.ndarray
     point: np.ndarray
     facts: np.ndarray  # float32 (query, STEP to RADIUS)
-    progress: np.ndarray  # (query, HELD or REVIEW)
+    progress: np.ndarray  # (query, HELD to OFFSET); the offset undoes the 128 in the points' bytes
 
 
 @inlined
@@ -87,7 +100,9 @@ def _quantise(
         peaks = vmax(peaks, abs(centred))
     peak = highest(peaks)
     usable = SMALLEST < peak < LARGEST
-    step = np.float32(peak / top if usable else 0)
+    # Only eight steps to each power of two, so that many rows share one.
+    fraction, exponent = math.frexp(peak / top if usable else 0)
+    step = np.float32(math.ldexp(np.ceil(fraction * 16) / 16, exponent))
     inverse = np.float32(1 / step if usable else 0)
     sums = squares = errors = splat(0, z)
     for at in range(0, d, LANES):
@@ -105,18 +120,41 @@ def _quantise(
 
 
 @compiled
-def _encode(
-    space: Space, tiles: Tiles, first: int, stop: int, z: np.ndarray, row: np.ndarray, quads: np.ndarray
-) -> None:
-    for tile in range(first, stop):
+def _encode(space: Space, first: int, rows: np.ndarray, facts: np.ndarray, z: np.ndarray) -> None:
+    """The codes and facts of as many points, from `first`, as `rows` has room for."""
+    for at in range(len(rows)):
+        i = first + at
+        step, square, error, _ = _quantise(space, space.points[i], inverse_norm(space, i), 127, 128, z, rows[at])
+        facts[at, STEP], facts[at, SQUARE], facts[at, ERROR] = step, square, error
+        facts[at, BASE] = square * (1 - SLACK) - error * error * (1 + SLACK)
+
+
+@compiled
+def _lay_out(tiles: Tiles, places: np.ndarray, first: int, order: np.ndarray, quads: np.ndarray, facts: Any) -> None:
+    """Fill the tiles at these places with encoded points, in this order. The last point also fills any spare lanes."""
+    for at, tile in enumerate(places):
         for lane in range(LANES):
-            i = max(tiles.point[tile, lane], 0)
-            step, square, error, _ = _quantise(space, space.points[i], inverse_norm(space, i), 127, 128, z, row)
+            row = order[min(at * LANES + lane, len(order) - 1)]
+            tiles.point[tile, lane] = first + row if at * LANES + lane < len(order) else -1
             for quad in range(tiles.codes.shape[1]):
-                tiles.codes[tile, quad, lane] = quads[quad]
-            facts = tiles.facts[tile]
-            facts[STEP, lane], facts[SQUARE, lane], facts[ERROR, lane] = step, square, error
-            facts[BASE, lane] = square * (1 - SLACK) - error * error * (1 + SLACK)
+                tiles.codes[tile, quad, lane] = quads[row, quad]
+            for fact in range(BASE + 1):
+                tiles.facts[tile, fact, lane] = facts[row, fact]
+        own, extremes = tiles.facts[tile], tiles.extremes[:, tile]
+        extremes[LEAST_BASE], extremes[MOST_ERROR] = lowest(load(own[BASE], 0)), highest(load(own[ERROR], 0))
+        extremes[LEAST_INVERSE] = 1 / highest(load(own[STEP], 0))
+        extremes[MOST_INVERSE] = 1 / lowest(load(own[STEP], 0))
+
+
+@inlined
+def _starts(tiles: Tiles, tile: int, lists: TileLists, i: int) -> Any:
+    """For 32 tiles, what to add to query i's products so that they are negative unless their point may survive."""
+    extremes, mine = tiles.extremes, lists.facts[i]
+    needed = fma(load(extremes[MOST_ERROR], tile), mine[REACH], load(extremes[LEAST_BASE], tile)) - mine[BASE]
+    inverse = choose(needed > 0, load(extremes[LEAST_INVERSE], tile), load(extremes[MOST_INVERSE], tile))
+    least = needed * (1 / abs(mine[STEP])) * inverse
+    least = vmin(choose(least > -FAR_PRODUCT, least, -FAR_PRODUCT), FAR_PRODUCT)
+    return lists.progress[i, OFFSET] + 1 - convert(least, np.int32)
 
 
 @inlined
@@ -192,9 +230,8 @@ def _begin(
 ) -> None:
     for i in range(len(lists.facts)):
         step, square, error, total = _quantise(space, queries[min(i, len(queries) - 1)], 1.0, QUERY_RANGE, 0, z, row)
-        codes[i // GROUP, 0, i % GROUP] = -128 * total
-        for quad in range(1, codes.shape[1]):
-            codes[i // GROUP, quad, i % GROUP] = quads[quad - 1]
+        for quad in range(codes.shape[1]):
+            codes[i // GROUP, quad, i % GROUP] = quads[quad]
         if step and square > 25 * longest * longest:
             square = 0.0
             for j in range(queries.shape[1]):
@@ -203,47 +240,57 @@ def _begin(
         facts = lists.facts[i]
         facts[STEP], facts[SQUARE], facts[ERROR], facts[RADIUS] = -2 * step, square, error, np.inf
         _set_radius(space, facts, radius)
-        lists.progress[i, HELD], lists.progress[i, REVIEW] = 0, k
+        lists.progress[i, HELD], lists.progress[i, REVIEW], lists.progress[i, OFFSET] = 0, k, -128 * total
         if i >= len(queries):  # it only fills the last group
             facts[REACH], facts[BASE] = -1, -np.inf
 
 
+@inlined
+def _visit(space: Space, tiles: Tiles, tile: int, dots: Any, asked: Queries, lists: TileLists, i: int) -> bool:
+    """List a tile's survivors for query i. False if that leaves too little room."""
+    facts, room = tiles.facts[tile], lists.point.shape[1] - 2 * LANES
+    mask = _survivors(dots, load(facts[STEP], 0), load(facts[ERROR], 0), load(facts[BASE], 0), lists.facts, i)
+    if not mask:
+        return True
+    _admit(tiles, tile, dots, mask, lists, asked.windows, i)
+    full = lists.progress[i, HELD] > room
+    if full:
+        _sharpen(space, asked.points[i], lists, i, np.inf)
+    if full or lists.progress[i, HELD] >= lists.progress[i, REVIEW]:
+        _review(space, lists, i, asked.k)
+    return not full or lists.progress[i, HELD] <= room * 3 // 4
+
+
 @compiled
-def _scan(space: Space, tiles: Tiles, asked: Queries, lists: TileLists, codes: np.ndarray, spill: np.ndarray) -> int:
+def _scan(
+    space: Space, tiles: Tiles, asked: Queries, lists: TileLists, codes: Any, starts: np.ndarray, spill: np.ndarray
+) -> int:
     """Fill the lists. Returns how many queries, from the first, had room for all their candidates."""
-    (count, quads), queries, k = tiles.codes.shape[:2], asked.points, asked.k
-    room, done = lists.point.shape[1] - 2 * LANES, len(queries)
-    span = max(1, CACHED_BYTES // ((quads + 4) * 4 * LANES))
+    (count, quads), done = tiles.codes.shape[:2], len(asked.points)
+    span = min(LANES, max(1, CACHED_BYTES // (quads * 4 * LANES)))
     for start in range(0, count, span):
         for first in range(0, done, GROUP):
+            for member in range(GROUP):
+                store(starts, member * LANES, _starts(tiles, start, lists, first + member))
             for tile in range(start, min(start + span, count)):
-                dots = products(tiles.codes, tile * quads * LANES, codes, first * (quads + 1), quads)
-                at = tile * 4 * LANES
-                steps, errors = load(tiles.facts, at + STEP * LANES), load(tiles.facts, at + ERROR * LANES)
-                bases, any_survivor = load(tiles.facts, at + BASE * LANES), 0
-                for member in range(GROUP):
-                    any_survivor |= _survivors(dots[member], steps, errors, bases, lists.facts, first + member)
-                if not any_survivor:
+                sums = products(tiles.codes, tile * quads * LANES, codes, first * quads, quads, starts, tile - start)
+                signs = sums[0]
+                for member in range(1, GROUP):
+                    signs = signs & sums[member]
+                if not signs >= 0:
                     continue
                 members = 0
                 for member in range(GROUP):
-                    store(spill, member * LANES, dots[member])
-                    mask = _survivors(dots[member], steps, errors, bases, lists.facts, first + member)
-                    members |= (mask != 0) << member
+                    store(spill, member * LANES, sums[member])
+                    members |= ((sums[member] >= 0) != 0) << member
                 members &= first_lanes(max(done - first, 0))
                 while members:
-                    i = first + first_lane(members)
+                    member = first_lane(members)
                     members &= members - 1
-                    mine = load(spill, (i - first) * LANES)
-                    mask = _survivors(mine, steps, errors, bases, lists.facts, i)
-                    _admit(tiles, tile, mine, mask, lists, asked.windows, i)
-                    full = lists.progress[i, HELD] > room
-                    if full:
-                        _sharpen(space, queries[i], lists, i, np.inf)
-                    if full or lists.progress[i, HELD] >= lists.progress[i, REVIEW]:
-                        _review(space, lists, i, k)
-                    if full and lists.progress[i, HELD] > room * 3 // 4:
-                        done = i
+                    added = starts[member * LANES + tile - start] - lists.progress[first + member, OFFSET]
+                    dots = load(spill, member * LANES) - added
+                    if not _visit(space, tiles, tile, dots, asked, lists, first + member):
+                        done = first + member
                         break
     return done
 
@@ -265,10 +312,8 @@ def _finish(space: Space, queries: np.ndarray, k: int, lists: TileLists, offsets
             out[offsets[i] + at] = lists.point[i, at]
 
 
-def _row_scratch(d: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """ListCapacity for a row's coordinates, its codes, and those codes seen as quads."""
-    row = np.empty(d + -d % LANES, np.uint8)
-    return np.empty(len(row), np.float32), row, row.view(np.int32)
+def _padded(d: int) -> int:
+    return d + -d % LANES
 
 
 class TiledScan:
@@ -277,15 +322,23 @@ class TiledScan:
     def __init__(self, space: Space, workers: Workers) -> None:
         n, d = space.points.shape
         count, quads = -(-n // LANES), -(-d // 4)
-        # Tiles are shuffled: in a sorted table each would be nearer than the last, and all would survive.
-        point = (np.random.default_rng(0).permutation(count)[:, None] * LANES + np.arange(LANES)).astype(np.int32)
-        point[point >= n] = -1
         codes = aligned(count * quads * LANES, np.int32).reshape(count, quads, LANES)
+        facts = aligned(count * 4 * LANES, np.float32).reshape(count, 4, LANES)
+        tiles = Tiles(codes, facts, np.empty((count, LANES), np.int32), np.zeros((4, count + LANES), np.float32))
+        # Tiles are shuffled: in a sorted table each would be nearer than the last, and all would survive.
+        places = np.random.default_rng(0).permutation(count)
+
+        def fill(some: slice) -> None:
+            first, size = some.start * LANES, min(some.stop * LANES, n) - some.start * LANES
+            rows, facts = np.empty((size, _padded(d)), np.uint8), np.empty((size, 4), np.float32)
+            _encode(space, first, rows, facts, np.empty(_padded(d), np.float32))
+            bits = facts.view(np.int32)  # which sort as positive floats do
+            order = np.argsort(bits[:, STEP].astype(np.int64) << 32 | bits[:, SQUARE])
+            _lay_out(tiles, places[some], first, order, rows.view(np.int32), facts)
+
+        workers.map(fill, workers.spans(count, d * 2e-8, most=SORTED_BYTES // (LANES * d) + 1))
         self.space, self.capacity = space, ListCapacity()
-        self.tiles = Tiles(codes, aligned(count * 4 * LANES, np.float32).reshape(count, 4, LANES), point)
-        spans = workers.spans(count, d * 2e-8, most=(1 << 21) // d + 1)
-        workers.map(lambda some: _encode(space, self.tiles, some.start, some.stop, *_row_scratch(d)), spans)
-        self.tiles = self.tiles._replace(longest=float(self.tiles.facts[:, SQUARE].max()) ** 0.5)
+        self.tiles = tiles._replace(longest=float(facts[:, SQUARE].max()) ** 0.5)
 
     @staticmethod
     def build_seconds(space: Space) -> float:
@@ -306,11 +359,13 @@ class TiledScan:
             np.empty(shape, np.float32),
             np.empty(shape, np.int32),
             np.empty((shape[0], 6), np.float32),
-            np.empty((shape[0], 2), np.int64),
+            np.empty((shape[0], 3), np.int64),
         )
-        codes = np.empty((groups, self.tiles.codes.shape[1] + 1, GROUP), np.int32)
-        _begin(self.space, self.tiles.longest, queries, asked.k, radius, lists, codes, *_row_scratch(queries.shape[1]))
-        return _scan(self.space, self.tiles, asked, lists, codes, np.empty(GROUP * LANES, np.int32)), lists
+        codes = np.empty((groups, self.tiles.codes.shape[1], GROUP), np.int32)
+        z, row = (np.empty(_padded(queries.shape[1]), kind) for kind in (np.float32, np.uint8))
+        _begin(self.space, self.tiles.longest, queries, asked.k, radius, lists, codes, z, row, row.view(np.int32))
+        starts, spill = aligned(2 * GROUP * LANES, np.int32).reshape(2, -1)
+        return _scan(self.space, self.tiles, asked, lists, codes, starts, spill), lists
 
     def propose(self, queries: Queries) -> Neighbors:
         # Few enough queries that their codes and lists stay in cache beside the tiles.

@@ -277,7 +277,8 @@ class Tree:
         norm, self.margins = margins_for(space, precise)
         self.space, self.variant = space, (norm, bool((space.caps < FAR).any()), bool(len(space.groups)))
         self.boxes = build(space, self.margins.factors, self.margins.caps, self.margins.edge, workers)
-        self._scratch = threading.local()
+        # By thread id: a threading.local would not last, as DuckDB's threads get a new thread state for each batch.
+        self._walks: dict[int, Walks] = {}
 
     @staticmethod
     def build_seconds(space: Space) -> float:
@@ -286,10 +287,10 @@ class Tree:
 
     def walks(self, room: int = 2048) -> Walks:
         """This thread's scratch space, with room for at least this many candidates of one query."""
-        walks = getattr(self._scratch, "walks", None)
+        walks = self._walks.get(me := threading.get_ident())
         if walks is None or len(walks.near) < room:
             real, depth = self.margins.caps.dtype, len(self.boxes.levels)
-            walks = self._scratch.walks = Walks(
+            walks = self._walks[me] = Walks(
                 np.empty((TOGETHER, len(self.margins.caps) + 2), real),
                 aligned(TOGETHER * depth * LANES, real).reshape(TOGETHER, depth, LANES),
                 np.empty((TOGETHER, depth + 1), np.int64),
