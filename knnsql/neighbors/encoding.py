@@ -23,10 +23,11 @@ UNSEEN = -1
 _TRUTHS = dict.fromkeys(["1", "t", "y", "yes"], "true") | dict.fromkeys(["0", "f", "n", "no"], "false")
 # Values that one NumPy call works on, so that the next call finds them in the cache.
 CHUNK_VALUES = 1 << 17
+FEW_COLUMNS, BLOCK_ROWS = 6, 1 << 14
 
 
-def row_chunks(matrix: np.ndarray) -> list[slice]:
-    rows = max(1, CHUNK_VALUES // matrix.shape[1])
+def row_chunks(matrix: np.ndarray, least: int = 1) -> list[slice]:
+    rows = max(1, least, CHUNK_VALUES // matrix.shape[1])
     return [slice(start, start + rows) for start in range(0, len(matrix), rows)]
 
 
@@ -160,11 +161,19 @@ class Encoding:
             return self._values(0, chunks[0], learn=True)[0]
         matrix = np.empty((len(columns[0]), len(self.feature_of)), np.float32 if narrow else np.float64)
 
-        def fill_numbers(rows: slice) -> None:
-            for j in set(range(len(columns))).difference(categories):
-                self._fill(matrix[rows], j, columns[j][rows], True, rows.start)
+        numbers = [j for j in range(len(columns)) if j not in categories]
+        # Many columns are filled in a block of the other order, and then transposed: memory is written a line at a time.
+        by_block = FEW_COLUMNS < len(numbers) and len(columns) == matrix.shape[1] and matrix.size > 4 * CHUNK_VALUES
 
-        workers.map(fill_numbers, row_chunks(matrix))
+        def fill_numbers(rows: slice) -> None:
+            # The spare rows keep the columns from falling into the same cache sets.
+            block = np.empty((len(columns), len(matrix[rows]) + 8)).T[:-8] if by_block else matrix[rows]
+            for j in numbers:
+                self._fill(block, j, columns[j][rows], True, rows.start)
+            if by_block:
+                matrix[rows] = block
+
+        workers.map(fill_numbers, row_chunks(matrix, min(BLOCK_ROWS, 16 * CHUNK_VALUES // len(columns)) * by_block))
         workers.map(lambda j: self._fill(matrix, j, columns[j], learn=True), categories)
         return matrix
 

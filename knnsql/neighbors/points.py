@@ -9,7 +9,8 @@ from knnsql.neighbors.eligibility import Eligibility
 def _has_duplicates(points: np.ndarray, keys: list[np.ndarray]) -> bool:
     """Whether merging would pay. Among 16 √n rows, 128 collisions mean that an example has one duplicate on average."""
     n, d = points.shape
-    rows = np.unique(np.random.default_rng(0).integers(n, size=int(16 * n**0.5))) if n > 1024 else np.arange(n)
+    rows = np.sort(np.random.default_rng(0).integers(n, size=int(16 * n**0.5))) if n > 1024 else np.arange(n)
+    rows = rows[np.diff(rows, prepend=-1) > 0]  # np.unique takes ten times as long
     # The first features settle most wide data.
     samples = (
         np.column_stack([points[rows, :width], *(key[rows] for key in keys)]) for width in sorted({min(16, d), d})

@@ -111,6 +111,8 @@ def _raised(gap: Any, power: float) -> Any:
 
 @inlined
 def _add_gap(total: Any, gap: Any, j: int, margins: Margins, norm: int, capped: bool) -> Any:
+    if capped or norm != SQUARES:
+        gap = abs(gap)
     if capped:
         gap = vmin(gap, margins.caps[j])
     if norm == SQUARES:
@@ -126,7 +128,7 @@ def _add_gap(total: Any, gap: Any, j: int, margins: Margins, norm: int, capped: 
 def to_boxes(nodes: np.ndarray, node: int, x: np.ndarray, margins: Margins, norm: int, capped: bool) -> Any:
     total, at = splat(0, x), node * len(x) * 2 * LANES
     for j in range(len(x)):
-        gap = vmax(vmax(load(nodes, at) - x[j], x[j] - load(nodes, at + LANES)), 0)
+        gap = vmin(vmax(load(nodes, at), x[j]), load(nodes, at + LANES)) - x[j]
         total = _add_gap(total, gap, j, margins, norm, capped)
         at += 2 * LANES
     return total
@@ -137,7 +139,7 @@ def to_points(leaves: np.ndarray, leaf: int, x: np.ndarray, margins: Margins, no
     total, at = splat(0, x), leaf * len(x) * LANES
     for j in range(len(x)):
         gap = load(leaves, at + j * LANES) - x[j]
-        total = _add_gap(total, gap if norm == SQUARES and not capped else abs(gap), j, margins, norm, capped)
+        total = _add_gap(total, gap, j, margins, norm, capped)
     return total
 
 

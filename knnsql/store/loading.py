@@ -27,6 +27,8 @@ ROW_GROUP = 122_880
 WHOLE_VALUES = 10_000_000
 # Past this many features, hashing takes long enough to be worth a thread of its own.
 WIDE = 64
+# So does hashing this many values, if the table has fewer row groups than there are threads.
+APART_VALUES = 500_000
 _HASH = identifier("knn hash")
 
 
@@ -141,7 +143,8 @@ class Loader:
         """Call it in a transaction. `ordered` is DuckDB's preserve_insertion_order."""
         # Only a base table is sure to have the same rows at each reading in a transaction, and so has a size here.
         size = check_size(self.con, self.definition.table, self.width) or 0
-        apart, source = bool(ordered and size) and self.width > WIDE, numbered(self.source)
+        leaves_threads_idle = size < ROW_GROUP * (workers.threads - 1) and size * self.width > APART_VALUES
+        apart, source = bool(ordered and size) and (self.width > WIDE or leaves_threads_idle), numbered(self.source)
         if apart:
             # A last row holds the checksum, which another thread works out meanwhile.
             checksum = f"SELECT ({checksums.summed(self.row_hash, source)})::UBIGINT AS {_HASH}"
