@@ -15,13 +15,12 @@ import pyarrow as pa
 from knnsql.model.vote import UNIFORM, Rules, Tally, Voters, average_values, count_classes, empty_tally, voted
 from knnsql.neighbors.entries import list_entries
 from knnsql.parallel import Workers
-from knnsql.search.bounds import Margins, filter_radius
+from knnsql.search.bounds import filter_radius
 from knnsql.search.compiler import compiled, entry_point, fetch_add, inlined
 from knnsql.search.index import STEP_SECONDS, Index
 from knnsql.search.neighbors import TIE, Neighbors, Queries, measure_and_cut
 from knnsql.search.space import Space, count_of
-from knnsql.search.tree import Tree, Variant, Walks, search_tree
-from knnsql.search.tree_build import Boxes
+from knnsql.search.tree import Layout, Tree, Variant, Walks, search_tree
 
 # Rows that a thread takes at a time: their candidates stay in the first-level cache.
 BLOCK = 64
@@ -122,10 +121,10 @@ def _drop_clear_wins(scratch: Scratch, k: int) -> None:
 @inlined
 def _find_voters(tree: Any, walks: Walks, task: Task, rows: Any, scratch: Scratch, variant: Any) -> bool:
     """False if there was no room for the candidates or for the voters."""
-    (boxes, margins, space, lookup, _), (offsets, point, distance), asked = tree, scratch.found, task.queries
+    (layout, space, lookup, _), (offsets, point, distance), asked = tree, scratch.found, task.queries
     queries, count = Queries(asked.points[rows], asked.k, asked.radius, asked.windows[rows]), len(offsets) - 1
     sorts = not task.seeks_clear_wins
-    if search_tree(boxes, margins, queries, task.radius, walks, offsets, point, sorts, variant) < count:
+    if search_tree(layout, queries, task.radius, walks, offsets, point, sorts, variant) < count:
         return False
     if task.seeks_clear_wins:
         if not _list_voters(lookup, scratch):
@@ -145,7 +144,7 @@ def _for_rows(scratch: Scratch, count: int) -> Scratch:
 
 @inlined
 def _classify(tree: Any, task: Task, scratch: Scratch, tally: Tally) -> None:
-    count_classes(scratch.voters, task.ks, tree[4], tree[3].class_weights, scratch.totals, tally)
+    count_classes(scratch.voters, task.ks, tree[3], tree[2].class_weights, scratch.totals, tally)
     for i in range(len(tally.prediction) if task.seeks_clear_wins else 0):
         tally.prediction[i] = max(tally.prediction[i], scratch.winners[i])
         tally.voter_count[i] += scratch.winners[i] >= 0
@@ -153,13 +152,13 @@ def _classify(tree: Any, task: Task, scratch: Scratch, tally: Tally) -> None:
 
 @inlined
 def _regress(tree: Any, task: Task, scratch: Scratch, tally: Tally) -> None:
-    average_values(scratch.voters, task.ks, tree[4], scratch.entry, tally)
+    average_values(scratch.voters, task.ks, tree[3], scratch.entry, tally)
 
 
 @functools.cache
 def _kernel(variant: Variant, has_classes: bool) -> Any:
     def search_and_vote(
-        tree: tuple[Boxes, Margins, Space, Lookup, Rules], walks: Walks, scratch: Scratch, task: Task, polls: int
+        tree: tuple[Layout, Space, Lookup, Rules], walks: Walks, scratch: Scratch, task: Task, polls: int
     ) -> bool:
         """Take rows until none is left, and return whether the other threads have finished theirs."""
         count, block, (prediction, support, nearest, voter_count) = len(task.tally[0]), len(scratch.winners), task.tally
@@ -198,7 +197,7 @@ class Fused:
         self.spare, self.entries_per_point = 3, entries_per_point
         is_unweighted = rules.weights == UNIFORM and not len(lookup.mass) and (lookup.class_weights == 1).all()
         self.seeks_clear_wins = bool(self.has_classes and is_unweighted and rules.positive < 0)
-        self._fixed, self._own = (tree.boxes, tree.margins, tree.space, lookup, rules), dict[int, tuple[int, Scratch]]()
+        self._fixed, self._own = (tree.layout, tree.space, lookup, rules), dict[int, tuple[int, Scratch]]()
         nothing = self._task(Queries(np.empty((0, 1)), 1), np.ones(1, np.int64), False)
         arguments = self._fixed, tree.walks(), self._scratch(1, 1), nothing, 0
         self._call = entry_point(_kernel(tree.variant, self.has_classes), arguments)
@@ -215,7 +214,9 @@ class Fused:
         if len(lookup.starts):
             room *= self.entries_per_point
             offsets, distance = np.empty(rows + 1, np.int64), np.empty(room)
-        optional = (np.empty(room if len(one) else 0, one.dtype) for one in (lookup.counts, lookup.mass, lookup.variance))
+        optional = (
+            np.empty(room if len(one) else 0, one.dtype) for one in (lookup.counts, lookup.mass, lookup.variance)
+        )
         voters = Voters(offsets, distance, np.empty(room, self.kind), *optional)
         totals, winners = np.zeros(len(lookup.class_weights)), np.empty(rows, np.int32)
         return Scratch(found, np.empty(room, np.int32), voters, totals, winners, np.empty(room), np.empty(room))

@@ -97,7 +97,10 @@ def prediction_columns(model: Model, voters: Voters, tally: Tally, calibration: 
         columns.append(lists(offsets, from_numpy(codes), tally.voter_count > 0))
     elif calibration:
         margin = calibration.margin((tally.support, tally.nearest, tally.voter_count))
-        columns += [voted(tally.voter_count, tally.prediction - margin), voted(tally.voter_count, tally.prediction + margin)]
+        columns += [
+            voted(tally.voter_count, tally.prediction - margin),
+            voted(tally.voter_count, tally.prediction + margin),
+        ]
     return columns
 
 
@@ -121,7 +124,11 @@ def predict(
     fields = prediction_fields(model.definition, bool(calibration)) | {str(code): REAL for code in range(classes)}
 
     def result(voters: Voters, tally: Tally) -> pa.Array:
-        shares = [voted(tally.voter_count, column) for column in vote.probabilities(voters, tally, classes).T] if classes else []
+        shares = (
+            [voted(tally.voter_count, column) for column in vote.probabilities(voters, tally, classes).T]
+            if classes
+            else []
+        )
         return pa.StructArray.from_arrays(prediction_columns(model, voters, tally, calibration) + shares, list(fields))
 
     columns = model.predictor(workers).answer(result, pa.struct(fields), batch, workers).flatten()

@@ -163,7 +163,7 @@ class Encoding:
 
         numbers = [j for j in range(len(columns)) if j not in categories]
         # Many columns are filled in a block of the other order, and then transposed: memory is written a line at a time.
-        by_block = FEW_COLUMNS < len(numbers) and len(columns) == matrix.shape[1] and matrix.size > 4 * CHUNK_VALUES
+        by_block = len(numbers) > FEW_COLUMNS and len(columns) == matrix.shape[1] and matrix.size > 4 * CHUNK_VALUES
 
         def fill_numbers(rows: slice) -> None:
             # The spare rows keep the columns from falling into the same cache sets.

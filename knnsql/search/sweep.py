@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from knnsql.search.bounds import Margins, filter_radius, keep_within, limit_at, limit_for, to_coordinates
+from knnsql.search.bounds import filter_radius, keep_within, limit_at, limit_for
 from knnsql.search.compiler import compiled
 from knnsql.search.neighbors import Neighbors, Queries
 from knnsql.search.shortlist import ListCapacity, kth_bound, next_review
 from knnsql.search.simd import LANES, bit_count, compress_store, counting
 from knnsql.search.space import Space
-from knnsql.search.tree import Tree, Variant, leaf_sums
-from knnsql.search.tree_build import Boxes
+from knnsql.search.tree import Layout, Tree, Variant, Walker, leaf_sums, place_queries
 
 HELD, REVIEW = range(2)
 
 
 class SweepLists(NamedTuple):
     x: np.ndarray  # (query, feature): its coordinates, then their error, then its limit
+    words: np.ndarray  # (query, pair): its coordinates, packed
     near: np.ndarray
     point: np.ndarray  # by its place in the leaves
     progress: np.ndarray  # (query, HELD or REVIEW)
@@ -30,18 +30,18 @@ class SweepLists(NamedTuple):
 
 @functools.cache
 def _kernel(variant: Variant) -> Any:
-    def sweep(boxes: Boxes, margins: Margins, queries: Queries, radius: float, stride: int, lists: SweepLists) -> int:
+    def sweep(tree: Layout, queries: Queries, radius: float, stride: int, lists: SweepLists) -> int:
         """Fill the lists. Returns how many queries, from the first, had room for all their candidates."""
-        (done, d), leaves = queries.points.shape, len(boxes.point) // LANES
+        (done, d), (boxes, margins, _), leaves = queries.points.shape, tree, len(tree.boxes.point) // LANES
+        is_packed = place_queries(tree, queries.points, lists.x, lists.words)
         for i in range(done):
-            lists.x[i, d] = to_coordinates(queries.points[i], margins, lists.x[i, :d])
             lists.x[i, d + 1] = limit_at(radius, lists.x[i, d], margins, variant[0])
             lists.progress[i, HELD], lists.progress[i, REVIEW] = 0, queries.k
         for step in range(leaves):
             leaf, last = step * stride % leaves, step == leaves - 1
             for i in range(done):
                 x = lists.x[i]
-                sums = leaf_sums(boxes, margins, leaf, x[:d], queries, i, variant)
+                sums = leaf_sums(tree, leaf, Walker(queries, i, x[:d], lists.words[i], is_packed), variant)
                 within = sums <= x[d + 1]
                 if not within and not last:
                     continue
@@ -69,7 +69,7 @@ class Sweep:
     def __init__(self, tree: Tree) -> None:
         self.tree, self.capacity = tree, ListCapacity()
         # Leaves are visited far apart: in their own order each would be nearer than the last, and all would be listed.
-        leaves = len(tree.boxes.point) // LANES
+        leaves = len(tree.layout.boxes.point) // LANES
         self.stride = next(
             step for step in range(int(leaves * 0.618) + 1, 2 * leaves + 1) if math.gcd(step, leaves) == 1
         )
@@ -80,13 +80,13 @@ class Sweep:
 
     def _attempt(self, queries: Queries, room: int) -> tuple[int, SweepLists]:
         tree, (m, d) = self.tree, queries.points.shape
-        real, radius = tree.margins.caps.dtype, filter_radius(tree.space, queries)
-        x, progress = np.empty((m, d + 2), real), np.empty((m, 2), np.int64)
-        lists = SweepLists(x, np.empty((m, room), real), np.empty((m, room), np.int32), progress)
-        return _kernel(tree.variant)(tree.boxes, tree.margins, queries, radius, self.stride, lists), lists
+        real, radius = tree.layout.margins.caps.dtype, filter_radius(tree.space, queries)
+        x, words, progress = np.empty((m, d + 2), real), np.empty((m, -(-d // 2)), np.int32), np.empty((m, 2), np.int64)
+        lists = SweepLists(x, words, np.empty((m, room), real), np.empty((m, room), np.int32), progress)
+        return _kernel(tree.variant)(tree.layout, queries, radius, self.stride, lists), lists
 
     def propose(self, queries: Queries) -> Neighbors:
         done, lists = self.capacity.fill(queries.take(slice(64)), self._attempt)
         held = lists.progress[:done, HELD]
         slots = np.concatenate([np.empty(0, np.int32), *(lists.point[i, :n] for i, n in enumerate(held))])
-        return Neighbors(np.concatenate([[0], np.cumsum(held)]), self.tree.boxes.point[slots], np.empty(0))
+        return Neighbors(np.concatenate([[0], np.cumsum(held)]), self.tree.layout.boxes.point[slots], np.empty(0))

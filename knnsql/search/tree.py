@@ -26,6 +26,7 @@ from knnsql.search.bounds import (
 from knnsql.search.compiler import compiled, inlined
 from knnsql.search.helpers import prefetch
 from knnsql.search.neighbors import ALL, Neighbors, Queries
+from knnsql.search.packed import Packed, pack, to_packed_boxes, to_packed_points, to_words
 from knnsql.search.shortlist import LAST, SORTED_UP_TO, kth_bound, next_review, write_sorted
 from knnsql.search.simd import (
     ALL_LANES,
@@ -54,10 +55,19 @@ BESIDE_WIDTH = 5
 Variant = tuple[int, bool, bool]
 
 
+class Layout(NamedTuple):
+    """All that a walk reads."""
+
+    boxes: Boxes
+    margins: Margins
+    packed: Packed
+
+
 class Walks(NamedTuple):
     """Where each of a few queries is in the tree, and the candidates of the one being finished."""
 
     x: np.ndarray  # (query, feature): its coordinates, then their error, then its first limit
+    words: np.ndarray  # (query, pair): its coordinates, packed
     bounds: np.ndarray  # (query, level, lane): how far the boxes of its node at each level are
     path: np.ndarray  # (query, level): that node, and last its nearest leaf
     unseen: np.ndarray  # (query, level): the lanes that it has yet to enter
@@ -65,6 +75,16 @@ class Walks(NamedTuple):
     point: np.ndarray  # by its place in the leaves
     keys: np.ndarray
     sums: np.ndarray  # (leaf, lane): how far the points under one node are
+
+
+class Walker(NamedTuple):
+    """One query, as boxes and leaves are measured from it."""
+
+    queries: Queries
+    i: int
+    x: np.ndarray
+    words: np.ndarray
+    is_packed: bool
 
 
 @inlined
@@ -80,98 +100,126 @@ def _fetch(array: np.ndarray, at: int, vectors: int) -> None:
 
 
 @inlined
-def _box_sums(boxes: Boxes, margins: Margins, node: int, x: np.ndarray, queries: Queries, i: int, variant: Any) -> Any:
-    sums = to_boxes(boxes.nodes, node, x, margins, variant[0], variant[1])
-    return boxes_in_window(sums, boxes, node, queries, i) if variant[2] else sums
+def _fetch_node(tree: Layout, node: int, is_packed: bool) -> None:
+    if is_packed:
+        _fetch(tree.packed.nodes, node * len(tree.packed.caps) * 2 * LANES, 2 * len(tree.packed.caps))
+    else:
+        _fetch(tree.boxes.nodes, node * len(tree.margins.caps) * 2 * LANES, 2 * len(tree.margins.caps))
 
 
 @inlined
-def leaf_sums(boxes: Boxes, margins: Margins, leaf: int, x: np.ndarray, queries: Queries, i: int, variant: Any) -> Any:
-    sums = to_points(boxes.leaves, leaf, x, margins, variant[0], variant[1])
-    return points_in_window(sums, boxes, leaf, queries, i) if variant[2] else sums
+def _fetch_leaves(tree: Layout, node: int, lanes: int, is_packed: bool) -> None:
+    while lanes:
+        leaf = node * LANES + first_lane(lanes)
+        if is_packed:
+            _fetch(tree.packed.leaves, leaf * len(tree.packed.caps) * LANES, len(tree.packed.caps))
+        else:
+            _fetch(tree.boxes.leaves, leaf * len(tree.margins.caps) * LANES, len(tree.margins.caps))
+        lanes &= lanes - 1
 
 
 @inlined
-def _descend(
-    boxes: Boxes, margins: Margins, queries: Queries, first: int, count: int, walks: Walks, variant: Any
-) -> None:
+def _box_sums(tree: Layout, node: int, walker: Walker, variant: Any) -> Any:
+    if walker.is_packed:
+        sums = to_packed_boxes(tree.packed, node, walker.words, variant[0], variant[1], walker.x)
+    else:
+        sums = to_boxes(tree.boxes.nodes, node, walker.x, tree.margins, variant[0], variant[1])
+    return boxes_in_window(sums, tree.boxes, node, walker.queries, walker.i) if variant[2] else sums
+
+
+@inlined
+def leaf_sums(tree: Layout, leaf: int, walker: Walker, variant: Any) -> Any:
+    if walker.is_packed:
+        sums = to_packed_points(tree.packed, leaf, walker.words, variant[0], variant[1], walker.x)
+    else:
+        sums = to_points(tree.boxes.leaves, leaf, walker.x, tree.margins, variant[0], variant[1])
+    return points_in_window(sums, tree.boxes, leaf, walker.queries, walker.i) if variant[2] else sums
+
+
+@inlined
+def place_queries(tree: Layout, points: np.ndarray, x: np.ndarray, words: np.ndarray) -> bool:
+    """Fill in each query's coordinates and their error. Returns whether all can use the packed tree."""
+    d, is_packed = points.shape[1], True
+    for i in range(len(points)):
+        x[i, d] = to_coordinates(points[i], tree.margins, x[i, :d])
+        is_packed = is_packed and to_words(x[i, :d], tree.packed, words[i])
+    for i in range(len(points) if is_packed else 0):
+        x[i, d] += tree.packed.error
+    return is_packed
+
+
+@inlined
+def _walker(queries: Queries, first: int, i: int, walks: Walks, is_packed: bool) -> Walker:
+    return Walker(queries, first + i, walks.x[i, : queries.points.shape[1]], walks.words[i], is_packed)
+
+
+@inlined
+def _descend(tree: Layout, queries: Queries, first: int, count: int, walks: Walks, packs: bool, variant: Any) -> None:
     """Take a few queries down to their nearest leaves together, so that their cache misses overlap."""
-    d, depth = len(margins.caps), len(boxes.levels)
+    levels = tree.boxes.levels
     for i in range(count):
-        walks.x[i, d] = to_coordinates(queries.points[first + i], margins, walks.x[i, :d])
         walks.path[i, 0] = 0
-    for level in range(depth):
+    for level in range(len(levels)):
         for i in range(count):
             node = walks.path[i, level]
-            sums = _box_sums(boxes, margins, boxes.levels[level] + node, walks.x[i, :d], queries, first + i, variant)
+            sums = _box_sums(tree, levels[level] + node, _walker(queries, first, i, walks, packs), variant)
             store(walks.bounds[i], level * LANES, sums)
             waiting = sums <= np.inf
             lane = _nearest(sums, waiting) if waiting or not variant[2] else 0
             child = walks.path[i, level + 1] = node * LANES + lane
-            if level + 1 < depth:
+            if level + 1 < len(levels):
                 waiting &= ~(1 << lane)
-                _fetch(boxes.nodes, (boxes.levels[level + 1] + child) * d * 2 * LANES, 2 * d)
+                _fetch_node(tree, levels[level + 1] + child, packs)
             else:
-                _fetch(boxes.leaves, child * d * LANES, d)
+                _fetch_leaves(tree, node, 1 << lane, packs)
             walks.unseen[i, level] = waiting
 
 
 @inlined
 def _first_limits(
-    boxes: Boxes, margins: Margins, queries: Queries, radius: float, first: int, count: int, walks: Walks, variant: Any
+    tree: Layout, queries: Queries, radius: float, first: int, count: int, walks: Walks, packs: bool, variant: Any
 ) -> None:
     """A limit for each query from its nearest leaf alone. No query waits for another, and there is no branch."""
-    d, depth = len(margins.caps), len(boxes.levels)
+    margins, d, depth = tree.margins, len(tree.margins.caps), len(tree.boxes.levels)
     for i in range(count):
         leaf = walks.path[i, depth]
-        store(walks.near, 0, leaf_sums(boxes, margins, leaf, walks.x[i, :d], queries, first + i, variant))
+        store(walks.near, 0, leaf_sums(tree, leaf, _walker(queries, first, i, walks, packs), variant))
         store(walks.point, 0, counting(leaf * LANES))
-        kth = kth_bound(walks.near, walks.point, 0, LANES, boxes.counts, queries.k)
+        kth = kth_bound(walks.near, walks.point, 0, LANES, tree.boxes.counts, queries.k)
         walks.x[i, d + 1] = limit_for(kth, walks.x[i, d], margins, variant[0])
         if radius < np.inf:
             walks.x[i, d + 1] = min(walks.x[i, d + 1], limit_at(radius, walks.x[i, d], margins, variant[0]))
 
 
 @inlined
-def _fetch_leaves(boxes: Boxes, node: int, lanes: int, d: int) -> None:
-    while lanes:
-        _fetch(boxes.leaves, (node * LANES + first_lane(lanes)) * d * LANES, d)
-        lanes &= lanes - 1
-
-
-@inlined
 def _fetch_ahead(
-    boxes: Boxes, margins: Margins, queries: Queries, first: int, count: int, walks: Walks, variant: Any
+    tree: Layout, queries: Queries, first: int, count: int, walks: Walks, packs: bool, variant: Any
 ) -> None:
     """Ask for the leaves within each query's first limit: those of its own node, then those of nodes beside it."""
-    d, depth = len(margins.caps), len(boxes.levels)
+    boxes, d, depth = tree.boxes, len(tree.margins.caps), len(tree.boxes.levels)
     level, looks_beside = max(depth - 2, 0), depth > 1 and d <= BESIDE_WIDTH and len(boxes.leaves) > 4 * CACHED_VALUES
     for i in range(count):
         limit, leaf = walks.x[i, d + 1], walks.path[i, depth]
         near = (load(walks.bounds[i], (depth - 1) * LANES) <= limit) & ~(1 << (leaf % LANES))
-        _fetch_leaves(boxes, walks.path[i, depth - 1], near, d)
+        _fetch_leaves(tree, walks.path[i, depth - 1], near, packs)
         _fetch(boxes.point, leaf * LANES, 1)
         beside = (load(walks.bounds[i], level * LANES) <= limit) & walks.unseen[i, level] if looks_beside else 0
         while beside and limit < np.inf:
-            node = walks.path[i, level] * LANES + first_lane(beside)
-            _fetch(boxes.nodes, (boxes.levels[depth - 1] + node) * d * 2 * LANES, 2 * d)
+            _fetch_node(tree, boxes.levels[depth - 1] + walks.path[i, level] * LANES + first_lane(beside), packs)
             beside &= beside - 1
     for i in range(count if looks_beside else 0):
         limit = walks.x[i, d + 1]
         beside = (load(walks.bounds[i], level * LANES) <= limit) & walks.unseen[i, level]
         while beside and limit < np.inf:
             node = walks.path[i, level] * LANES + first_lane(beside)
-            sums = _box_sums(
-                boxes, margins, boxes.levels[depth - 1] + node, walks.x[i, :d], queries, first + i, variant
-            )
-            _fetch_leaves(boxes, node, sums <= limit, d)
+            sums = _box_sums(tree, boxes.levels[depth - 1] + node, _walker(queries, first, i, walks, packs), variant)
+            _fetch_leaves(tree, node, sums <= limit, packs)
             beside &= beside - 1
 
 
 @inlined
 def search_tree(
-    boxes: Boxes,
-    margins: Margins,
+    tree: Layout,
     queries: Queries,
     radius: float,
     walks: Walks,
@@ -184,18 +232,20 @@ def search_tree(
 
     `sorts` puts them nearly in order, which pays if they are to be measured.
     """
+    boxes, margins, packs = tree.boxes, tree.margins, False
     d, depth, near, point, k = len(margins.caps), len(boxes.levels), walks.near, walks.point, queries.k
     offsets[0], done = 0, len(queries.points)
     for i in range(len(queries.points)):
         mine = i % TOGETHER
         if not mine:
             count = min(TOGETHER, len(queries.points) - i)
-            _descend(boxes, margins, queries, i, count, walks, variant)
-            _first_limits(boxes, margins, queries, radius, i, count, walks, variant)
+            packs = place_queries(tree, queries.points[i : i + count], walks.x, walks.words)
+            _descend(tree, queries, i, count, walks, packs, variant)
+            _first_limits(tree, queries, radius, i, count, walks, packs, variant)
             if len(boxes.leaves) > CACHED_VALUES and d <= 8:
-                _fetch_ahead(boxes, margins, queries, i, count, walks, variant)
-        x, error, limit, bounds = walks.x[mine, :d], walks.x[mine, d], walks.x[mine, d + 1], walks.bounds[mine]
-        path, unseen = walks.path[mine], walks.unseen[mine]
+                _fetch_ahead(tree, queries, i, count, walks, packs, variant)
+        walker, error, limit = _walker(queries, i - mine, mine, walks, packs), walks.x[mine, d], walks.x[mine, d + 1]
+        path, unseen, bounds = walks.path[mine], walks.unseen[mine], walks.bounds[mine]
         # The first limit lets k examples pass, so a list that grows no longer than that needs no review.
         reviewed = 1 if len(boxes.counts) and k < ALL else k
         held, review, level, probed = 0, reviewed + 1, depth - 1, -1
@@ -208,7 +258,7 @@ def search_tree(
                     store(bounds, level * LANES, near_boxes)
                     path[level], unseen[level] = node, waiting ^ (1 << lane)
                     level, node, waiting = level + 1, node * LANES + lane, ALL_LANES
-                    near_boxes = _box_sums(boxes, margins, boxes.levels[level] + node, x, queries, i, variant)
+                    near_boxes = _box_sums(tree, boxes.levels[level] + node, walker, variant)
                     continue
                 # A node's leaves go in one run with no branch, so that their loads overlap. But where the limit
                 # rules out few of them, the nearest goes first, and alone.
@@ -221,7 +271,7 @@ def search_tree(
                 hits = 0
                 while chosen:
                     lane = first_lane(chosen)
-                    sums = leaf_sums(boxes, margins, node * LANES + lane, x, queries, i, variant)
+                    sums = leaf_sums(tree, node * LANES + lane, walker, variant)
                     store(walks.sums, lane * LANES, sums)
                     hits |= ((sums <= limit) != 0) << lane
                     chosen &= chosen - 1
@@ -262,10 +312,8 @@ def search_tree(
 
 @functools.cache
 def _kernel(variant: Variant) -> Any:
-    def propose(
-        boxes: Boxes, margins: Margins, queries: Queries, radius: float, walks: Walks, offsets: Any, out: Any
-    ) -> int:
-        return search_tree(boxes, margins, queries, radius, walks, offsets, out, True, variant)
+    def propose(tree: Layout, queries: Queries, radius: float, walks: Walks, offsets: Any, out: Any) -> int:
+        return search_tree(tree, queries, radius, walks, offsets, out, True, variant)
 
     return compiled(propose)
 
@@ -274,9 +322,10 @@ class Tree:
     min_step = 4
 
     def __init__(self, space: Space, workers: Workers, precise: bool = False) -> None:
-        norm, self.margins = margins_for(space, precise)
+        norm, margins = margins_for(space, precise)
         self.space, self.variant = space, (norm, bool((space.caps < FAR).any()), bool(len(space.groups)))
-        self.boxes = build(space, self.margins.factors, self.margins.caps, self.margins.edge, workers)
+        boxes = build(space, margins.factors, margins.caps, margins.edge, workers)
+        self.layout = Layout(boxes, margins, pack(boxes, margins, norm, len(space.points), workers))
         # By thread id: a threading.local would not last, as DuckDB's threads get a new thread state for each batch.
         self._walks: dict[int, Walks] = {}
 
@@ -289,9 +338,10 @@ class Tree:
         """This thread's scratch space, with room for at least this many candidates of one query."""
         walks = self._walks.get(me := threading.get_ident())
         if walks is None or len(walks.near) < room:
-            real, depth = self.margins.caps.dtype, len(self.boxes.levels)
+            real, d, depth = self.layout.margins.caps.dtype, self.space.points.shape[1], len(self.layout.boxes.levels)
             walks = self._walks[me] = Walks(
-                np.empty((TOGETHER, len(self.margins.caps) + 2), real),
+                np.empty((TOGETHER, d + 2), real),
+                np.empty((TOGETHER, -(-d // 2)), np.int32),
                 aligned(TOGETHER * depth * LANES, real).reshape(TOGETHER, depth, LANES),
                 np.empty((TOGETHER, depth + 1), np.int64),
                 np.empty((TOGETHER, depth), np.int64),
@@ -307,7 +357,7 @@ class Tree:
         offsets, radius = np.empty(count + 1, np.int64), filter_radius(self.space, queries)
         while True:
             out = np.empty(count * (each + each // 8 + 4) + 4 * len(walks.near), np.int32)
-            done = _kernel(self.variant)(self.boxes, self.margins, queries, radius, walks, offsets, out)
+            done = _kernel(self.variant)(self.layout, queries, radius, walks, offsets, out)
             if done < count and offsets[done] + len(walks.near) + LANES <= len(out):  # one list grew too long
                 walks = self.walks(4 * len(walks.near))
             if done or not count:
