@@ -1,7 +1,7 @@
 """A short way from Arrow's buffers to the fused kernel, for the later batches of a large prediction.
 
-Between two batches the search empties the caches, so every Python object that a batch touches costs a miss, under the
-GIL. This way touches few. It takes only batches that need no rule of encoding, and leaves all others to the general way.
+The search empties the caches, so every Python object that the next batch touches costs a miss, under the GIL. This way
+touches few. It takes only batches of plain numbers with no gap, and leaves all others to the general way.
 """
 
 from collections.abc import Callable

@@ -245,7 +245,8 @@ class Snapshot:
         if (definition.input_names, loader.types) != (self.definition.input_names, self.loader.types):
             raise Error(f"Model {name!r} or its columns changed as this statement began. Run it again.")
         self.definition = definition
-        return self._built(loader.load(self.statement.workers, self.statement.context.keeps_order))
+        is_table = sources.is_base_table(side, definition.table)
+        return self._built(loader.load(self.statement.workers, self.statement.context.keeps_order, is_table))
 
     def _read_only(self) -> int | None:
         """The id of the table's file, if that is attached read-only. Nothing can change a base table there."""

@@ -134,6 +134,13 @@ def starts_of(sizes: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
+def count_repeats(matrix: np.ndarray) -> int:
+    """How many rows have the hash of an earlier one. For a few thousand it is far quicker than `distinct_rows`."""
+    bits = matrix.astype(np.float64, copy=False).view(np.uint64)
+    hashes = np.sort((bits ^ bits >> 32) @ np.cumprod(np.full(bits.shape[1], 0x9E3779B97F4A7C15, np.uint64)))
+    return int(np.count_nonzero(hashes[1:] == hashes[:-1]))
+
+
 def distinct_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A matrix's distinct rows, in order of first appearance, and the index of each row among them."""
     width = matrix.shape[1] * matrix.itemsize

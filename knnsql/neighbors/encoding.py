@@ -162,7 +162,7 @@ class Encoding:
         matrix = np.empty((len(columns[0]), len(self.feature_of)), np.float32 if narrow else np.float64)
 
         numbers = [j for j in range(len(columns)) if j not in categories]
-        # Many columns are filled in a block of the other order, and then transposed: memory is written a line at a time.
+        # Many columns go into a column-major block first, so that the matrix is written in one pass.
         by_block = len(numbers) > FEW_COLUMNS and len(columns) == matrix.shape[1] and matrix.size > 4 * CHUNK_VALUES
 
         def fill_numbers(rows: slice) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from knnsql.neighbors.arrays import distinct_rows, from_numpy, in_row_order, starts_of
+from knnsql.neighbors.arrays import count_repeats, distinct_rows, from_numpy, in_row_order, starts_of
 from knnsql.neighbors.eligibility import Eligibility
 from knnsql.neighbors.entries import NO_COUNTS, Entries, Groups, Listing
 from knnsql.neighbors.features import Feature
@@ -128,7 +128,7 @@ class NeighborIndex:
     ) -> pa.Array:
         """Like `map`, as one array with NULL for a row in no block. `merges_rows` lets equal rows be asked once."""
         size, index, listed = len(query.matrix), None, list[int]()
-        if merges_rows and self.is_crowded and query.excluded is None and size > 1:
+        if merges_rows and self.is_crowded and query.excluded is None and size > 1 and count_repeats(query.matrix):
             matrix, index = distinct_rows(query.matrix)
             query = query._replace(matrix=matrix)
 

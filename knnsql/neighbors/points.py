@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from knnsql.neighbors.arrays import distinct_rows
+from knnsql.neighbors.arrays import count_repeats, distinct_rows
 from knnsql.neighbors.eligibility import Eligibility
 
 
@@ -15,7 +15,7 @@ def _has_duplicates(points: np.ndarray, keys: list[np.ndarray]) -> bool:
     samples = (
         np.column_stack([points[rows, :width], *(key[rows] for key in keys)]) for width in sorted({min(16, d), d})
     )
-    return all(len(rows) - len(distinct_rows(sample)[0]) > (32 if n > 1024 else 0) for sample in samples)
+    return all(count_repeats(sample) > (32 if n > 1024 else 0) for sample in samples)
 
 
 class UniquePoints:

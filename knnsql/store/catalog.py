@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import NamedTuple
 
 import duckdb
@@ -129,13 +128,13 @@ class Catalog:
         old = find(definition.name, self.rows)
         if old is not None:
             self._delete(old)
-        options, table = asdict(definition.options), definition.table
+        options, table = dict(vars(definition.options)), definition.table
         layout = {
             "features": [
-                {name: value for name, value in asdict(feature).items() if name != "name"}
+                {name: value for name, value in vars(feature).items() if name != "name"}
                 for feature in definition.features
             ],
-            "conditions": list(map(asdict, definition.conditions)),
+            "conditions": list(map(vars, definition.conditions)),
             **{name: getattr(definition, name) for name in _DETAILS},
         }
         row = Row(

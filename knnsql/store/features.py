@@ -41,14 +41,19 @@ def is_named_as_identifier(name: str) -> bool:
 class Columns:
     """The columns of a table or a query, which follows FROM as `source`."""
 
-    def __init__(self, con: DuckDBPyConnection, source: str, kinds: Mapping[str, DuckDBPyType]) -> None:
-        self.con, self.source, self.kinds = con, source, kinds
+    def __init__(
+        self, con: DuckDBPyConnection, source: str, kinds: dict[str, DuckDBPyType], is_table: bool = False
+    ) -> None:
+        """`is_table` says that it is a base table."""
+        self.con, self.source, self.kinds, self.is_table = con, source, kinds, is_table
 
     @cached_property
     def _first(self) -> Any:
         """A value, or some repeats, in the first rows settle most columns without a scan."""
         plain = ", ".join(identifier(name) for name, kind in self.kinds.items() if not is_list(kind))
-        return self.con.sql(f"SELECT {plain or 0} FROM {self.source} LIMIT 500").to_arrow_table(500)
+        # A LIMIT takes twice as long. Any rows will do, so it is no matter if some have been deleted.
+        first = "WHERE rowid < 500" if self.is_table and not find("rowid", self.kinds) else "LIMIT 500"
+        return self.con.sql(f"SELECT {plain or 0} FROM {self.source} {first}").to_arrow_table(500)
 
     def aggregated(self, names: Collection[str], *aggregates: str) -> dict[str, list[float]]:
         """Each aggregate's value for each column. In an aggregate, $column is the column and $$ is a dollar sign."""
@@ -135,7 +140,7 @@ def likely_features(names: Collection[str], options: Options) -> list[str]:
 
 
 def check_room(con: DuckDBPyConnection, source: Table | str, kinds: dict[str, DuckDBPyType], options: Options) -> None:
-    """Refuse a source that is too wide or too long, before its rows are hashed or copied."""
+    """Refuse a view or query that is too wide or too long, before its rows are hashed or copied."""
     names, columns = likely_features(kinds, options), Columns(con, from_clause(source), kinds)
     check_width(len(names))
     lists = [name for name in names if is_list(kinds[name])]
@@ -143,7 +148,7 @@ def check_room(con: DuckDBPyConnection, source: Table | str, kinds: dict[str, Du
     check_width(spread)
     # Any other column may yet be left out as an identifier or as empty, but a copy holds it all the same.
     plain = 0 if isinstance(source, Table) else len(names) - len(lists)
-    check_size(con, source, max(spread + plain, 1))
+    check_size(con, source, max(spread + plain, 1), is_table=False)
 
 
 def _kind(name: str, kind: DuckDBPyType) -> Any:

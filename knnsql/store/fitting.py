@@ -84,14 +84,14 @@ def fit(
         if isinstance(source, Followed):
             _refuse_unseen(con, source)
         table = source.table if isinstance(source, Followed) else _copy(catalog, request, source.query, options)
-        columns = features.Columns(con, identifier(*table), sources.column_types(con, f"FROM {identifier(*table)}"))
+        kinds, is_table = sources.column_types(con, f"FROM {identifier(*table)}"), sources.is_base_table(con, table)
+        columns = features.Columns(con, identifier(*table), kinds, is_table)
         declared = source.categories if isinstance(source, Copied) else ()
         definition, ignored = features.define(
             columns, request.name, table, request.given, bool(function), None, declared
         )
-        model = defaults.first_model(
-            definition, Loader(con, definition).load(workers, request.keeps_order), function, workers
-        )
+        rows = Loader(con, definition, present=kinds).load(workers, request.keeps_order, is_table)
+        model = defaults.first_model(definition, rows, function, workers)
         if request.given.get("k") is not None and options.k != "auto":
             model.ks()
         if options.label:

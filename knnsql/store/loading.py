@@ -53,11 +53,18 @@ def among_examples(definition: Definition) -> Iterator[None]:
 class Loader:
     """One model's columns in its table as it is now, and any `extra` ones."""
 
-    def __init__(self, con: DuckDBPyConnection, definition: Definition, extra: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        con: DuckDBPyConnection,
+        definition: Definition,
+        extra: Sequence[str] = (),
+        present: dict[str, DuckDBPyType] | None = None,
+    ) -> None:
+        """`present` has the table's columns, if they are known."""
         self.con, self.definition = con, definition
         self.source, where = identifier(*definition.table), repr(definition.table.name)
         try:
-            present = column_types(con, f"FROM {self.source}")
+            present = present or column_types(con, f"FROM {self.source}")
         except (duckdb.CatalogException, duckdb.BinderException, duckdb.IOException) as error:
             raise Error(
                 f"Model {definition.name!r} cannot read its examples from {where}: "
@@ -139,10 +146,10 @@ class Loader:
         rows.fingerprint = self.fingerprint(checksum)
         return rows
 
-    def load(self, workers: Workers, ordered: bool) -> Rows:
-        """Call it in a transaction. `ordered` is DuckDB's preserve_insertion_order."""
+    def load(self, workers: Workers, ordered: bool, is_table: bool) -> Rows:
+        """Call it in a transaction. `ordered` is DuckDB's preserve_insertion_order, and `is_table` a base table."""
         # Only a base table is sure to have the same rows at each reading in a transaction, and so has a size here.
-        size = check_size(self.con, self.definition.table, self.width) or 0
+        size = check_size(self.con, self.definition.table, self.width, is_table) or 0
         leaves_threads_idle = size < ROW_GROUP * (workers.threads - 1) and size * self.width > APART_VALUES
         apart, source = bool(ordered and size) and (self.width > WIDE or leaves_threads_idle), numbered(self.source)
         if apart:

@@ -9,7 +9,7 @@ from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
 from knnsql.model.definition import Table
-from knnsql.store.sources import from_clause, is_base_table
+from knnsql.store.sources import from_clause
 
 # At the peak of loading, a value is in Arrow, in the matrix and twice in a filter; a row has a label and bookkeeping.
 BYTES_A_VALUE, BYTES_A_ROW = 24, 40
@@ -33,9 +33,9 @@ def _memory() -> float:
     return min([_machine_memory(), *(limit for limit in limits if limit > 0)])
 
 
-def check_size(con: DuckDBPyConnection, source: Table | str, width: int) -> int | None:
+def check_size(con: DuckDBPyConnection, source: Table | str, width: int, is_table: bool) -> int | None:
     """Refuse a table or query whose rows would not fit, without reading them all. Returns a base table's size."""
-    rows, is_table = from_clause(source), isinstance(source, Table) and is_base_table(con, source)
+    rows = from_clause(source)
     size = con.execute(f"SELECT count(*) FROM {rows}").fetchall()[0][0] if is_table else None
 
     def count_up_to(most: int) -> int:
