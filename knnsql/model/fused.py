@@ -20,7 +20,7 @@ from knnsql.search.compiler import compiled, entry_point, fetch_add, inlined
 from knnsql.search.index import STEP_SECONDS, Index
 from knnsql.search.neighbors import TIE, Neighbors, Queries, measure_and_cut
 from knnsql.search.space import Space, count_of
-from knnsql.search.tree import Layout, Tree, Variant, Walks, search_tree
+from knnsql.search.tree import Layout, Tree, Variant, Walks, gather, search_tree
 
 # Rows that a thread takes at a time: their candidates stay in the first-level cache.
 BLOCK = 64
@@ -40,6 +40,8 @@ class Lookup(NamedTuple):
     mass: np.ndarray
     variance: np.ndarray
     class_weights: np.ndarray
+    # Where each point is one example: the class at each place in the tree's leaves, so that neighbours' lie together.
+    placed: np.ndarray
 
 
 class Scratch(NamedTuple):
@@ -66,12 +68,6 @@ class Task(NamedTuple):
 
 
 @inlined
-def _gather(values: np.ndarray, entry: np.ndarray, size: int, out: np.ndarray) -> None:
-    for at in range(size if len(values) else 0):
-        out[at] = values[np.uintp(entry[at])]
-
-
-@inlined
 def _list_voters(lookup: Lookup, scratch: Scratch) -> bool:
     """Turn the points found into voters. False if there is no room for them."""
     found, voters, entry, count = scratch.found, scratch.voters, scratch.found.point, len(scratch.found.offsets) - 1
@@ -81,12 +77,12 @@ def _list_voters(lookup: Lookup, scratch: Scratch) -> bool:
             return False
     size = voters.offsets[count]
     if len(lookup.examples):
-        _gather(lookup.examples, entry, size, scratch.entry)
+        gather(lookup.examples, entry, size, scratch.entry)
         entry = scratch.entry
-    _gather(lookup.outcome, entry, size, voters.outcome)
-    _gather(lookup.counts, entry, size, voters.counts)
-    _gather(lookup.mass, entry, size, voters.mass)
-    _gather(lookup.variance, entry, size, voters.variance)
+    gather(lookup.outcome, entry, size, voters.outcome)
+    gather(lookup.counts, entry, size, voters.counts)
+    gather(lookup.mass, entry, size, voters.mass)
+    gather(lookup.variance, entry, size, voters.variance)
     return True
 
 
@@ -123,10 +119,14 @@ def _find_voters(tree: Any, walks: Walks, task: Task, rows: Any, scratch: Scratc
     """False if there was no room for the candidates or for the voters."""
     (layout, space, lookup, _), (offsets, point, distance), asked = tree, scratch.found, task.queries
     queries, count = Queries(asked.points[rows], asked.k, asked.radius, asked.windows[rows]), len(offsets) - 1
-    sorts = not task.seeks_clear_wins
-    if search_tree(layout, queries, task.radius, walks, offsets, point, sorts, variant) < count:
+    is_raw = task.seeks_clear_wins and len(lookup.placed) > 0
+    if search_tree(layout, queries, task.radius, walks, offsets, point, is_raw, variant) < count:
         return False
-    if task.seeks_clear_wins:
+    if is_raw:
+        gather(lookup.placed, point, offsets[count], scratch.voters.outcome)
+        _drop_clear_wins(scratch, queries.k)
+        gather(layout.boxes.point, point, offsets[count], point)
+    elif task.seeks_clear_wins:
         if not _list_voters(lookup, scratch):
             return False
         _drop_clear_wins(scratch, queries.k)
@@ -197,6 +197,11 @@ class Fused:
         self.spare, self.entries_per_point = 3, entries_per_point
         is_unweighted = rules.weights == UNIFORM and not len(lookup.mass) and (lookup.class_weights == 1).all()
         self.seeks_clear_wins = bool(self.has_classes and is_unweighted and rules.positive < 0)
+        if self.seeks_clear_wins and not len(lookup.starts):
+            points = tree.layout.boxes.point
+            lookup = lookup._replace(
+                placed=lookup.outcome.take(lookup.examples.take(points) if len(lookup.examples) else points)
+            )
         self._fixed, self._own = (tree.layout, tree.space, lookup, rules), dict[int, tuple[int, Scratch]]()
         nothing = self._task(Queries(np.empty((0, 1)), 1), np.ones(1, np.int64), False)
         arguments = self._fixed, tree.walks(), self._scratch(1, 1), nothing, 0

@@ -147,7 +147,14 @@ class Predictor:
             starts = np.empty(0, np.int64) if entries.starts is None else entries.starts
             examples = NO_COUNTS if entries.examples is None else entries.examples
             lookup = fused.Lookup(
-                starts, examples, self.outcome, entries.counts, self.mass, self.variance, self.class_weights
+                starts,
+                examples,
+                self.outcome,
+                entries.counts,
+                self.mass,
+                self.variance,
+                self.class_weights,
+                self.outcome[:0],
             )
             self._fused = fused.Fused(searcher, tree, lookup, self.rules, entries.longest)
         return self._fused

@@ -193,7 +193,7 @@ def _first_limits(
 
 @inlined
 def _fetch_ahead(
-    tree: Layout, queries: Queries, first: int, count: int, walks: Walks, packs: bool, variant: Any
+    tree: Layout, queries: Queries, first: int, count: int, walks: Walks, packs: bool, is_raw: bool, variant: Any
 ) -> None:
     """Ask for the leaves within each query's first limit: those of its own node, then those of nodes beside it."""
     boxes, d, depth = tree.boxes, len(tree.margins.caps), len(tree.boxes.levels)
@@ -202,7 +202,7 @@ def _fetch_ahead(
         limit, leaf = walks.x[i, d + 1], walks.path[i, depth]
         near = (load(walks.bounds[i], (depth - 1) * LANES) <= limit) & ~(1 << (leaf % LANES))
         _fetch_leaves(tree, walks.path[i, depth - 1], near, packs)
-        _fetch(boxes.point, leaf * LANES, 1)
+        _fetch(boxes.point, leaf * LANES, 0 if is_raw else 1)
         beside = (load(walks.bounds[i], level * LANES) <= limit) & walks.unseen[i, level] if looks_beside else 0
         while beside and limit < np.inf:
             _fetch_node(tree, boxes.levels[depth - 1] + walks.path[i, level] * LANES + first_lane(beside), packs)
@@ -218,6 +218,13 @@ def _fetch_ahead(
 
 
 @inlined
+def gather(values: np.ndarray, index: np.ndarray, size: int, out: np.ndarray) -> None:
+    """out[:size] = values[index[:size]], unless there are no values."""
+    for at in range(size if len(values) else 0):
+        out[at] = values[np.uint32(index[at])]
+
+
+@inlined
 def search_tree(
     tree: Layout,
     queries: Queries,
@@ -225,12 +232,12 @@ def search_tree(
     walks: Walks,
     offsets: np.ndarray,
     out: np.ndarray,
-    sorts: bool,
+    is_raw: bool,
     variant: Any,
 ) -> int:
     """Propose candidates for as many queries as there is room for, and return how many that is.
 
-    `sorts` puts them nearly in order, which pays if they are to be measured.
+    They come nearly in order, ready to be measured, or with `is_raw` unsorted and as their places in the leaves.
     """
     boxes, margins, packs = tree.boxes, tree.margins, False
     d, depth, near, point, k = len(margins.caps), len(boxes.levels), walks.near, walks.point, queries.k
@@ -243,7 +250,7 @@ def search_tree(
             _descend(tree, queries, i, count, walks, packs, variant)
             _first_limits(tree, queries, radius, i, count, walks, packs, variant)
             if len(boxes.leaves) > CACHED_VALUES and d <= 8:
-                _fetch_ahead(tree, queries, i, count, walks, packs, variant)
+                _fetch_ahead(tree, queries, i, count, walks, packs, is_raw, variant)
         walker, error, limit = _walker(queries, i - mine, mine, walks, packs), walks.x[mine, d], walks.x[mine, d + 1]
         path, unseen, bounds = walks.path[mine], walks.unseen[mine], walks.bounds[mine]
         # The first limit lets k examples pass, so a list that grows no longer than that needs no review.
@@ -298,22 +305,21 @@ def search_tree(
         if done == i or offsets[i] + held + LANES > len(out):
             done = i
             break
-        if sorts and 1 < held <= SORTED_UP_TO:
+        if not is_raw and 1 < held <= SORTED_UP_TO:
             write_sorted(near, point, held, walks.keys, out, offsets[i])
         else:
             for at in range(0, held, LANES):
                 store(out, offsets[i] + at, load(point, at))
         offsets[i + 1] = offsets[i] + held
-    rows = boxes.point  # looked up last, so that these cache misses overlap too
-    for at in range(offsets[done]):
-        out[at] = rows[np.uint32(out[at])]
+    if not is_raw:
+        gather(boxes.point, out, offsets[done], out)  # last, so that these cache misses overlap too
     return done
 
 
 @functools.cache
 def _kernel(variant: Variant) -> Any:
     def propose(tree: Layout, queries: Queries, radius: float, walks: Walks, offsets: Any, out: Any) -> int:
-        return search_tree(tree, queries, radius, walks, offsets, out, True, variant)
+        return search_tree(tree, queries, radius, walks, offsets, out, False, variant)
 
     return compiled(propose)
 
