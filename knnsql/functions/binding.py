@@ -37,6 +37,7 @@ Kinds = dict[str, DuckDBPyType]
 
 # Casting a map is slow, so probabilities have a field for each usual type of label, and fill only the one that fits.
 MAP_KEYS = ("VARCHAR", "BIGINT", "INTEGER", "BOOLEAN")
+_NEIGHBOR = "rank BIGINT, distance DOUBLE, example INTEGER"
 
 
 def explanation_type(prediction: str, label: str, id: str, features: str) -> str:
@@ -62,7 +63,13 @@ RETURN_TYPES = {
     "value": "STRUCT(prediction DOUBLE, spread DOUBLE, nearest_distance DOUBLE, voter_count BIGINT, "
     "prediction_low DOUBLE, prediction_high DOUBLE, residual DOUBLE)",
     "outlier": "STRUCT(k_distance DOUBLE, lof DOUBLE)",
-    "neighbors": "STRUCT(rank BIGINT, distance DOUBLE, example INTEGER)[]",
+    "neighbors": f"STRUCT({_NEIGHBOR})[]",
+}
+# Neighbours with their ids and labels, for the usual carriers of those.
+RETURN_TYPES |= {
+    f"neighbors_{id}_{label}": f"STRUCT({_NEIGHBOR}, id {RETURN_TYPES[id]}, label {RETURN_TYPES[label]})[]"
+    for id in ("integer", "text")
+    for label in ("integer", "text", "double")
 }
 
 # The names under which a function's SQL knows the rows of its source, and those rows once they are numbered and kept.

@@ -8,7 +8,18 @@ import pyarrow as pa
 
 from knnsql.errors import Error
 from knnsql.functions.arguments import comparable_type
-from knnsql.functions.binding import ANSWER, Binder, Deferred, Job, Kinds, positions, rows_of, template
+from knnsql.functions.binding import (
+    ANSWER,
+    RETURN_TYPES,
+    Binder,
+    Deferred,
+    Job,
+    Kinds,
+    carrier,
+    positions,
+    rows_of,
+    template,
+)
 from knnsql.functions.snapshot import Snapshot, snapshot_of
 from knnsql.functions.statement import Statement
 from knnsql.model import results
@@ -24,6 +35,7 @@ from knnsql.store.loading import arrow_type
 from knnsql.store.quoting import identifier
 
 OUTLIERS_K = 20
+MOST_CARRYING_K = 100
 
 
 def check_names(source: Collection[str], added: Collection[str]) -> None:
@@ -163,15 +175,23 @@ def bind_neighbors(statement: Statement, given: dict[str, Any]) -> Binder[str]:
     added = ["rank", "distance", "neighbor_id", *["neighbor_label"] * bool(options.label)]
     queries = yield from _queries(snapshot, given, added)
     loaded = Deferred(queries.loading)
+    types = {"id": kinds[options.id] if options.id else statement.side.sqltype("BIGINT")}
+    types |= {"label": kinds[options.label]} if options.label else {}
+    values = {"id": lambda: loaded.value.example_ids, "label": lambda: loaded.value.example_labels}
+    # Short lists carry these with them. Otherwise they are looked up later, at the cost of a call for 2,048 neighbours.
+    is_short = not with_ties and str(k or options.k).isdigit() and int(k or options.k) <= MOST_CARRYING_K
+    returns = "_".join(["neighbors", *map(carrier, types.values())])
+    carries = is_short and returns in RETURN_TYPES
 
     def answer(*arguments: pa.Array) -> pa.Array:
-        return results.neighbors(loaded.value, queries.batch(loaded.value, k, *arguments), statement.workers, with_ties)
+        batch, carried = queries.batch(loaded.value, k, *arguments), {n: values[n]() for n in types if carries}
+        return results.neighbors(loaded.value, batch, statement.workers, with_ties, carried)
 
-    call, columns, example = neighbor_sql(statement.per_row("neighbors", answer, *queries.arguments, after=loaded))
-    id_kind = kinds[options.id] if options.id else statement.side.sqltype("BIGINT")
-    columns["neighbor_id"] = statement.taken(id_kind, lambda: loaded.value.example_ids, example)
-    if options.label:
-        columns["neighbor_label"] = statement.taken(kinds[options.label], lambda: loaded.value.example_labels, example)
+    listed = statement.per_row(returns if carries else "neighbors", answer, *queries.arguments, after=loaded)
+    call, columns, example = neighbor_sql(listed)
+    for name, kind in types.items():
+        own = f"CAST({ANSWER}.{name} AS {kind})"
+        columns[f"neighbor_{name}"] = own if carries else statement.taken(kind, values[name], example)
     return queries.sql(call, columns)
 
 

@@ -3,7 +3,7 @@
 Labels come as text, which DuckDB casts back to their own type: a UDF has one return type for all models.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -135,8 +135,13 @@ def predict(
     return dict(zip(fields, columns, strict=True))
 
 
-def neighbors(model: Model, batch: Batch, workers: Workers, with_ties: bool = False) -> pa.Array:
-    """A list of NEIGHBORS, or NULL for none: the nearest first, and of tied examples the earlier. One k for all."""
+def neighbors(
+    model: Model, batch: Batch, workers: Workers, with_ties: bool = False, carried: Mapping[str, pa.Array] | None = None
+) -> pa.Array:
+    """A list of NEIGHBORS, or NULL for none: the nearest first, and of tied examples the earlier. One k for all.
+
+    Each neighbour also gets its value in the `carried` columns, which have one for each example.
+    """
     query, index, sizes = batch.query(model.options.within, all_ties=with_ties), model.index(workers), list[int]()
 
     def use(block: Block) -> pa.Array:
@@ -147,7 +152,10 @@ def neighbors(model: Model, batch: Batch, workers: Workers, with_ties: bool = Fa
                 f"{len(batch.matrix):,} rows have more than {MOST_NEIGHBORS:,} neighbours, which is too many to hold. "
                 + ("Lower within, or give a number as k." if query.k == ALL else "Leave out with_ties.")
             )
-        items = struct(rank=from_numpy(rank), distance=from_numpy(listing.distance), example=from_numpy(listing.entry))
+        example = from_numpy(listing.entry)
+        more = {name: column.take(example) for name, column in (carried or {}).items()}
+        items = struct(rank=from_numpy(rank), distance=from_numpy(listing.distance), example=example, **more)
         return lists(listing.offsets, items, listing.offsets[1:] > listing.offsets[:-1])
 
-    return index.answer(use, NEIGHBORS, query, index.examples, workers)
+    fields = [*NEIGHBORS.value_type, *(pa.field(name, column.type) for name, column in (carried or {}).items())]
+    return index.answer(use, pa.list_(pa.struct(fields)), query, index.examples, workers)
