@@ -1,4 +1,4 @@
-"""The thread pool, in a process that may start no more threads."""
+"""The thread pool."""
 
 import threading
 
@@ -35,3 +35,9 @@ def test_a_task_queued_by_a_failed_submit_is_waited_for(monkeypatch, fails):
     else:
         assert parallel.Workers(2).map(double, [1, 2]) == [2, 4]
     pool.executor.shutdown()
+
+
+def test_work_done_together_is_asked_for_until_it_says_that_it_is_done():
+    answers = [False, False, True]
+    parallel.Workers(2).together(lambda is_caller: is_caller and answers.pop(0), seconds=1.0)
+    assert not answers and not parallel._pool.busy

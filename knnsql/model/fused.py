@@ -204,13 +204,17 @@ class Fused:
             )
         self._fixed, self._own = (tree.layout, tree.space, lookup, rules), dict[int, tuple[int, Scratch]]()
         nothing = self._task(Queries(np.empty((0, 1)), 1), np.ones(1, np.int64), False)
-        arguments = self._fixed, tree.walks(), self._scratch(1, 1), nothing, 0
+        arguments = self._fixed, tree.walks(1), self._scratch(1, 1), nothing, 0
         self._call = entry_point(_kernel(tree.variant, self.has_classes), arguments)
 
     @property
     def seconds_each(self) -> float:
         assert self.index.current
         return max(self.index.current.seconds_each, 1e-8)
+
+    def _room(self, queries: Queries) -> int:
+        """How many candidates a query may have, on average."""
+        return queries.expected + queries.expected // 8 + self.spare
 
     def _scratch(self, rows: int, each: int) -> Scratch:
         lookup, room = self.lookup, rows * each + 2048
@@ -246,8 +250,8 @@ class Fused:
     def vote(self, queries: Queries, ks: np.ndarray) -> tuple[Voters, Tally] | None:
         """On this thread alone. None if there was no room."""
         began, task = time.thread_time(), self._task(queries, ks, False)
-        scratch = self._scratch(len(queries.points), queries.expected + self.spare)
-        self._call(self._fixed, self.tree.walks(), scratch, task, 0)
+        scratch = self._scratch(len(queries.points), self._room(queries))
+        self._call(self._fixed, self.tree.walks(queries.k), scratch, task, 0)
         if not self._has_answered(task, time.thread_time() - began):
             return None
         offsets, size = scratch.voters.offsets, scratch.voters.offsets[-1]
@@ -269,7 +273,7 @@ class Fused:
         return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
 
     def _work(self, task: Task, is_caller: bool) -> bool:
-        me, each = threading.get_ident(), task.queries.expected + self.spare
+        me, each = threading.get_ident(), self._room(task.queries)
         if me not in self._own or self._own[me][0] < each:
             self._own[me] = each, self._scratch(BLOCK, each)
-        return bool(self._call(self._fixed, self.tree.walks(), self._own[me][1], task, POLLS * is_caller))
+        return bool(self._call(self._fixed, self.tree.walks(task.queries.k), self._own[me][1], task, POLLS * is_caller))

@@ -9,7 +9,7 @@ import pyarrow as pa
 from knnsql.model import vote
 from knnsql.model.examples import Examples
 from knnsql.model.vote import Rules, Tally, Voters, voted
-from knnsql.neighbors.arrays import in_row_order, starts_of
+from knnsql.neighbors.arrays import count_repeats, in_row_order, starts_of
 from knnsql.neighbors.entries import NO_COUNTS, Entries, Groups
 from knnsql.neighbors.index import PIECE, Block, NeighborIndex, Query
 from knnsql.options import WEIGHTS, Options
@@ -21,7 +21,10 @@ NONE = np.empty(0)
 # The most classes for which examples that share no category with a query are counted, and not listed.
 MOST_COUNTED_CLASSES = 256
 # Search and vote are fused for batches of this many rows and up to this k, once this many rows have been asked about.
-FEWEST_FUSED, MOST_FUSED_K, FUSED_AFTER = 64, 200, 200_000
+FEWEST_FUSED, MOST_FUSED_K, FUSED_AFTER = 64, 2000, 200_000
+# Up to this k for results that list the voters, and only while ties add fewer than so many voters to a row.
+MOST_LISTED_K = MOST_SPARE = 200
+TRIAL_ROWS = 256
 # The fused call reserves room for the most entries that any point has, so that must be small.
 MOST_FUSED_ENTRIES = 8
 
@@ -53,7 +56,7 @@ class Predictor:
     outcome: np.ndarray  # each entry's
     variance = class_weights = NONE
     _fused: Any = None  # or False once it is known not to suit
-    _asked = 0
+    _asked, _has_predicted = 0, False
 
     def __init__(self, index: NeighborIndex, examples: Examples, options: Options, by_example: bool) -> None:
         self.index, self.options, self.rules, self.weights = index, options, Rules.of(options), examples.weights
@@ -88,7 +91,7 @@ class Predictor:
     ) -> pa.Array:
         """`result` for each row, or NULL where a number is missing."""
         query = self.query(batch)
-        if fused := self.fused_for(query, batch.ks):
+        if query.k <= MOST_LISTED_K and (fused := self.fused_for(query, batch.ks)):
             rows, queries = self.index.prepared(query)
 
             def piece(some: slice) -> tuple[np.ndarray, pa.Array] | None:
@@ -108,12 +111,23 @@ class Predictor:
 
     def predictions(self, batch: Batch, workers: Workers) -> pa.Array:
         """Each row's class code or value. That alone takes less work than a whole tally."""
-        query = self.query(batch)
+        query, is_first, self._has_predicted = self.query(batch), not self._has_predicted, True
+        if is_first and self._needs_trial(batch, workers):
+            parts = np.split(batch.matrix, [TRIAL_ROWS])
+            return pa.concat_arrays([self.predictions(batch._replace(matrix=part), workers) for part in parts])
         if fused := self.fused_for(query, batch.ks):
             rows, queries = self.index.prepared(query)
             if (found := fused.predict(queries, batch.ks, workers)) is not None:
                 return in_row_order([(rows, found)], len(query.matrix), self.kind)
         return self.answer(lambda _, tally: voted(tally.voter_count, tally.prediction), self.kind, batch, workers)
+
+    def _needs_trial(self, batch: Batch, workers: Workers) -> bool:
+        """Whether to time the tree on a few of these rows first, so that the rest can be fused."""
+        size, searcher = len(batch.matrix), self.index.searcher
+        if size < 4 * TRIAL_ROWS or len(batch.ks) > 1 or batch.excluded is not None:
+            return False
+        searcher.prepare(size, workers)
+        return searcher.has_tree and 2 * count_repeats(batch.matrix) < size
 
     def fused_for(self, query: Query, ks: np.ndarray) -> Any:
         """A `Fused`, if the query is a plain one on a quick tree, in a job large enough to repay another kernel."""
@@ -124,7 +138,7 @@ class Predictor:
             return None
         if (fused := self._fused) is None or (fused and fused.tree is not self.index.searcher.filter):
             return self._new_fused(len(query.matrix))
-        return fused if fused and fused.spare <= MOST_FUSED_K else None
+        return fused if fused and fused.spare <= MOST_SPARE else None
 
     def _new_fused(self, rows: int) -> Any:
         """A `Fused`; or False if it never suits this predictor, or None until enough rows have been asked about."""

@@ -138,7 +138,7 @@ def compiled(function: Callable[..., Any], holds_gil: bool = False) -> Any:
     return dispatcher
 
 
-def _type_key(value: Any) -> Hashable:
+def _type_key(value: Any) -> Any:
     """All that numba's type for an array, a number or a tuple of such depends on."""
     if isinstance(value, tuple):
         return type(value), *map(_type_key, value)

@@ -25,8 +25,8 @@ from knnsql.search.space import MetricFunction, Space, coordinate_length, is_euc
 STEP_SECONDS, STEP_PAIRS = 0.05, 1 << 16
 # The tree always wins up to the first of these widths, and is tried first up to the second.
 TREE_ONLY, TREE_FIRST = 6, 16
-# A query that takes longer than this makes the Python around it negligible.
-QUICK_SECONDS = 3e-5
+# A query that takes longer than this is not fused with its vote: a thread's rows at a time would take too long.
+QUICK_SECONDS = 2e-4
 # A tree is not worth a try where the nearest point is further than this share of a typical one's distance.
 LEAST_CONTRAST = 0.45
 FILTERS = ("brute_force", "tree", "precise_tree", "sweep", "tiles")
@@ -101,10 +101,14 @@ class Index:
     def filter(self) -> Filter | None:
         return self.current.filter if self.current else None
 
+    @property
+    def has_tree(self) -> bool:
+        return hasattr(self.filter, "walks")
+
     def quick_tree_seconds(self) -> float | None:
         """The time for a query, if the filter is a tree that has proved quick and no challenger is due."""
         current = self.current
-        if current and current.measured and current.seconds_each < QUICK_SECONDS and hasattr(current.filter, "walks"):
+        if current and current.measured and current.seconds_each < QUICK_SECONDS and self.has_tree:
             return None if self.due() else current.seconds_each
         return None
 
@@ -178,7 +182,7 @@ class Index:
         first, self.challengers = choices[0].build(workers), choices[1:]
         if isinstance(first, Tree) and not self.challengers and d > TREE_ONLY:
             sweep = Sweep(first)
-            self.challengers = [Challenger(max(STEP_SECONDS, build_seconds), lambda _: sweep, Sweep.min_seconds(space))]
+            self.challengers = [Challenger(STEP_SECONDS / 10, lambda _: sweep, Sweep.min_seconds(space))]
         self._precise_tree = Challenger(build_seconds, lambda workers: Tree(space, workers, precise=True))
         return self._start(first)
 

@@ -10,7 +10,7 @@ S > (R + e_q + e_a)², which `_survivors` tests with every square moved by SLACK
 large for float32 has infinite error, and a comparison with NaN drops nothing.
 
 Most tiles never come to that test. A tile's points are chosen to have nearly the same step and N, so its extremes give
-a least product that any survivor must have. Rounding is monotonic, so that bound is no stricter than the test itself.
+a least product that any survivor must have. That bound adds three roundings, which SLACK covers too.
 
 A query far outside the points has a large e_q. With its true N_q in S, that error only meets the point: S is within
 2 e_q M of |q - a|², where M is the longest stored point, and so its root within 2 e_q M / (|q| - M) of |q - a|.
@@ -50,7 +50,7 @@ from knnsql.search.simd import (
     vmax,
     vmin,
 )
-from knnsql.search.space import Space, coordinate_length, distance, inverse_norm
+from knnsql.search.space import FAR, Space, inverse_norm
 
 SLACK = 2.0**-19
 # Rows are trusted between these sizes; float32 squares neither overflow nor vanish there.
@@ -190,14 +190,24 @@ def _review(space: Space, lists: TileLists, i: int, k: int) -> None:
 
 
 @inlined
+def _length_between(space: Space, query: np.ndarray, point: int) -> float:
+    """In float64, but summed across lanes. So it is several times quicker than `distance`, and as good for a bound."""
+    row, inverse_length, total = space.points[point], inverse_norm(space, point), splat(0, query)
+    for at in range(0, len(row), LANES):
+        real = first_lanes(len(row) - at)
+        gap = load_lanes(query, at, real) - convert(load_lanes(row, at, real), np.float64) * inverse_length
+        gap = vmin(abs(gap) * load_lanes(space.weights, at, real), FAR)
+        total = fma(gap, gap, total)
+    return np.sqrt(summed(total))
+
+
+@inlined
 def _sharpen(space: Space, query: np.ndarray, lists: TileLists, i: int, up_to: float) -> None:
     """Replace the bounds of candidates whose upper bound is at most `up_to` by their true distance."""
     lower, upper = lists.lower[i], lists.upper[i]
     for at in range(lists.progress[i, HELD]):
         if upper[at] <= up_to and upper[at] > lower[at] * (1 + 4 * SLACK) + 4 * SMALLEST:
-            point = lists.point[i, at]
-            true = distance(space, query, space.points[point], inverse_norm(space, point))
-            true = coordinate_length(space, true)
+            true = _length_between(space, query, lists.point[i, at])
             lower[at], upper[at] = min(true * (1 - SLACK), LARGEST), true * (1 + SLACK) + SMALLEST + space.zero
 
 

@@ -340,8 +340,9 @@ class Tree:
         n, d = space.points.shape
         return n * (d + 4) * 3e-9
 
-    def walks(self, room: int = 2048) -> Walks:
-        """This thread's scratch space, with room for at least this many candidates of one query."""
+    def walks(self, expected: int) -> Walks:
+        """This thread's scratch space, with room for a query that has about this many candidates."""
+        room = 2048 + 2 * expected
         walks = self._walks.get(me := threading.get_ident())
         if walks is None or len(walks.near) < room:
             real, d, depth = self.layout.margins.caps.dtype, self.space.points.shape[1], len(self.layout.boxes.levels)
@@ -359,12 +360,12 @@ class Tree:
         return walks
 
     def propose(self, queries: Queries) -> Neighbors:
-        count, each, walks = len(queries.points), queries.expected, self.walks()
+        count, each, walks = len(queries.points), queries.expected, self.walks(queries.expected)
         offsets, radius = np.empty(count + 1, np.int64), filter_radius(self.space, queries)
         while True:
             out = np.empty(count * (each + each // 8 + 4) + 4 * len(walks.near), np.int32)
             done = _kernel(self.variant)(self.layout, queries, radius, walks, offsets, out)
             if done < count and offsets[done] + len(walks.near) + LANES <= len(out):  # one list grew too long
-                walks = self.walks(4 * len(walks.near))
+                walks = self.walks(2 * len(walks.near))
             if done or not count:
                 return Neighbors(offsets[: done + 1], out[: offsets[done]], np.empty(0))
