@@ -46,18 +46,22 @@ def main(argv):
         )
 
     with loaded(data) as con:
+        zeros = pa.array([0.0] * 2048)
+        con.create_function("nothing", lambda *lists: zeros[: len(lists[0])], None, "DOUBLE", type="arrow")
         wide = "[random()::FLOAT FOR _ IN range(128)]"
         con.execute("CREATE TABLE pairs AS SELECT [f0, f1, f2, f3] AS a, [f1, f0, f3, f2] AS b FROM examples")
         con.execute(f"CREATE TABLE wide AS SELECT {wide} AS a, {wide} AS b FROM queries")
         for table, name in [("pairs", "4 DOUBLEs"), ("wide", "128 FLOATs")]:
-            ours, theirs = (
+            ours, theirs, floor = (
                 min(
                     timed(lambda sql=f"SELECT sum({call}(a, b)) FROM {table}": con.sql(sql).fetchall())[0]
                     for _ in range(3)
                 )
-                for call in ("knn_distance", "list_distance")
+                for call in ("knn_distance", "list_distance", "nothing")
             )
-            print(f"\nLists of {name}: knn_distance {ours:.3f} s, list_distance {theirs:.3f} s")
+            print(
+                f"\nLists of {name}: knn_distance {ours:.3f} s, list_distance {theirs:.3f} s, no-op UDF {floor:.3f} s"
+            )
 
     small = workloads.Workload("continuous", 100_000, 2, 1_000, workloads.continuous, options={"scale": "none"})
     data = small.data(shrink)

@@ -122,13 +122,25 @@ def sparse_flags(rng, n, d):
     return (rng.random((n, d)) < 0.1).astype(float)
 
 
-def on_lines(rng, n, d):
-    start, direction = rng.normal(size=(2, 40, d))[:, rng.integers(40, size=n)]
-    return start + direction * rng.uniform(-1, 1, (n, 1)) + 0.02 * rng.normal(size=(n, d))
+def around_cities(rng, n, d):
+    """Clusters whose sizes fall off as those of towns do, and whose widths follow their sizes."""
+    city = rng.zipf(1.5, n) % 500
+    return rng.uniform(0, 100, (500, d))[city] + rng.normal(size=(n, d)) * (3 / np.sqrt(1 + city))[:, None]
 
 
-def skewed(rng, n, d):
-    return np.exp(0.4 * rng.normal(size=(n, d)) @ (np.eye(d) + rng.normal(size=(d, d)) / d**0.5))
+def counts_and_amounts(rng, n, d):
+    activity = rng.gamma(2, size=(n, 1))
+    return np.column_stack([rng.poisson(3 * activity, (n, d // 2)), activity * rng.gamma(4, size=(n, d - d // 2))])
+
+
+def sensor_windows(rng, n, d):
+    """Consecutive readings of a signal that drifts."""
+    signal = np.convolve(rng.normal(size=n + d + 60), 0.9 ** np.arange(60), "valid")
+    return np.lib.stride_tricks.sliding_window_view(signal, d)[rng.permutation(n)]
+
+
+def shares(rng, n, d):
+    return rng.dirichlet(np.full(d, 0.5), n)
 
 
 class FarQueries(Workload):
@@ -184,11 +196,11 @@ OTHER = [
 
 # Shapes that played no part in tuning.
 FRESH = [
-    Workload("along a few roads", 600_000, 3, 400_000, on_lines, k=7),
-    Workload("skewed and correlated, 1/d² regression", 400_000, 6, 150_000, skewed, k=10, options=INVERSE_SQUARE),
-    Workload("skewed and correlated", 250_000, 13, 40_000, skewed, k=15),
-    Workload("clustered", 120_000, 24, 25_000, clustered, k=3),
-    Workload("cosine, embedding-like", 80_000, 256, 8_000, embeddings, k=9, options={"metric": "cosine"}, as_list=True),
+    Workload("around cities", 700_000, 2, 500_000, around_cities, k=9),
+    Workload("counts and amounts, 1/d² regression", 350_000, 7, 120_000, counts_and_amounts, 8, INVERSE_SQUARE),
+    Workload("shares of a whole, Manhattan", 180_000, 10, 60_000, shares, k=11, options={"metric": "manhattan"}),
+    Workload("windows of a signal", 140_000, 20, 30_000, sensor_windows, k=25),
+    Workload("cosine, embedding-like", 90_000, 384, 7_000, embeddings, k=7, options={"metric": "cosine"}, as_list=True),
 ]
 
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from knnsql.api import connect, fit, register, register_metric
     from knnsql.batch.job import score
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 __all__ = ["Error", "connect", "fit", "register", "register_metric", "score"]
 
 # Loaded on first use, so that `knnsql --help` does not wait for DuckDB and Arrow.

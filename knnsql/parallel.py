@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import threading
 import time
@@ -16,8 +17,8 @@ Result = TypeVar("Result")
 # Handing work to another thread costs tens of microseconds, so a smaller piece is not worth it.
 SMALLEST_PIECE_SECONDS = 1.5e-4
 BETWEEN_BATCHES_SECONDS = 2e-3
-# A thread that has no core sleeps for this long at a time, and after so many times takes another's turn.
-NAP_SECONDS, MOST_NAPS = 0.02, 10
+# A thread that has no core looks this often whether one has come free.
+NAP_SECONDS = 0.02
 _CORES = max(2, os.cpu_count() or 1)
 
 
@@ -43,12 +44,6 @@ class _Pool:
                 futures.append(self.executor.submit(work))
         return futures
 
-    def at_work(self) -> set[object]:
-        """With the calling thread. DuckDB's own count as at work between their batches too."""
-        since = time.monotonic() - BETWEEN_BATCHES_SECONDS
-        recent = [thread for thread, when in self.callers.copy().items() if when > since]
-        return self.busy.union(recent, [threading.get_ident()])
-
     def note_caller(self) -> None:
         if (me := threading.get_ident()) not in self.busy:
             self.callers = self.callers if len(self.callers) < 4 * _CORES else {}
@@ -64,22 +59,31 @@ class Workers:
 
     threads: int = 1
     stop: threading.Event = field(default_factory=threading.Event)
+    # When each thread last left `together`, or infinity while it is there.
+    _last_seen: dict[int, float] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def check(self) -> None:
         if self.stop.is_set():
             raise Interrupted("The statement was interrupted.")
 
     def idle(self) -> int:
-        """Threads that could help the calling one."""
-        return min(self.threads, _CORES) - len(_pool.at_work())
+        """Threads that could help the calling one. DuckDB's own count as busy between their batches too."""
+        since = time.monotonic() - BETWEEN_BATCHES_SECONDS
+        recent = [thread for thread, when in _pool.callers.copy().items() if when > since]
+        return min(self.threads, _CORES) - len(_pool.busy.union(recent, [threading.get_ident()]))
 
-    def _wait_for_core(self) -> None:
-        """With more threads than cores, some would always wait for the GIL, and each release would wake one."""
-        for _ in range(MOST_NAPS):
-            if sum(isinstance(one, int) for one in _pool.at_work()) <= _CORES:
-                return
-            _pool.callers.pop(threading.get_ident(), None)
-            self.stop.wait(NAP_SECONDS)
+    def _wait_for_core(self, me: int) -> None:
+        """With more threads than cores, some would always wait for the GIL, and each release would wake one.
+
+        Only this job's threads count, so that some of them always run.
+        """
+        self._last_seen.pop(me, None)
+        while (
+            sum(when > time.monotonic() - BETWEEN_BATCHES_SECONDS for when in self._last_seen.copy().values()) >= _CORES
+        ):
+            self.check()
+            time.sleep(NAP_SECONDS)
+        self._last_seen[me] = math.inf
 
     def spans(self, count: int, seconds_each: float, most: int = 1 << 62) -> list[slice]:
         """range(count) in even pieces of at most `most`: one for each free thread, if there is that much work."""
@@ -93,10 +97,10 @@ class Workers:
         Free threads run `work(False)`, which may find nothing left. The caller runs `work(True)` until that says that
         all is done, so it does not sleep on a future: waking it would take as long as a small batch does.
         """
-        if self.threads > _CORES:
-            self._wait_for_core()
         self.check()
         me, busy = threading.get_ident(), _pool.busy
+        if self.threads > _CORES:
+            self._wait_for_core(me)
         helpers = [object() for _ in range(min(self.idle(), int(seconds / SMALLEST_PIECE_SECONDS) - 1))]
         added = helpers if me in busy else [me, *helpers]
         busy.update(added)
@@ -107,6 +111,7 @@ class Workers:
                 time.sleep(1e-4)
         finally:
             busy.difference_update(added)
+            self._last_seen[me] = time.monotonic()
             _pool.note_caller()
         return 1 + len(helpers)
 

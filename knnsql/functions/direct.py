@@ -13,7 +13,7 @@ from knnsql.model.model import Model
 from knnsql.model.predictors import Batch
 from knnsql.model.results import label_texts
 from knnsql.neighbors.arrays import PLAIN
-from knnsql.neighbors.encoding import WIDE, copy_column
+from knnsql.neighbors.encoding import COPIED_TYPES, copy_column
 from knnsql.parallel import Workers
 from knnsql.search.neighbors import Queries
 
@@ -24,29 +24,27 @@ def direct_way(
     model: Model, has_classes: bool, batch: Batch, names: pa.Array, given: pa.Array, order: list[int], workers: Workers
 ) -> Direct | None:
     """For batches that are like this one, if there is such a way. `order` has each feature's place in the call."""
-    predictor, (first_name, kind), ks = model.predictor(workers, has_classes), (names[0], given.type), batch.ks
-    query, has_k = predictor.query(batch), kind.num_fields > 1
-    fields = list(kind[0].type) + list(kind)[1:] if pa.types.is_struct(kind[0].type) else list(kind)
-    if (
-        not predictor.fused_for(query, ks)
-        or not (model.metric.searches_raw_rows and all(model.encoding.is_plain) and not model.definition.conditions)
-        or not all(field.type.id in WIDE for field in fields)
-    ):
+    predictor, first_name, kind, ks = model.predictor(workers, has_classes), names[0], given.type, batch.ks
+    query, has_k, labels = predictor.query(batch), kind.num_fields > 1, model.labels
+    fields = [*kind[0].type, *list(kind)[1:]] if pa.types.is_struct(kind[0].type) else list(kind)
+    is_plain = model.metric.searches_raw_rows and all(model.encoding.is_plain) and not model.definition.conditions
+    if not (is_plain and predictor.fused_for(query, ks) and all(field.type.id in COPIED_TYPES for field in fields)):
         return None
-    # Each field has a buffer of validity bits and then one of values. Before those come the bits of the structs.
-    values = range(len(given.buffers()))[1 - 2 * len(fields) :: 2]
-    columns, labels = [(j, values[at], PLAIN[fields[at].type.id]) for j, at in enumerate(order)], model.labels
-    # What the other buffers must start with: no NULL, and this batch's k.
-    fixed = [(at, b"\xff" * len(given)) for at in range(values[-1]) if at not in values]
-    fixed += [(values[-1], bytes(given.buffers()[-1]))] * has_k
+    # The structs' validity bits come first. Then each field has a buffer of validity bits and a buffer of values.
+    count = len(given.buffers())
+    values = range(count - 2 * len(fields) + 1, count, 2)
+    validities, all_valid = [at for at in range(count) if at not in values], b"\xff" * len(given)
+    columns = [(j, values[place], PLAIN[fields[place].type.id]) for j, place in enumerate(order)]
+    same_ks = bytes(given.buffers()[-1])
 
     def answer(names: pa.Array, given: pa.Array) -> pa.Array | None:
         buffers, fused = given.buffers(), predictor.fused_for(query, ks)
         if not fused or given.type != kind or names[0] != first_name:
             return None
-        for at, expected in fixed:
-            if buffers[at] and not expected.startswith(buffers[at]):
-                return None
+        # A shorter batch has shorter buffers, so these compare only the start.
+        has_nulls = any(buffers[at] and not all_valid.startswith(buffers[at]) for at in validities)
+        if has_nulls or (has_k and not same_ks.startswith(buffers[-1])):
+            return None
         points = np.empty((len(given), len(columns)))
         for j, at, dtype in columns:
             if not copy_column.fast(np.frombuffer(buffers[at], dtype), points, j):

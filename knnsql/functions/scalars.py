@@ -59,10 +59,10 @@ def _handle(statement: Statement, function: ScalarFunction, model: Any) -> int:
         if direct and (found := direct(names, given)) is not None:
             return found
         columns, k, order = call.features_and_k(names, given)
-        model, batch = snapshot.version.asked(columns, k, workers, for_classes)
-        found = function.answer(model, batch, workers)
+        asked, batch = snapshot.version.asked(columns, k, workers, for_classes)
+        found = function.answer(asked, batch, workers)
         if not direct and len(given) == FULL_BATCH and function.answer in (results.classify, results.regress):
-            direct = direct_way(model, for_classes, batch, names, given, order, workers)
+            direct = direct_way(asked, for_classes, batch, names, given, order, workers)
         return found
 
     return statement.handle(answer)

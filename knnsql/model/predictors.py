@@ -1,5 +1,6 @@
 """The two tasks. A classifier or a regressor gives the examples in an index their labels, and has neighbours vote."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,13 +21,19 @@ Result = TypeVar("Result")
 NONE = np.empty(0)
 # The most classes for which examples that share no category with a query are counted, and not listed.
 MOST_COUNTED_CLASSES = 256
-# Search and vote are fused for batches of this many rows and up to this k, once this many rows have been asked about.
-FEWEST_FUSED, MOST_FUSED_K, FUSED_AFTER = 64, 2000, 200_000
-# Up to this k for results that list the voters, and only while ties add fewer than so many voters to a row.
-MOST_LISTED_K = MOST_SPARE = 200
+# Search and vote are fused for batches of this many rows and up to this k, once this many voters have been asked for.
+FEWEST_FUSED, MOST_FUSED_K, FUSED_AFTER = 64, 2000, 1_000_000
+# Results that need every voter are fused only up to this k.
+MOST_LISTED_K = 200
+# Fusing ends once ties have called for room for this many more voters a row.
+MOST_SPARE = 200
+# Rows on which a new tree is timed.
 TRIAL_ROWS = 256
 # The fused call reserves room for the most entries that any point has, so that must be small.
 MOST_FUSED_ENTRIES = 8
+
+# The voters that this process has asked for, by the fused kernel that would serve them. Each takes seconds to compile.
+_voters_asked: Counter[object] = Counter()
 
 
 class Batch(NamedTuple):
@@ -56,7 +63,7 @@ class Predictor:
     outcome: np.ndarray  # each entry's
     variance = class_weights = NONE
     _fused: Any = None  # or False once it is known not to suit
-    _asked, _has_predicted = 0, False
+    _is_new = True
 
     def __init__(self, index: NeighborIndex, examples: Examples, options: Options, by_example: bool) -> None:
         self.index, self.options, self.rules, self.weights = index, options, Rules.of(options), examples.weights
@@ -91,6 +98,8 @@ class Predictor:
     ) -> pa.Array:
         """`result` for each row, or NULL where a number is missing."""
         query = self.query(batch)
+        if variant := getattr(self.index.searcher.filter, "variant", None):
+            _voters_asked[variant, type(self)] += len(batch.matrix) * query.k
         if query.k <= MOST_LISTED_K and (fused := self.fused_for(query, batch.ks)):
             rows, queries = self.index.prepared(query)
 
@@ -111,10 +120,11 @@ class Predictor:
 
     def predictions(self, batch: Batch, workers: Workers) -> pa.Array:
         """Each row's class code or value. That alone takes less work than a whole tally."""
-        query, is_first, self._has_predicted = self.query(batch), not self._has_predicted, True
+        is_first, self._is_new = self._is_new, False
         if is_first and self._needs_trial(batch, workers):
             parts = np.split(batch.matrix, [TRIAL_ROWS])
             return pa.concat_arrays([self.predictions(batch._replace(matrix=part), workers) for part in parts])
+        query = self.query(batch)
         if fused := self.fused_for(query, batch.ks):
             rows, queries = self.index.prepared(query)
             if (found := fused.predict(queries, batch.ks, workers)) is not None:
@@ -131,23 +141,23 @@ class Predictor:
 
     def fused_for(self, query: Query, ks: np.ndarray) -> Any:
         """A `Fused`, if the query is a plain one on a quick tree, in a job large enough to repay another kernel."""
-        is_plain = len(ks) == 1 and query.excluded is None and not query.next_group and query.k <= MOST_FUSED_K
+        is_plain = len(ks) == 1 and query.excluded is None and not query.next_group and 0 < ks[0] <= MOST_FUSED_K
         if not is_plain or self._fused is False or self.index.is_crowded or len(query.matrix) < FEWEST_FUSED:
             return None
         if self.index.searcher.quick_tree_seconds() is None:
             return None
         if (fused := self._fused) is None or (fused and fused.tree is not self.index.searcher.filter):
-            return self._new_fused(len(query.matrix))
+            return self._new_fused(len(query.matrix) * query.k)
         return fused if fused and fused.spare <= MOST_SPARE else None
 
-    def _new_fused(self, rows: int) -> Any:
-        """A `Fused`; or False if it never suits this predictor, or None until enough rows have been asked about."""
-        from knnsql.model import fused
+    def _new_fused(self, voters: int) -> Any:
+        """A `Fused`; or False if it never suits this predictor, or None until its kernel is worth compiling."""
+        from knnsql.model import fused, fused_kernel
         from knnsql.search.tree import Tree
 
         searcher = self.index.searcher
         tree = searcher.filter  # Another thread's race may have replaced the tree since the caller looked.
-        entries, self._asked = self.entries, self._asked + rows
+        entries = self.entries
         if (
             entries.in_row_order
             or entries.longest > MOST_FUSED_ENTRIES
@@ -155,20 +165,14 @@ class Predictor:
             or not self.index.metric.is_searched_as_reported
         ):
             self._fused = False
-        elif not isinstance(tree, Tree) or not (fused.is_loaded() or self._asked >= FUSED_AFTER):
+        elif not isinstance(tree, Tree) or _voters_asked[tree.variant, type(self)] + voters < FUSED_AFTER:
             self._fused = None
         else:
+            _voters_asked[tree.variant, type(self)] += voters
             starts = np.empty(0, np.int64) if entries.starts is None else entries.starts
             examples = NO_COUNTS if entries.examples is None else entries.examples
-            lookup = fused.Lookup(
-                starts,
-                examples,
-                self.outcome,
-                entries.counts,
-                self.mass,
-                self.variance,
-                self.class_weights,
-                self.outcome[:0],
+            lookup = fused_kernel.Lookup(
+                starts, examples, self.outcome, entries.counts, self.mass, self.variance, self.class_weights
             )
             self._fused = fused.Fused(searcher, tree, lookup, self.rules, entries.longest)
         return self._fused

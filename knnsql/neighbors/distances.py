@@ -8,7 +8,7 @@ import pyarrow as pa
 from knnsql.errors import Error
 from knnsql.neighbors.arrays import flags, from_numpy, view
 from knnsql.neighbors.columns import is_list
-from knnsql.neighbors.encoding import WIDE, Encoding
+from knnsql.neighbors.encoding import COPIED_TYPES, Encoding
 from knnsql.neighbors.features import Feature
 from knnsql.neighbors.metrics import METRIC_CLASSES, Cosine, Distance, Haversine, Minkowski, power_of
 from knnsql.options import MAX_FEATURES, MAX_MAGNITUDE, Options, check_width
@@ -46,7 +46,7 @@ def _as_matrix(lists: pa.Array) -> np.ndarray | None:
     length = int(offsets[1] - offsets[0])
     if (
         values.null_count
-        or values.type.id not in WIDE
+        or values.type.id not in COPIED_TYPES
         or not 0 < length <= MAX_FEATURES
         or not _has_step(len(offsets), offsets, length)
     ):

@@ -23,6 +23,7 @@ UNSEEN = -1
 _TRUTHS = dict.fromkeys(["1", "t", "y", "yes"], "true") | dict.fromkeys(["0", "f", "n", "no"], "false")
 # Values that one NumPy call works on, so that the next call finds them in the cache.
 CHUNK_VALUES = 1 << 17
+# More columns than the first of these are loaded in blocks of up to the second many rows.
 FEW_COLUMNS, BLOCK_ROWS = 6, 1 << 14
 
 
@@ -33,7 +34,7 @@ def row_chunks(matrix: np.ndarray, least: int = 1) -> list[slice]:
 
 # NumPy lets go of the GIL for all but small arrays, and getting it back takes longer than such work on one batch does.
 SMALL_ROWS = 200
-WIDE = {kind.id for kind in (pa.int32(), pa.int64(), pa.float32(), pa.float64())}
+COPIED_TYPES = {kind.id for kind in (pa.int32(), pa.int64(), pa.float32(), pa.float64())}
 
 
 @partial(Kernel, holds_gil=True)
@@ -135,7 +136,7 @@ class Encoding:
                 is_large
                 and self.is_plain[j]
                 and isinstance(column, pa.Array)
-                and column.type.id in WIDE
+                and column.type.id in COPIED_TYPES
                 and not column.null_count
             ):
                 copy_column.fast(view(column), matrix, self.slices[j].start)
@@ -173,7 +174,8 @@ class Encoding:
             if by_block:
                 matrix[rows] = block
 
-        workers.map(fill_numbers, row_chunks(matrix, min(BLOCK_ROWS, 16 * CHUNK_VALUES // len(columns)) * by_block))
+        least = min(BLOCK_ROWS, 16 * CHUNK_VALUES // len(columns)) if by_block else 1
+        workers.map(fill_numbers, row_chunks(matrix, least))
         workers.map(lambda j: self._fill(matrix, j, columns[j], learn=True), categories)
         return matrix
 

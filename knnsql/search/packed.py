@@ -54,6 +54,10 @@ class Packed(NamedTuple):
     error: float = 0.0
 
 
+def pairs_in(features: int) -> int:
+    return (features + 1) // 2
+
+
 @inlined
 def _word(low: Any, high: Any) -> Any:
     return (low & HIGH_HALF - 1) + high * HIGH_HALF
@@ -82,7 +86,9 @@ def pack(boxes: Boxes, margins: Margins, norm: int, size: int, workers: Workers)
         return Packed()
     nodes = boxes.nodes.reshape(-1, d, 2, LANES)
     farthest = float(np.nanmax(np.abs(nodes[0])))
-    step = farthest * (1 + QUERY_REACH) / (min(2**15, 2**15.5 / d**0.5 if norm == SQUARES else np.inf) - 4)
+    # A gap must fit an int16, and the sum of d squares an int32. A few steps are spare for rounding.
+    most_steps = min(2**15, (2**31 / d) ** 0.5 if norm == SQUARES else np.inf) - 4
+    step = farthest * (1 + QUERY_REACH) / most_steps
     # A little over one step, for the rounding of the division by it. The stretch is that of the nearby norm.
     error = 2 * 1.02 * step * d ** (1 / margins.power) * margins.stretch
     sample = nodes[boxes.levels[-1] :: 1 + len(nodes) // 16].astype(np.float64)
@@ -92,7 +98,7 @@ def pack(boxes: Boxes, margins: Margins, norm: int, size: int, workers: Workers)
         return Packed()
 
     def packed(values: np.ndarray) -> np.ndarray:
-        words = aligned(values.size // d * -(-d // 2), np.int32).reshape(len(values), -1, values.shape[2])
+        words = aligned(values.size // d * pairs_in(d), np.int32).reshape(len(values), -1, values.shape[2])
         workers.map(lambda some: _pack(values[some], step, words[some]), workers.spans(len(values), d * 1e-8))
         return words.ravel()
 

@@ -12,6 +12,7 @@ import numpy as np
 from knnsql.search.bounds import filter_radius, keep_within, limit_at, limit_for
 from knnsql.search.compiler import compiled
 from knnsql.search.neighbors import Neighbors, Queries
+from knnsql.search.packed import pairs_in
 from knnsql.search.shortlist import ListCapacity, kth_bound, next_review
 from knnsql.search.simd import LANES, bit_count, compress_store, counting
 from knnsql.search.space import Space
@@ -81,7 +82,11 @@ class Sweep:
     def _attempt(self, queries: Queries, room: int) -> tuple[int, SweepLists]:
         tree, (m, d) = self.tree, queries.points.shape
         real, radius = tree.layout.margins.caps.dtype, filter_radius(tree.space, queries)
-        x, words, progress = np.empty((m, d + 2), real), np.empty((m, -(-d // 2)), np.int32), np.empty((m, 2), np.int64)
+        x, words, progress = (
+            np.empty((m, d + 2), real),
+            np.empty((m, pairs_in(d)), np.int32),
+            np.empty((m, 2), np.int64),
+        )
         lists = SweepLists(x, words, np.empty((m, room), real), np.empty((m, room), np.int32), progress)
         return _kernel(tree.variant)(tree.layout, queries, radius, self.stride, lists), lists
 

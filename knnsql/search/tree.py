@@ -26,7 +26,7 @@ from knnsql.search.bounds import (
 from knnsql.search.compiler import compiled, inlined
 from knnsql.search.helpers import prefetch
 from knnsql.search.neighbors import ALL, Neighbors, Queries
-from knnsql.search.packed import Packed, pack, to_packed_boxes, to_packed_points, to_words
+from knnsql.search.packed import Packed, pack, pairs_in, to_packed_boxes, to_packed_points, to_words
 from knnsql.search.shortlist import LAST, SORTED_UP_TO, kth_bound, next_review, write_sorted
 from knnsql.search.simd import (
     ALL_LANES,
@@ -154,7 +154,9 @@ def _walker(queries: Queries, first: int, i: int, walks: Walks, is_packed: bool)
 
 
 @inlined
-def _descend(tree: Layout, queries: Queries, first: int, count: int, walks: Walks, packs: bool, variant: Any) -> None:
+def _descend(
+    tree: Layout, queries: Queries, first: int, count: int, walks: Walks, is_packed: bool, variant: Any
+) -> None:
     """Take a few queries down to their nearest leaves together, so that their cache misses overlap."""
     levels = tree.boxes.levels
     for i in range(count):
@@ -162,28 +164,28 @@ def _descend(tree: Layout, queries: Queries, first: int, count: int, walks: Walk
     for level in range(len(levels)):
         for i in range(count):
             node = walks.path[i, level]
-            sums = _box_sums(tree, levels[level] + node, _walker(queries, first, i, walks, packs), variant)
+            sums = _box_sums(tree, levels[level] + node, _walker(queries, first, i, walks, is_packed), variant)
             store(walks.bounds[i], level * LANES, sums)
             waiting = sums <= np.inf
             lane = _nearest(sums, waiting) if waiting or not variant[2] else 0
             child = walks.path[i, level + 1] = node * LANES + lane
             if level + 1 < len(levels):
                 waiting &= ~(1 << lane)
-                _fetch_node(tree, levels[level + 1] + child, packs)
+                _fetch_node(tree, levels[level + 1] + child, is_packed)
             else:
-                _fetch_leaves(tree, node, 1 << lane, packs)
+                _fetch_leaves(tree, node, 1 << lane, is_packed)
             walks.unseen[i, level] = waiting
 
 
 @inlined
 def _first_limits(
-    tree: Layout, queries: Queries, radius: float, first: int, count: int, walks: Walks, packs: bool, variant: Any
+    tree: Layout, queries: Queries, radius: float, first: int, count: int, walks: Walks, is_packed: bool, variant: Any
 ) -> None:
     """A limit for each query from its nearest leaf alone. No query waits for another, and there is no branch."""
     margins, d, depth = tree.margins, len(tree.margins.caps), len(tree.boxes.levels)
     for i in range(count):
         leaf = walks.path[i, depth]
-        store(walks.near, 0, leaf_sums(tree, leaf, _walker(queries, first, i, walks, packs), variant))
+        store(walks.near, 0, leaf_sums(tree, leaf, _walker(queries, first, i, walks, is_packed), variant))
         store(walks.point, 0, counting(leaf * LANES))
         kth = kth_bound(walks.near, walks.point, 0, LANES, tree.boxes.counts, queries.k)
         walks.x[i, d + 1] = limit_for(kth, walks.x[i, d], margins, variant[0])
@@ -193,7 +195,7 @@ def _first_limits(
 
 @inlined
 def _fetch_ahead(
-    tree: Layout, queries: Queries, first: int, count: int, walks: Walks, packs: bool, is_raw: bool, variant: Any
+    tree: Layout, queries: Queries, first: int, count: int, walks: Walks, is_packed: bool, as_places: Any, variant: Any
 ) -> None:
     """Ask for the leaves within each query's first limit: those of its own node, then those of nodes beside it."""
     boxes, d, depth = tree.boxes, len(tree.margins.caps), len(tree.boxes.levels)
@@ -201,19 +203,21 @@ def _fetch_ahead(
     for i in range(count):
         limit, leaf = walks.x[i, d + 1], walks.path[i, depth]
         near = (load(walks.bounds[i], (depth - 1) * LANES) <= limit) & ~(1 << (leaf % LANES))
-        _fetch_leaves(tree, walks.path[i, depth - 1], near, packs)
-        _fetch(boxes.point, leaf * LANES, 0 if is_raw else 1)
+        _fetch_leaves(tree, walks.path[i, depth - 1], near, is_packed)
+        _fetch(boxes.point, leaf * LANES, 0 if as_places else 1)
         beside = (load(walks.bounds[i], level * LANES) <= limit) & walks.unseen[i, level] if looks_beside else 0
         while beside and limit < np.inf:
-            _fetch_node(tree, boxes.levels[depth - 1] + walks.path[i, level] * LANES + first_lane(beside), packs)
+            _fetch_node(tree, boxes.levels[depth - 1] + walks.path[i, level] * LANES + first_lane(beside), is_packed)
             beside &= beside - 1
     for i in range(count if looks_beside else 0):
         limit = walks.x[i, d + 1]
         beside = (load(walks.bounds[i], level * LANES) <= limit) & walks.unseen[i, level]
         while beside and limit < np.inf:
             node = walks.path[i, level] * LANES + first_lane(beside)
-            sums = _box_sums(tree, boxes.levels[depth - 1] + node, _walker(queries, first, i, walks, packs), variant)
-            _fetch_leaves(tree, node, sums <= limit, packs)
+            sums = _box_sums(
+                tree, boxes.levels[depth - 1] + node, _walker(queries, first, i, walks, is_packed), variant
+            )
+            _fetch_leaves(tree, node, sums <= limit, is_packed)
             beside &= beside - 1
 
 
@@ -232,26 +236,30 @@ def search_tree(
     walks: Walks,
     offsets: np.ndarray,
     out: np.ndarray,
-    is_raw: bool,
+    as_places: bool | np.bool_,
     variant: Any,
 ) -> int:
     """Propose candidates for as many queries as there is room for, and return how many that is.
 
-    They come nearly in order, ready to be measured, or with `is_raw` unsorted and as their places in the leaves.
+    They come nearly in order, ready to be measured, or with `as_places` unsorted and as their places in the leaves.
     """
-    boxes, margins, packs = tree.boxes, tree.margins, False
+    boxes, margins, is_packed = tree.boxes, tree.margins, False
     d, depth, near, point, k = len(margins.caps), len(boxes.levels), walks.near, walks.point, queries.k
     offsets[0], done = 0, len(queries.points)
     for i in range(len(queries.points)):
         mine = i % TOGETHER
         if not mine:
             count = min(TOGETHER, len(queries.points) - i)
-            packs = place_queries(tree, queries.points[i : i + count], walks.x, walks.words)
-            _descend(tree, queries, i, count, walks, packs, variant)
-            _first_limits(tree, queries, radius, i, count, walks, packs, variant)
+            is_packed = place_queries(tree, queries.points[i : i + count], walks.x, walks.words)
+            _descend(tree, queries, i, count, walks, is_packed, variant)
+            _first_limits(tree, queries, radius, i, count, walks, is_packed, variant)
             if len(boxes.leaves) > CACHED_VALUES and d <= 8:
-                _fetch_ahead(tree, queries, i, count, walks, packs, is_raw, variant)
-        walker, error, limit = _walker(queries, i - mine, mine, walks, packs), walks.x[mine, d], walks.x[mine, d + 1]
+                _fetch_ahead(tree, queries, i, count, walks, is_packed, as_places, variant)
+        walker, error, limit = (
+            _walker(queries, i - mine, mine, walks, is_packed),
+            walks.x[mine, d],
+            walks.x[mine, d + 1],
+        )
         path, unseen, bounds = walks.path[mine], walks.unseen[mine], walks.bounds[mine]
         # The first limit lets k examples pass, so a list that grows no longer than that needs no review.
         reviewed = 1 if len(boxes.counts) and k < ALL else k
@@ -305,13 +313,13 @@ def search_tree(
         if done == i or offsets[i] + held + LANES > len(out):
             done = i
             break
-        if not is_raw and 1 < held <= SORTED_UP_TO:
+        if not as_places and 1 < held <= SORTED_UP_TO:
             write_sorted(near, point, held, walks.keys, out, offsets[i])
         else:
             for at in range(0, held, LANES):
                 store(out, offsets[i] + at, load(point, at))
         offsets[i + 1] = offsets[i] + held
-    if not is_raw:
+    if not as_places:
         gather(boxes.point, out, offsets[done], out)  # last, so that these cache misses overlap too
     return done
 
@@ -319,7 +327,9 @@ def search_tree(
 @functools.cache
 def _kernel(variant: Variant) -> Any:
     def propose(tree: Layout, queries: Queries, radius: float, walks: Walks, offsets: Any, out: Any) -> int:
-        return search_tree(tree, queries, radius, walks, offsets, out, False, variant)
+        return search_tree(
+            tree, queries, radius, walks, offsets, out, np.False_, variant
+        )  # a literal would be compiled apart
 
     return compiled(propose)
 
@@ -348,7 +358,7 @@ class Tree:
             real, d, depth = self.layout.margins.caps.dtype, self.space.points.shape[1], len(self.layout.boxes.levels)
             walks = self._walks[me] = Walks(
                 np.empty((TOGETHER, d + 2), real),
-                np.empty((TOGETHER, -(-d // 2)), np.int32),
+                np.empty((TOGETHER, pairs_in(d)), np.int32),
                 aligned(TOGETHER * depth * LANES, real).reshape(TOGETHER, depth, LANES),
                 np.empty((TOGETHER, depth + 1), np.int64),
                 np.empty((TOGETHER, depth), np.int64),

@@ -42,17 +42,17 @@ class Columns:
     """The columns of a table or a query, which follows FROM as `source`."""
 
     def __init__(
-        self, con: DuckDBPyConnection, source: str, kinds: dict[str, DuckDBPyType], is_table: bool = False
+        self, con: DuckDBPyConnection, source: str, kinds: dict[str, DuckDBPyType], has_rowids: bool = False
     ) -> None:
-        """`is_table` says that it is a base table."""
-        self.con, self.source, self.kinds, self.is_table = con, source, kinds, is_table
+        """`has_rowids` says that it is a committed base table, whose rowids start at 0."""
+        self.con, self.source, self.kinds, self.has_rowids = con, source, kinds, has_rowids
 
     @cached_property
     def _first(self) -> Any:
         """A value, or some repeats, in the first rows settle most columns without a scan."""
         plain = ", ".join(identifier(name) for name, kind in self.kinds.items() if not is_list(kind))
         # A LIMIT takes twice as long. Any rows will do, so it is no matter if some have been deleted.
-        first = "WHERE rowid < 500" if self.is_table and not find("rowid", self.kinds) else "LIMIT 500"
+        first = "WHERE rowid < 500" if self.has_rowids and not find("rowid", self.kinds) else "LIMIT 500"
         return self.con.sql(f"SELECT {plain or 0} FROM {self.source} {first}").to_arrow_table(500)
 
     def aggregated(self, names: Collection[str], *aggregates: str) -> dict[str, list[float]]:

@@ -85,7 +85,7 @@ def fit(
             _refuse_unseen(con, source)
         table = source.table if isinstance(source, Followed) else _copy(catalog, request, source.query, options)
         kinds, is_table = sources.column_types(con, f"FROM {identifier(*table)}"), sources.is_base_table(con, table)
-        columns = features.Columns(con, identifier(*table), kinds, is_table)
+        columns = features.Columns(con, identifier(*table), kinds, has_rowids=is_table and isinstance(source, Followed))
         declared = source.categories if isinstance(source, Copied) else ()
         definition, ignored = features.define(
             columns, request.name, table, request.given, bool(function), None, declared

@@ -147,7 +147,7 @@ class Loader:
         return rows
 
     def load(self, workers: Workers, ordered: bool, is_table: bool) -> Rows:
-        """Call it in a transaction. `ordered` is DuckDB's preserve_insertion_order, and `is_table` a base table."""
+        """Call it in a transaction. `ordered` is DuckDB's preserve_insertion_order. `is_table` is false for a view."""
         # Only a base table is sure to have the same rows at each reading in a transaction, and so has a size here.
         size = check_size(self.con, self.definition.table, self.width, is_table) or 0
         leaves_threads_idle = size < ROW_GROUP * (workers.threads - 1) and size * self.width > APART_VALUES

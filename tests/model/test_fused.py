@@ -87,6 +87,16 @@ def test_later_batches_may_differ_from_the_first(con, threads):
         assert got[row] == approx((label, *means))
 
 
+def test_a_whole_batch_with_no_k_leaves_the_later_ones_theirs(con):
+    x, y, queries = tables(con)
+    column(con, "knn_classify(a, b, c, 5) FROM q")
+    # An UPDATE leaves the old value under each NULL.
+    con.execute("CREATE TABLE r AS SELECT *, 5 AS k FROM q; UPDATE r SET k = NULL WHERE n < 2048")
+    got = column(con, "knn_classify(a, b, c, k) FROM r")
+    assert got.count(None) == 2048
+    assert got[5000] == reference.classify(reference.voters(reference.distances(x, queries[5000]), 5), y)[0]
+
+
 def test_a_huge_number_in_a_later_batch_is_refused(con):
     tables(con)
     refused(con, "SELECT sum(knn_classify(if(n = 5000, 1e200, a), b, c, 3)) FROM q", "'a' has the value 1e+200")
