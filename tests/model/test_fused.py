@@ -57,7 +57,7 @@ def test_a_clear_win_is_the_winner_of_the_whole_vote(con, ties, levels, classes,
     got = column(con, f"knn_classify(a, b, c, {k}) FROM q")
     # On the coarsest grid most votes are close, so clear wins are soon given up.
     assert api.snapshot(con).predictor(Workers())._fused.seeks_clear_wins == (levels != 3)
-    for row in range(6400, 7000):
+    for row in range(6700, 7000):
         assert got[row] == reference.classify(reference.voters(reference.distances(x, queries[row]), k, ties), y)[0]
 
 

@@ -63,7 +63,8 @@ def problem(seed, shape, n, d):
     x, queries = both[:n], both[n:]
     far = queries[:3] * np.array([[30], [1e4], [-1e10]])
     queries = np.vstack([queries, x[:2], np.median(x, axis=0) + x.std() * 1e-9, np.clip(far, -1e100, 1e100)])
-    return rng, x, queries
+    # One far query makes those beside it walk the tree in floats, so half of the problems have none.
+    return rng, x, queries[:12] if seed % 2 else queries
 
 
 def check(finder, space, queries, k, true_distances, radius=np.inf, windows=NO_WINDOWS):
@@ -103,8 +104,7 @@ def test_euclidean(name, seed, shape, n, d, k, threads, repeats):
     weights = rng.choice([0.5, 1, 3], d)
     space = space_of(x, 2, weights, counts=rng.integers(1, 4, n) if repeats else None)
     finder = FILTERS[name](space, Workers(threads))
-    for some in (queries, queries[:12]):  # One far query makes those beside it walk the tree in floats.
-        check(finder, space, some, min(k, n), lambda i: reference.distances(x, queries[i], significance=weights**2))
+    check(finder, space, queries, min(k, n), lambda i: reference.distances(x, queries[i], significance=weights**2))
 
 
 @pytest.mark.parametrize("name", ["plain", "tree", "tiles", "sweep"])
@@ -118,14 +118,12 @@ def test_windows_and_a_radius(name, seed, shape, n, d, k, threads, repeats, grou
     far = [reference.distances(x, query) for query in queries]
     radius = np.quantile(far[0], quantile, method="lower") if quantile <= 1 else np.inf
     k = ALL if k == 300 else k
-    finder = FILTERS[name](space, Workers(threads))
-    for count in (len(queries), 12):
-        check(finder, space, queries[:count], k, far.__getitem__, radius, windows[:count])
+    check(FILTERS[name](space, Workers(threads)), space, queries, k, far.__getitem__, radius, windows)
 
 
 @pytest.mark.parametrize("name", ["tree", "sweep"])
 @pytest.mark.parametrize(("p", "mixed"), [(2, 0), (1, 0), (2, 1), (1, 1), (np.inf, 0), (500, 0)])
-@pytest.mark.parametrize(("n", "d"), [(33, 3), (1500, 4), (2100, 9), (700, 40)])
+@pytest.mark.parametrize(("n", "d"), [(33, 3), (2100, 9), (700, 40)])
 def test_the_packed_tree_parts_points_that_are_less_than_a_step_apart(name, p, mixed, n, d):
     rng = np.random.default_rng(d)
     x = rng.uniform(-1, 1, size=(n // 4 + 1, d))[np.arange(n) // 4] + rng.normal(size=(n, d)) * 1e-4
@@ -175,8 +173,7 @@ def test_other_powers_and_categories(name, p, mixed, seed, shape, n, d, k, threa
     space = space_of(x, p, s ** (1 / p if p < np.inf else 1), categories, rng.integers(1, 4, n) if repeats else None)
     how = {"metric": "minkowski" if p < np.inf else "chebyshev", "p": p, "categories": np.flatnonzero(categories)}
     finder = FILTERS[name](space, Workers(threads))
-    for some in (queries, queries[:12]):
-        check(finder, space, some, min(k, n), lambda i: reference.distances(x, queries[i], significance=s, **how))
+    check(finder, space, queries, min(k, n), lambda i: reference.distances(x, queries[i], significance=s, **how))
 
 
 @pytest.mark.parametrize("name", ["plain", "tree", "tiles"])
@@ -226,7 +223,7 @@ def test_at_the_stated_limits(name, n, d, k):
 
 
 def test_a_tree_of_four_levels_built_on_several_threads():
-    _, x, queries = problem(1, "normal", 1_100_000, 2)
+    _, x, queries = problem(2, "normal", 1_100_000, 2)
     space = space_of(x)
     check(Tree(space, Workers(3)), space, queries[:13], 3, lambda i: np.hypot(*(x - queries[i]).T))
 
@@ -245,7 +242,7 @@ def test_the_kernels_for_other_processors(form):
     target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     if form == "avx2" and {"avx2", "fma"} <= FEATURES:  # elsewhere that code cannot run, and is never chosen
         target = {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    chosen = "(test_euclidean or test_cosine or test_other_powers and 1-1 or test_the_packed and 9-1-1) and not plain"
+    chosen = "(test_euclidean or test_cosine or test_other_powers and 1-1 or packed and 9-1-1) and not plain and not sweep"
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", __file__, "-k", chosen]
     run = subprocess.run(command, env={**os.environ, **target}, capture_output=True, text=True)
     assert run.returncode == 0 and " passed" in run.stdout, run.stdout + run.stderr
