@@ -242,7 +242,7 @@ def test_the_kernels_for_other_processors(form):
     target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     if form == "avx2" and {"avx2", "fma"} <= FEATURES:  # elsewhere that code cannot run, and is never chosen
         target = {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    chosen = "(test_euclidean or test_cosine or test_other_powers and 1-1 or packed and 9-1-1) and not plain and not sweep"
+    chosen = "(test_euclidean or test_cosine or other_powers and 1-1 or packed and 9-1-1) and not plain and not sweep"
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", __file__, "-k", chosen]
     run = subprocess.run(command, env={**os.environ, **target}, capture_output=True, text=True)
     assert run.returncode == 0 and " passed" in run.stdout, run.stdout + run.stderr
