@@ -125,7 +125,7 @@ def _voted(model: Model, examples: np.ndarray, voters: Voters, tally: Tally, rul
     shown = np.flatnonzero((tally.votes > 0) & (position < MOST_VOTERS))
     columns = [from_numpy(column[shown]) for column in (examples, rank, voters.distance, votes)]
     listed = lists(np.searchsorted(shown, voters.offsets), pa.StructArray.from_arrays(columns, _VOTER.names))
-    prediction, totals = vote.voted(tally.voter_count, tally.prediction), pa.nulls(queries, _VOTED.field("votes").type)
+    prediction, totals = vote.voted(tally, tally.prediction), pa.nulls(queries, _VOTED.field("votes").type)
     if model.has_classes:
         _, first, pair_of = np.unique(query * len(model.labels.classes) + voters.outcome, True, True)
         by_class = np.zeros(len(query))

@@ -107,7 +107,7 @@ class Fused:
             threads = workers.together(work, len(some.points) * self.seconds_each)
             if not self._has_answered(task, threads * (time.thread_time() - began)):
                 return None
-            parts.append(voted(task.tally.voter_count, task.tally.prediction))
+            parts.append(voted(task.tally, task.tally.prediction))
         return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
 
     def _work(self, task: Task, is_caller: bool) -> bool:

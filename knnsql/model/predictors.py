@@ -129,7 +129,7 @@ class Predictor:
             rows, queries = self.index.prepared(query)
             if (found := fused.predict(queries, batch.ks, workers)) is not None:
                 return in_row_order([(rows, found)], len(query.matrix), self.kind)
-        return self.answer(lambda _, tally: voted(tally.voter_count, tally.prediction), self.kind, batch, workers)
+        return self.answer(lambda _, tally: voted(tally, tally.prediction), self.kind, batch, workers)
 
     def _needs_trial(self, batch: Batch, workers: Workers) -> bool:
         """Whether to time the tree on a few of these rows first, so that the rest can be fused."""
@@ -144,7 +144,7 @@ class Predictor:
         is_plain = len(ks) == 1 and query.excluded is None and not query.next_group and 0 < ks[0] <= MOST_FUSED_K
         if not is_plain or self._fused is False or self.index.is_crowded or len(query.matrix) < FEWEST_FUSED:
             return None
-        if self.index.searcher.quick_tree_seconds() is None:
+        if not self.index.searcher.has_quick_tree():
             return None
         if (fused := self._fused) is None or (fused and fused.tree is not self.index.searcher.filter):
             return self._new_fused(len(query.matrix) * query.k)

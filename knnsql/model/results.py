@@ -89,7 +89,7 @@ def prediction_fields(definition: Definition, with_range: bool = False) -> dict[
 
 def prediction_columns(model: Model, voters: Voters, tally: Tally, calibration: Calibration | None) -> list[pa.Array]:
     """The values of `prediction_fields`."""
-    columns = [voted(tally.voter_count, values) for values in tally[:3]]
+    columns = [voted(tally, values) for values in tally[:3]]
     if model.definition.has_conditions:
         columns.append(from_numpy(tally.voter_count))
     if calibration and model.has_classes:
@@ -97,10 +97,7 @@ def prediction_columns(model: Model, voters: Voters, tally: Tally, calibration: 
         columns.append(lists(offsets, from_numpy(codes), tally.voter_count > 0))
     elif calibration:
         margin = calibration.margin((tally.support, tally.nearest, tally.voter_count))
-        columns += [
-            voted(tally.voter_count, tally.prediction - margin),
-            voted(tally.voter_count, tally.prediction + margin),
-        ]
+        columns += [voted(tally, tally.prediction - margin), voted(tally, tally.prediction + margin)]
     return columns
 
 
@@ -124,11 +121,7 @@ def predict(
     fields = prediction_fields(model.definition, bool(calibration)) | {str(code): REAL for code in range(classes)}
 
     def result(voters: Voters, tally: Tally) -> pa.Array:
-        shares = (
-            [voted(tally.voter_count, column) for column in vote.probabilities(voters, tally, classes).T]
-            if classes
-            else []
-        )
+        shares = [voted(tally, column) for column in vote.probabilities(voters, tally, classes).T] if classes else []
         return pa.StructArray.from_arrays(prediction_columns(model, voters, tally, calibration) + shares, list(fields))
 
     columns = model.predictor(workers).answer(result, pa.struct(fields), batch, workers).flatten()

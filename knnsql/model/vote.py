@@ -240,9 +240,9 @@ def regress(voters: Voters, ks: np.ndarray, rules: Rules) -> Tally:
     return tally
 
 
-def voted(voter_count: np.ndarray, values: np.ndarray) -> pa.Array:
+def voted(tally: Tally, values: np.ndarray) -> pa.Array:
     """A value for each query, or NULL where nobody voted."""
-    return from_numpy(values, None if np.count_nonzero(voter_count) == len(values) else voter_count > 0)
+    return from_numpy(values, None if np.count_nonzero(tally.voter_count) == len(values) else tally.voter_count > 0)
 
 
 def probabilities(voters: Voters, tally: Tally, classes: int) -> np.ndarray:

@@ -105,12 +105,11 @@ class Index:
     def has_tree(self) -> bool:
         return hasattr(self.filter, "walks")
 
-    def quick_tree_seconds(self) -> float | None:
-        """The time for a query, if the filter is a tree that has proved quick and no challenger is due."""
+    def has_quick_tree(self) -> bool:
+        """Whether the filter is a tree that has proved quick, and no challenger is due."""
         current = self.current
-        if current and current.measured and current.seconds_each < QUICK_SECONDS and self.has_tree:
-            return None if self.due() else current.seconds_each
-        return None
+        is_quick = current is not None and current.measured and current.seconds_each < QUICK_SECONDS
+        return is_quick and self.has_tree and not self.due()
 
     def search(self, queries: Queries, workers: Workers) -> Iterator[tuple[slice, Neighbors]]:
         """Blocks of neighbours, each with the queries that it is for."""

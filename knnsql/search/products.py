@@ -9,7 +9,21 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from knnsql.search.simd import FEATURES, I8, I16, I32, I64, LANES, Vector, address, call, intrinsic, lanes, spread
+from knnsql.search.simd import (
+    FEATURES,
+    I8,
+    I16,
+    I32,
+    I64,
+    LANES,
+    Vector,
+    address,
+    call,
+    dot_of_halves,
+    intrinsic,
+    lanes,
+    spread,
+)
 
 GROUP = 6
 
@@ -31,10 +45,8 @@ def _add_quads(b: Any, total: Any, points: Any, query: Any) -> Any:
         return b.add(total, call(b, second, total.type, halves, spread(b, I16(1), pairs.count)))
     # Portable: the even bytes, then the odd ones, as 16-bit numbers whose products are added in pairs.
     points, query, eight = b.bitcast(points, pairs), b.bitcast(query, pairs), spread(b, I16(8), pairs.count)
-    wide = ir.VectorType(I32, pairs.count)
     for a, q in ((b.shl(points, eight), b.shl(query, eight)), (points, query)):
-        both = b.mul(b.sext(b.lshr(a, eight), wide), b.sext(b.ashr(q, eight), wide))
-        total = b.add(total, b.add(lanes(b, both, range(0, wide.count, 2)), lanes(b, both, range(1, wide.count, 2))))
+        total = b.add(total, dot_of_halves(b, b.lshr(a, eight), b.ashr(q, eight)))
     return total
 
 

@@ -135,9 +135,11 @@ def _on_halves(emit: Callable[..., Any]) -> Callable[..., Any]:
     return lambda b, *words: b.bitcast(emit(b, *(b.bitcast(x, halves) for x in words)), words[0].type)
 
 
-def _dot_of_halves(b: Any, x: Any, y: Any) -> Any:
-    both = b.mul(*(b.sext(halves, ir.VectorType(I32, 2 * LANES)) for halves in (x, y)))
-    return b.add(lanes(b, both, range(0, 2 * LANES, 2)), lanes(b, both, range(1, 2 * LANES, 2)))
+def dot_of_halves(b: Any, x: Any, y: Any) -> Any:
+    """The products of two vectors of int16, added in pairs as int32."""
+    count = x.type.count
+    both = b.mul(*(b.sext(halves, ir.VectorType(I32, count)) for halves in (x, y)))
+    return b.add(lanes(b, both, range(0, count, 2)), lanes(b, both, range(1, count, 2)))
 
 
 # On int32 words that each hold a pair of int16. Only the dot product gives an int32.
@@ -145,7 +147,7 @@ pair_sub = _operation(lambda x, y: None, 2, _on_halves(_arithmetic("sub")))
 pair_min = _operation(lambda x, y: None, 2, _on_halves(_extreme("<")))
 pair_max = _operation(lambda x, y: None, 2, _on_halves(_extreme(">")))
 pair_abs = _operation(lambda x: None, 1, _on_halves(lambda b, x: call(b, "abs.*", x.type, x, I1(0))))
-pair_dot = _operation(lambda x, y: None, 2, _on_halves(_dot_of_halves))
+pair_dot = _operation(lambda x, y: None, 2, _on_halves(dot_of_halves))
 
 
 def _reduction(combine: Callable[..., Any]) -> Any:

@@ -327,9 +327,8 @@ def search_tree(
 @functools.cache
 def _kernel(variant: Variant) -> Any:
     def propose(tree: Layout, queries: Queries, radius: float, walks: Walks, offsets: Any, out: Any) -> int:
-        return search_tree(
-            tree, queries, radius, walks, offsets, out, np.False_, variant
-        )  # a literal would be compiled apart
+        # With a literal False, numba would compile `search_tree` a second time for the fused kernel.
+        return search_tree(tree, queries, radius, walks, offsets, out, np.False_, variant)
 
     return compiled(propose)
 
