@@ -24,13 +24,20 @@ lint: .venv/with-test .venv/with-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: .venv/with-bench
+bench: .venv/with-bench .venv/peers
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+# scikit-learn-intelex cannot be imported on Python 3.15.
+.venv/peers: benchmarks/peers.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python 3.14 $@
+	$(BIN)/uv pip install --quiet --python $@ --requirements $<
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 
+# Built from source, dbt's parser would download a program from its makers' site.
 .venv/with-%: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".$(if $(filter core,$*),,[$*])"
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --only-binary dbt-core-experimental-parser \
+		--editable ".$(if $(filter core,$*),,[$*])"
 	touch $@

@@ -48,7 +48,7 @@ class Problem(NamedTuple):
     classes: int  # 0 for regression
 
     @classmethod
-    def of(cls, table: pd.DataFrame, label: str, seed: int) -> "Problem":
+    def of(cls, table: pd.DataFrame, label: str, seed: int) -> Problem:
         table = table.sample(frac=1, random_state=seed).reset_index(drop=True)
         y, n, classes = table.pop(label), int(0.7 * len(table)), 0
         if label == "label" or not pd.api.types.is_numeric_dtype(y):

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pyarrow as pa
 import workloads
-from speed import loaded, through_sql, timed
+from speed import loaded, through_sql
+from timing import timed
 
 STATEMENTS = {
     "`knn_classify`": "SELECT knn_classify(f0, f1, f2, f3, 5) FROM queries",

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from speed import machine, timed
+from speed import machine
+from timing import timed
 
 import knnsql
 

@@ -1,6 +1,12 @@
-"""The exact peers, each as a careful user would run it: scale, build, search on all cores, and vote in NumPy."""
+"""The exact peers, each as a careful user would run it: scale, build, search on all cores, and vote in NumPy.
+
+speed.py runs this file as a process of its own, since scikit-learn-intelex cannot be imported on Python 3.15.
+"""
 
 import os
+import pickle
+import sys
+import time
 from pathlib import Path
 
 # FAISS ships an old OpenBLAS that takes newer processors for very old ones, and then runs at a third of its speed.
@@ -11,12 +17,12 @@ if "avx2" in _flags:
 
 import faiss
 import numpy as np
+from problem import Problem
 from pykdtree.kdtree import KDTree
 from scipy.spatial import cKDTree
 from sklearn.neighbors import NearestNeighbors
 from sklearnex.neighbors import NearestNeighbors as IntelNeighbors
-
-POWERS = {"euclidean": 2, "cosine": 2, "manhattan": 1, "chebyshev": np.inf}
+from timing import timed, versions
 
 
 def pykdtree(x, k, p):
@@ -57,13 +63,9 @@ def faiss_flat(x, k, p):
     return search
 
 
-def power(workload):
-    return workload.options.get("p") or POWERS[workload.options.get("metric", "euclidean")]
-
-
-def able(workload, data):
+def able(problem):
     """The peers that can run a workload, by name."""
-    p, d = power(workload), data.x.shape[1]
+    p, d = problem.power, problem.x.shape[1]
     peers = {
         "scikit-learn brute": scikit_learn("brute"),
         "sklearnex brute": in_float32(scikit_learn("brute", IntelNeighbors)),
@@ -77,34 +79,52 @@ def able(workload, data):
     return peers | ({"FAISS flat": faiss_flat} if p in (1, 2, np.inf) else {})
 
 
-def scaled(workload, data):
-    """The examples and queries at knnsql's distances."""
-    x, q = data.x, data.q
-    if workload.options.get("metric") == "cosine":
-        return (rows / np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None] for rows in (x, q))
-    if not workload.scaled:
-        return x, q
-    mean = np.einsum("ij->j", x) / len(x)
-    x, q = x - mean, q - mean
-    factor = np.einsum("ij,ij->j", x, x) / len(x)
-    factor = np.where(np.arange(len(factor)) < data.numbers, factor**-0.5, 1)
-    x *= factor
-    q *= factor
-    return x, q
-
-
-def vote(workload, y, distances, rows):
-    near = y.take(rows.reshape(len(rows), -1))
-    if workload.regress:
+def vote(problem, distances, rows):
+    near = problem.y.take(rows.reshape(len(rows), -1))
+    if problem.regress:
         weights = 1 / np.maximum(distances**2, 1e-300)
         return np.einsum("ij,ij->i", weights, near) / np.einsum("ij->i", weights)
-    classes = y.max() + 1
+    classes = problem.y.max() + 1
     if classes == 2:
-        return (2 * np.einsum("ij->i", near) > workload.k).astype(int)
+        return (2 * np.einsum("ij->i", near) > problem.k).astype(int)
     cells = (np.arange(len(near))[:, None] * classes + near).ravel()
     return np.bincount(cells, minlength=len(near) * classes).reshape(-1, classes).argmax(axis=1)
 
 
-def predict(build, workload, data):
-    x, q = scaled(workload, data)
-    return vote(workload, data.y, *build(x, workload.k, power(workload))(q))
+def predict(build, problem):
+    x, q = problem.scaled()
+    return vote(problem, *build(x, problem.k, problem.power)(q))
+
+
+def contenders(problem):
+    """The peers that a trial on some of the queries does not show to be far behind."""
+    (x, q), estimates = problem.scaled(), {}
+    for name, build in able(problem).items():
+        began = time.perf_counter()
+        search = build(x, problem.k, problem.power)
+        building, count, seconds = time.perf_counter() - began, 16, 0.0
+        while seconds < 0.1 and count < 4 * len(q):
+            count, began = 4 * count, time.perf_counter()
+            search(q[:count])
+            seconds = time.perf_counter() - began
+        estimates[name] = building + seconds * len(q) / min(count, len(q))
+    best = min(estimates.values())
+    return {name: build for name, build in able(problem).items() if estimates[name] < 1.7 * best}
+
+
+def serve(requests, replies):
+    """Take each `Problem` as the one to solve. Answer any other request with one timed run of each contender."""
+    reply = versions("pykdtree", "scipy", "scikit-learn", "scikit-learn-intelex", "faiss-cpu")
+    while True:
+        pickle.dump(reply, replies)
+        replies.flush()
+        if not requests.peek(1):
+            return
+        if isinstance(request := pickle.load(requests), Problem):
+            problem, chosen, reply = request, contenders(request), None
+        else:
+            reply = [(*timed(predict, build, problem), name) for name, build in chosen.items()]
+
+
+if __name__ == "__main__":
+    serve(sys.stdin.buffer, sys.stdout.buffer)

@@ -1,39 +1,36 @@
 """knnsql through SQL beside the fastest exact peer, on the same cores in one run."""
 
 import argparse
-import importlib.metadata
 import os
+import pickle
 import statistics
+import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
-import peers
 import workloads
+from timing import timed, versions
 
 import knnsql
 from knnsql.store.quoting import literal
 
-PACKAGES = [
-    "knnsql",
-    "duckdb",
-    "numba",
-    "numpy",
-    "pykdtree",
-    "scipy",
-    "scikit-learn",
-    "scikit-learn-intelex",
-    "faiss-cpu",
-]
+HERE = Path(__file__).parent
+# How many answers of each timed statement are compared with a plain scan.
+CHECKED = 60
 
 
-def timed(function):
-    # Some peers' threads spin for a while after their work, which would be charged to the next runner.
-    time.sleep(0.2)
-    began = time.perf_counter()
-    result = function()
-    return time.perf_counter() - began, result
+class Peers:
+    """peers.py, in a process of another Python."""
+
+    def __init__(self, python):
+        self.process = subprocess.Popen([python, HERE / "peers.py"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.versions = pickle.load(self.process.stdout)
+
+    def ask(self, request):
+        pickle.dump(request, self.process.stdin)
+        self.process.stdin.flush()
+        return pickle.load(self.process.stdout)
 
 
 def loaded(data):
@@ -65,51 +62,26 @@ def through_sql(workload, data, select=None):
         return timed(lambda: con.execute(fit_statement(workload)).fetchall() and con.sql(select).to_arrow_table())
 
 
-def check_exact(workload, data):
-    """The fast path's distances for the last few queries, against a float64 scan."""
-    found = through_sql(workload, data, f"SELECT distance FROM knn_neighbors('queries', k := {workload.k})")[1]
-    exact = workloads.Data(
-        data.examples, data.queries, data.x.astype(float), data.y, data.q[-3:].astype(float), data.numbers
-    )
-    x, q = peers.scaled(workload, exact)
-    true = np.array([np.sort(np.linalg.norm(x - row, peers.power(workload), axis=1))[: workload.k] for row in q])
-    true = true**2 / 2 if workload.options.get("metric") == "cosine" else true
-    np.testing.assert_allclose(found["distance"][-true.size :].to_numpy(), true.ravel(), rtol=1e-7, atol=1e-12)
-
-
-def contenders(workload, data):
-    """The peers that a trial on some of the queries does not show to be far behind."""
-    (x, q), estimates = peers.scaled(workload, data), {}
-    for name, build in peers.able(workload, data).items():
-        began = time.perf_counter()
-        search = build(x, workload.k, peers.power(workload))
-        building, count, seconds = time.perf_counter() - began, 16, 0.0
-        while seconds < 0.1 and count < 4 * len(q):
-            count, began = 4 * count, time.perf_counter()
-            search(q[:count])
-            seconds = time.perf_counter() - began
-        estimates[name] = building + seconds * len(q) / min(count, len(q))
-    best = min(estimates.values())
-    return {name: build for name, build in peers.able(workload, data).items() if estimates[name] < 1.7 * best}
-
-
-def race(workload, shrink, rounds):
-    data = workload.data(shrink)
-    check_exact(workload, data)
-    through_sql(workload, data)  # so that the compile cache is warm
-    ours, rivals = [], {name: (build, []) for name, build in contenders(workload, data).items()}
-    for _ in range(rounds):
-        ours.append(through_sql(workload, data))
-        for build, runs in rivals.values():
-            runs.append(timed(lambda build=build: peers.predict(build, workload, data)))
-    seconds, table = min(ours, key=lambda run: run[0])
-    peer, (peer_seconds, expected) = min(
-        ((name, run) for name, (_, runs) in rivals.items() for run in runs), key=lambda entry: entry[1][0]
-    )
+def answers_of(workload, data, table):
+    """A statement's answers as the peers give them: values, or class codes."""
     got = table[0].to_numpy()
-    if not workload.regress:
-        got = np.searchsorted(np.unique(data.examples["label"].to_numpy()), got)
-    return seconds, peer, peer_seconds, np.isclose(got, expected, rtol=1e-6).mean()
+    return got if workload.regress else np.searchsorted(np.unique(data.examples["label"].to_numpy()), got)
+
+
+def race(workload, peers, shrink, rounds):
+    data = workload.data(shrink)
+    problem, checked = workload.problem(data), np.linspace(0, len(data.q) - 1, CHECKED).astype(int)
+    exact, ours, theirs = problem.exact(checked), [], []
+    through_sql(workload, data)  # so that the compile cache is warm
+    peers.ask(problem)
+    for _ in range(rounds):
+        seconds, table = through_sql(workload, data)
+        got = answers_of(workload, data, table)
+        np.testing.assert_allclose(got[checked], exact, rtol=1e-7, atol=1e-12)
+        ours.append(seconds)
+        theirs += peers.ask("run")
+    peer_seconds, expected, peer = min(theirs, key=lambda run: run[0])
+    return min(ours), peer, peer_seconds, np.isclose(got, expected, rtol=1e-6).mean()
 
 
 def short(count):
@@ -132,7 +104,7 @@ def machine():
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), "processor unknown")
-    return f"{name}, {os.cpu_count()} cores; " + ", ".join(f"{p} {importlib.metadata.version(p)}" for p in PACKAGES)
+    return f"{name}, {os.process_cpu_count()} cores; " + versions("knnsql", "duckdb", "numba", "numpy")
 
 
 def main(argv):
@@ -144,15 +116,18 @@ def main(argv):
     parser.add_argument("--shrink", type=int, default=1, metavar="FACTOR")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", metavar="FILE")
+    parser.add_argument("--peers", metavar="PYTHON", default=HERE.parent / ".venv/peers/bin/python")
     options = parser.parse_args(argv)
+    peers = Peers(options.peers)
     chosen = (workloads.OTHER if options.other else workloads.FRESH if options.fresh else workloads.MAIN) + (
         workloads.public(options.data) if options.data else []
     )
-    print(machine(), "\n\n| examples × features | queries | data | knnsql | fastest peer | speed-up | same answer |")
+    print(machine(), peers.versions, sep=", ", end="\n\n")
+    print("| examples × features | queries | data | knnsql | fastest peer | speed-up | same answer |")
     print("|---|--:|---|--:|---|--:|--:|")
     rows = []
     for workload in [chosen[row - 1] for row in options.only] if options.only else chosen:
-        seconds, peer, peer_seconds, agreement = race(workload, options.shrink, options.rounds)
+        seconds, peer, peer_seconds, agreement = race(workload, peers, options.shrink, options.rounds)
         size, ratio = f"{short(workload.n)} × {workload.d}", peer_seconds / seconds
         print(
             f"| {size} | {short(workload.m)} | {workload.name} | {seconds:.3f} s | {peer} {peer_seconds:.2f} s "

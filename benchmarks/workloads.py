@@ -7,6 +7,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from problem import Problem
+
+POWERS = {"euclidean": 2, "cosine": 2, "manhattan": 1, "chebyshev": np.inf}
 
 
 @dataclass
@@ -59,6 +62,11 @@ class Workload:
 
     def moved(self, queries):
         return queries
+
+    def problem(self, data):
+        metric = self.options.get("metric", "euclidean")
+        power, z_scored = self.options.get("p") or POWERS[metric], data.numbers if self.scaled else 0
+        return Problem(data.x, data.y, data.q, self.k, power, self.regress, metric == "cosine", z_scored)
 
 
 def split(table, n, matrix=None):
