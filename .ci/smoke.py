@@ -39,5 +39,5 @@ def extras():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        {"core": core, "extras": extras}[name]()
+    core()
+    extras()

@@ -25,7 +25,7 @@ class Notices:
             log.warning("%s", message)
 
     @contextmanager
-    def collecting(self) -> Iterator["Notices"]:
+    def collecting(self) -> Iterator[Notices]:
         """Within the block, this thread's warnings come here. Another thread must enter a block of its own."""
         token = _current.set(self)
         try:

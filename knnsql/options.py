@@ -195,7 +195,7 @@ class Options:
     threshold: float | None = _option(None, probability, "one", "Answer positive from this probability up.")
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any]) -> "Options":
+    def checked(cls, given: Mapping[str, Any]) -> Options:
         """Options from a user's values. None stands for an option that was not given."""
         checks = {option.name: option.metadata["check"] for option in fields(cls)}
         for name in given.keys() - checks:

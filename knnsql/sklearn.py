@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error, counted, listed, require
+from knnsql.fitting import fit as fitting
 from knnsql.model import results
 from knnsql.model.predictors import Batch
 from knnsql.names import find, folded
@@ -19,7 +20,7 @@ from knnsql.notices import Notices, warn
 from knnsql.options import METRICS, Options, one_of
 from knnsql.parallel import Workers
 from knnsql.search.neighbors import ALL
-from knnsql.store import fitting, frames
+from knnsql.store import frames
 
 require("sklearn", "sklearn")
 

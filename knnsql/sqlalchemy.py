@@ -30,7 +30,7 @@ class Connection(duckdb_sqlalchemy.ConnectionWrapper):
         self._con = con
         self.has_only_read = False  # true only inside a transaction that SQLAlchemy began
 
-    def cursor(self) -> "Cursor":
+    def cursor(self) -> Cursor:
         return Cursor(self._con, self)
 
     def begin(self) -> None:

@@ -16,9 +16,12 @@ LAYERS = [
     "metric_files",
     "api",
     "functions",
+    "fitting",
     "store",
     "evaluation",
+    "unsupervised",
     "model",
+    "learned",
     "neighbors",
     "search",
     "options",
@@ -27,7 +30,7 @@ LAYERS = [
     "notices",
     "errors",
 ]
-FORBIDDEN = {"evaluation": {"duckdb"}, "model": {"duckdb"}, "search": {"duckdb", "pyarrow"}}
+FORBIDDEN = {layer: {"duckdb"} for layer in LAYERS[LAYERS.index("evaluation") :]} | {"search": {"duckdb", "pyarrow"}}
 
 
 def imported(path):

@@ -16,7 +16,7 @@ class Counts:
     empty_rows: int = 0  # These two are left out by the reader, and so are not among `rows`.
     ragged_rows: int = 0
 
-    def add(self, other: "Counts") -> None:
+    def add(self, other: Counts) -> None:
         for name, value in vars(self).items():
             more = getattr(other, name)
             setattr(self, name, value + (Counter(more) if isinstance(value, Counter) else more))

@@ -29,7 +29,7 @@ from knnsql.store.files.reading import TypedFile, file_errors, inspect_file, rea
 from knnsql.store.files.union import Schema, check_names, columns_of, schema_of, select_one
 from knnsql.store.quoting import literal
 
-Scored = Generator[tuple[pa.Table, Counts], None, None]
+Scored = Generator[tuple[pa.Table, Counts]]
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Executor:
             schema |= {name: output.types[folded(name)] for name in schema if folded(name) in output.types}
             in_folders = [name for name in output.in_folders if name in schema and not find(name, files[0].columns)]
 
-            def batches() -> Generator[pa.Table, None, None]:
+            def batches() -> Generator[pa.Table]:
                 for typed, state, scored in zip(files, states, self.score_all(output, files, schema), strict=True):
                     counts = Counts(empty_rows=typed.empty_rows, ragged_rows=typed.ragged_rows)
                     with closing(scored):

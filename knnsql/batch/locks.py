@@ -51,7 +51,7 @@ def _holding_lock_file(output: str, real: str) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             is_held = os.path.samestat(os.fstat(descriptor), os.stat(lock))
-        except (BlockingIOError, FileNotFoundError):
+        except BlockingIOError, FileNotFoundError:
             is_held = False
         if not is_held:
             raise _busy(output)

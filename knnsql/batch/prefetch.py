@@ -2,12 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, TypeVar
-
-Item = TypeVar("Item")
+from typing import Any
 
 
-def prefetch(submit: Callable[[Item], Any], items: Iterable[Item], most: int) -> Generator[Any, None, None]:
+def prefetch[Item](submit: Callable[[Item], Any], items: Iterable[Item], most: int) -> Generator[Any]:
     """The results of the futures that `submit` gives, in order, with up to `most` of them under way."""
     pending: deque[Any] = deque()
     try:

@@ -55,7 +55,7 @@ def record_in(path: str) -> dict[str, Any] | None:
             return None
         with objects.open_binary(path) as stream:
             return dict(json.loads((pq.read_metadata(stream).metadata or {}).get(KEY.encode(), "{}")))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
 
 

@@ -62,7 +62,7 @@ class Job:
         return self.judging | ({} if self.train else self.options) | {"model": self.model}
 
     @property
-    def con(self) -> "DuckDBPyConnection":
+    def con(self) -> DuckDBPyConnection:
         assert self._con is not None
         return self._con
 
@@ -80,7 +80,7 @@ class Job:
                 [self.train, self.judging["test"], given.get("source"), given.get("examples"), self.metrics, self.db],
             )
 
-    def connect(self, write: bool = False, create: bool = False, memory: bool = False) -> "DuckDBPyConnection":
+    def connect(self, write: bool = False, create: bool = False, memory: bool = False) -> DuckDBPyConnection:
         """Open the database, with --metrics registered and any --train model fitted as the default.
 
         The file is opened read-only unless `write`, and made only if `create`. With `memory`, naming no database
@@ -149,7 +149,7 @@ class Job:
                     os.remove(self._made)
                     os.remove(f"{self._made}.wal")
 
-    def show(self, result: "DuckDBPyRelation | Any") -> None:
+    def show(self, result: DuckDBPyRelation | Any) -> None:
         """Print a relation or an Arrow table as --format says, or write it to -o."""
         relation = result if hasattr(result, "sql_query") else self.con.from_arrow(result)
         if self.output:

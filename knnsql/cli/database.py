@@ -4,7 +4,6 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 import duckdb
 from duckdb import DuckDBPyConnection
@@ -13,8 +12,6 @@ from knnsql import api
 from knnsql.errors import Error
 from knnsql.store import sources
 from knnsql.store.quoting import identifier, literal
-
-Result = TypeVar("Result")
 
 _CONTENTS = [
     f"SELECT 1 FROM duckdb_{kind}() WHERE database_name = current_database() AND {condition} LIMIT 1"
@@ -56,7 +53,7 @@ def _must_exist(path: str) -> None:
         )
 
 
-def _when_unlocked(path: str, wait: float, attempt: Callable[[], Result]) -> Result:
+def _when_unlocked[Result](path: str, wait: float, attempt: Callable[[], Result]) -> Result:
     deadline = time.monotonic() + wait
     told = False
     while True:

@@ -26,7 +26,7 @@ def table(rows: Sequence[Sequence[object]]) -> None:
         print(aligned(line, widths, [place > 0 for place in range(len(widths))]))
 
 
-def curve(candidates: Sequence["Candidate"], shown: Callable[[float], str]) -> None:
+def curve(candidates: Sequence[Candidate], shown: Callable[[float], str]) -> None:
     """Print the score against k, with a mark for each weighting and a star on the best."""
     last, scores = candidates[-1].k, [candidate.score for candidate in candidates]
     low, high = min(scores), max(scores)

@@ -25,7 +25,7 @@ MOST_CLASSES_SHOWN = 12
 
 
 @contextmanager
-def validating(job: Job, description: str) -> Iterator[tuple["Validation", "Snapshot"]]:
+def validating(job: Job, description: str) -> Iterator[tuple[Validation, Snapshot]]:
     """The validation that was asked for, with a progress bar."""
     from knnsql import api
     from knnsql.functions.evaluate import planned_validation
@@ -36,7 +36,7 @@ def validating(job: Job, description: str) -> Iterator[tuple["Validation", "Snap
         yield replace(validation, advance=lambda part: update(advance=part)), snapshot
 
 
-def _show_rows(job: Job, function: "Scoring", snapshot: "Snapshot", rows: Sequence[tuple[Any, ...]]) -> None:
+def _show_rows(job: Job, function: Scoring, snapshot: Snapshot, rows: Sequence[tuple[Any, ...]]) -> None:
     job.show(job.con.sql(function.sql(snapshot, job.arguments, literal(json.dumps(rows)))))
 
 
@@ -59,7 +59,7 @@ def evaluate(
     --k tries another k on a stored model. With -o or --format, the result is the rows of knn_evaluate.
     --rows writes those of knn_cross_predict.
     """
-    from knnsql.evaluation import calibration, cautions, metrics, wording
+    from knnsql.evaluation import calibration, cautions, summaries, wording
     from knnsql.functions.evaluate import EVALUATE, k_of
     from knnsql.options import checked_coverage
 
@@ -86,7 +86,7 @@ def evaluate(
         by_class = [(label, *map(wording.percent, values.values())) for label, values in labels.items()]
         drawing.table([("class", "precision", "recall", "f1"), *by_class])
         if len(labels) <= MOST_CLASSES_SHOWN:
-            counts = {cell[:2]: cell.rows for cell in metrics.confusion(validation, found)}
+            counts = {cell[:2]: cell.rows for cell in summaries.confusion(validation, found)}
             lines = [(actual, *(f"{counts.get((actual, other), 0):,}" for other in labels)) for actual in labels]
             drawing.table([("actual \\ predicted", *labels), *lines])
     if coverage is not None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import numpy as np
     import pyarrow as pa
 
-    from knnsql.model.effects import Effects, FeatureEffect
+    from knnsql.learned.effects import Effects, FeatureEffect
     from knnsql.model.model import Model
 
 # With more features than this, or than fit the terminal, the table shows those with the largest part in the distances.
@@ -32,7 +32,7 @@ def _value(value: Any) -> str:
     return "NULL" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
-def _own_values(model: "Model", row: "pa.Table", matrix: "np.ndarray") -> dict[str, Any]:
+def _own_values(model: Model, row: pa.Table, matrix: np.ndarray) -> dict[str, Any]:
     """The row's values as its voters' are shown."""
     from knnsql.model.explanation import raw_values
     from knnsql.neighbors.encoding import UNSEEN
@@ -44,7 +44,7 @@ def _own_values(model: "Model", row: "pa.Table", matrix: "np.ndarray") -> dict[s
     return own
 
 
-def _show_voters(model: "Model", own: dict[str, Any], found: dict[str, Any], k: int) -> None:
+def _show_voters(model: Model, own: dict[str, Any], found: dict[str, Any], k: int) -> None:
     from knnsql.evaluation.wording import amount
 
     voters, names = found["voters"], model.definition.feature_names
@@ -78,7 +78,7 @@ def _show_voters(model: "Model", own: dict[str, Any], found: dict[str, Any], k: 
         print(f"With {model.options.weights} weights, examples at distance 0 take the whole vote.")
 
 
-def _show_effects(effects: "Effects", of_row: list["FeatureEffect"], own: dict[str, Any], watched: str) -> None:
+def _show_effects(effects: Effects, of_row: list[FeatureEffect], own: dict[str, Any], watched: str) -> None:
     from knnsql.evaluation.wording import percent
 
     scale, main = effects.scale, effects.main
@@ -115,7 +115,7 @@ def explain(
     from knnsql import api
     from knnsql.evaluation.wording import amount, percent
     from knnsql.functions.snapshot import snapshot_of
-    from knnsql.model.effects import Effects
+    from knnsql.learned.effects import Effects
     from knnsql.model.explanation import Account
     from knnsql.model.predictors import Batch
 
@@ -140,7 +140,7 @@ def explain(
             account = Account.of(model, batch, positive, threshold, statement.workers, lambda: update(advance=1))
     found, without, cutoff, watched = account.found, account.without, account.cutoff, account.watched
     own, risk = _own_values(model, typed, batch.matrix), account.probability
-    effects = Effects.of(model, watched)
+    effects = Effects.of(model.metric, watched)
     of_row = effects.of_row(batch.matrix, watched) if effects else []
     if job.wants_rows:
         asked = literal(k if k == "all" else int(batch.ks[0]))

@@ -63,9 +63,9 @@ def fit(
 
     A model on a table follows that table. A file is first copied into the table NAME_examples.
     """
+    from knnsql.fitting.option_changes import describe_changes, stored_options
     from knnsql.options import Options
     from knnsql.store import files
-    from knnsql.store.option_changes import describe_changes, stored_options
 
     if not {"label", "features"} & job.options.keys():
         raise typer.BadParameter("name the column to predict, as in --label overdue.", param_hint="--label")

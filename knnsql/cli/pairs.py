@@ -32,7 +32,7 @@ def _values(pairs: list[str], kind: str, names: Collection[str], where: str) -> 
     return given
 
 
-def typed_sql(con: "DuckDBPyConnection", snapshot: "Snapshot", pairs: list[str]) -> str:
+def typed_sql(con: DuckDBPyConnection, snapshot: Snapshot, pairs: list[str]) -> str:
     """A query for the row that has these features. An empty value is a missing one."""
     from knnsql.model.explanation import raw_type
 
@@ -69,7 +69,7 @@ def _has_value(name: str, kind: str, text: str) -> str:
     return f"{equal} AND {column}::DOUBLE = TRY_CAST({value} AS DOUBLE)" if rounds else equal
 
 
-def picked_sql(con: "DuckDBPyConnection", snapshot: "Snapshot", source: str, pairs: list[str]) -> str:
+def picked_sql(con: DuckDBPyConnection, snapshot: Snapshot, source: str, pairs: list[str]) -> str:
     """A query for the features of the source's only row that has these values."""
     from knnsql.model.model import match_inputs
     from knnsql.store.sources import column_types

@@ -67,7 +67,7 @@ def complain(error: BaseException) -> None:
     print("\n".join(plain(line) for line in words.expandtabs(1).splitlines() if line.strip()), file=sys.stderr)
 
 
-def show(relation: "DuckDBPyRelation", form: str) -> None:
+def show(relation: DuckDBPyRelation, form: str) -> None:
     """Print a result. Only a table on a terminal is ever cut short."""
     if form != "table":
         _show_as_file(relation, form)
@@ -80,7 +80,7 @@ def show(relation: "DuckDBPyRelation", form: str) -> None:
     sys.stdout.flush()
 
 
-def write(relation: "DuckDBPyRelation", path: str) -> int:
+def write(relation: DuckDBPyRelation, path: str) -> int:
     """Write a result to a file. The writer works through a temporary view, which no list of tables should show."""
     import duckdb
 
@@ -106,7 +106,7 @@ def show_facts(facts: Mapping[str, object]) -> None:
             print(f"{name.replace('_', ' '):{width}}  {plain(f'{text:,}' if type(text) is int else text)}")
 
 
-def _show_as_file(relation: "DuckDBPyRelation", extension: str) -> None:
+def _show_as_file(relation: DuckDBPyRelation, extension: str) -> None:
     """The very bytes that -o would write, and none of them if the query fails halfway."""
     import tempfile
 
@@ -117,7 +117,7 @@ def _show_as_file(relation: "DuckDBPyRelation", extension: str) -> None:
             shutil.copyfileobj(result, sys.stdout.buffer)
 
 
-def _show_whole_table(relation: "DuckDBPyRelation") -> None:
+def _show_whole_table(relation: DuckDBPyRelation) -> None:
     """DuckDB's own table stops at 10,000 rows, so a pipe or a file gets this one."""
     from knnsql.store.sources import NUMBERS
 

@@ -52,7 +52,7 @@ def run_sql(job: Job, sql: str, table: list[str] | None, read_only: bool = False
         log.info("This ran in memory, so nothing was saved. Add --db FILE to keep it.")
 
 
-def run_script(job: Job, con: "DuckDBPyConnection", script: list["Statement"]) -> None:
+def run_script(job: Job, con: DuckDBPyConnection, script: list[Statement]) -> None:
     """Run statements in order, and show the result of each that gives rows."""
     from knnsql.store import statements
 
@@ -71,7 +71,7 @@ def run_script(job: Job, con: "DuckDBPyConnection", script: list["Statement"]) -
             shown = True
 
 
-def name_tables(job: Job, con: "DuckDBPyConnection", tables: list[str] | None) -> None:
+def name_tables(job: Job, con: DuckDBPyConnection, tables: list[str] | None) -> None:
     """Make a temporary view of each --table."""
     from knnsql import api
     from knnsql.functions.file_views import create_view

@@ -67,7 +67,7 @@ def shell(
             )
 
 
-def _in_transaction(con: "DuckDBPyConnection") -> bool:
+def _in_transaction(con: DuckDBPyConnection) -> bool:
     """Whether two statements in a row share a transaction. One that has failed has nothing left to lose."""
     import duckdb
 
@@ -78,7 +78,7 @@ def _in_transaction(con: "DuckDBPyConnection") -> bool:
     return first == second
 
 
-def _attempt(job: Job, con: "DuckDBPyConnection", entry: str) -> None:
+def _attempt(job: Job, con: DuckDBPyConnection, entry: str) -> None:
     """Run one entry. An error or Ctrl-C ends that and no more."""
     interrupted, over = threading.Event(), threading.Event()
     turn = threading.Lock()
@@ -112,7 +112,7 @@ def _attempt(job: Job, con: "DuckDBPyConnection", entry: str) -> None:
                 print("\nStopped.", file=sys.stderr)
 
 
-def _dot_command(job: Job, con: "DuckDBPyConnection", name: str, *arguments: str) -> None:
+def _dot_command(job: Job, con: DuckDBPyConnection, name: str, *arguments: str) -> None:
     from knnsql import api
 
     if name == ".help":
@@ -131,7 +131,7 @@ def _dot_command(job: Job, con: "DuckDBPyConnection", name: str, *arguments: str
         raise unknown("format", form, flags.FORMATS)
 
 
-def _columns(con: "DuckDBPyConnection", table: str) -> "DuckDBPyRelation":
+def _columns(con: DuckDBPyConnection, table: str) -> DuckDBPyRelation:
     if not table:
         raise Error("Name a table, as in .schema borrowers. To list them, type .tables")
     return con.sql(f"SELECT column_name, column_type FROM (DESCRIBE FROM query_table({literal(table)}))")

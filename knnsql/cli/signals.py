@@ -75,7 +75,7 @@ def _unwind(number: int, frame: object) -> None:
     raise KeyboardInterrupt
 
 
-def _notice_swallowed(unraisable: "sys.UnraisableHookArgs") -> None:
+def _notice_swallowed(unraisable: sys.UnraisableHookArgs) -> None:
     """A handler may run inside a finalizer or a weak reference's callback, from which no exception gets out."""
     if unraisable.exc_type is KeyboardInterrupt:
         _swallowed.set()

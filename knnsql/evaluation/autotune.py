@@ -11,8 +11,8 @@ from knnsql.evaluation.external import TestSet
 from knnsql.evaluation.method import Method
 from knnsql.evaluation.scores import objective_of
 from knnsql.evaluation.validation import Validation
+from knnsql.learned.metric import Learned
 from knnsql.model.model import Model, check_label
-from knnsql.neighbors.metrics import Learned
 from knnsql.notices import log
 from knnsql.parallel import Workers
 
@@ -71,7 +71,7 @@ def _choose(model: Model, workers: Workers, progress: Progress) -> Model:
 
 
 def _learned(model: Model, workers: Workers, progress: Progress) -> Model:
-    from knnsql.evaluation.learning import learn
+    from knnsql.learned.fit import learn
 
     assert isinstance(model.metric, Learned)
     definition, examples, width = model.definition, model.examples, model.metric.distance.width

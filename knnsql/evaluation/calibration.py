@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from knnsql.evaluation import metrics, scores, splits
+from knnsql.evaluation import scores, summaries
 from knnsql.evaluation.autotune import validation_of
 from knnsql.evaluation.method import Method
 from knnsql.evaluation.scores import Predictions
 from knnsql.evaluation.validation import NothingToJudge, Split, Validation
 from knnsql.model.conformal import Calibration
 from knnsql.model.model import Model
+from knnsql.neighbors.encoding import content_order
 from knnsql.parallel import Workers
 
 # A model that learned its distance learns it again for each fold, until this many examples have been held out.
@@ -22,7 +23,7 @@ def _held_out(model: Model, k: int | None, workers: Workers) -> Predictions | No
     size, wanted = len(model.examples), int(model.ks(k)[0])
     validation = validation_of(model, Method(), workers)
     if {"metric", "significance"} & set(model.definition.chosen) and size >= FOLDS:
-        order = splits.content_order(model.examples.matrix, model.encoding.categories(), model.outcomes)
+        order = content_order(model.examples.matrix, model.encoding.categories(), model.outcomes)
         order = order[np.random.default_rng(0).permutation(size)]
         folds = [Split(np.sort(order[fold::FOLDS])) for fold in range(min(FOLDS, -(-ENOUGH * FOLDS // size)))]
         validation = replace(validation, method=Method("kfold"), given_splits=folds)
@@ -55,11 +56,11 @@ def calibrate(model: Model, k: int | None, coverage: float, workers: Workers) ->
 
 def evaluated(
     validation: Validation, k: int | None, coverage: float | None
-) -> tuple[Predictions, list[metrics.Figure]]:
+) -> tuple[Predictions, list[summaries.Figure]]:
     """The held-out predictions, and the rows of knn_evaluate."""
     found = scores.predictions(validation, k)
     more = {} if coverage is None else coverage_scores(validation, found, k, coverage)
-    return found, metrics.evaluate(validation, found, k, **more)
+    return found, summaries.evaluate(validation, found, k, **more)
 
 
 def coverage_scores(validation: Validation, found: Predictions, k: int | None, coverage: float) -> dict[str, float]:

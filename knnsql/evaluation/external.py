@@ -32,7 +32,7 @@ class TestSet(NamedTuple):
     same_row: np.ndarray | None  # for each row, the row of the examples' table that is the same record, or -1
 
     @classmethod
-    def of(cls, model: Model, rows: pa.Table, workers: Workers) -> "TestSet":
+    def of(cls, model: Model, rows: pa.Table, workers: Workers) -> TestSet:
         """`rows` has the model's inputs and label, and may have its id and row weights. A class is given as text."""
         options, matrix = model.options, model.matrix(rows, "the test source")
         label, ids, weights = (

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from knnsql.evaluation import scores
-from knnsql.evaluation.metrics import defined
+from knnsql.evaluation.summaries import defined
 from knnsql.evaluation.tuning import loss
 from knnsql.evaluation.validation import Validation
 from knnsql.model.explanation import ignoring

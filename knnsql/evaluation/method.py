@@ -26,7 +26,7 @@ class Method(NamedTuple):
     order_by: str | None = None
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any], definition: Definition) -> "Method":
+    def checked(cls, given: Mapping[str, Any], definition: Definition) -> Method:
         """From a user's arguments, where None is one not given. `folds` or `train_fraction` implies its method."""
         given = {name: value for name, value in given.items() if value is not None}
         default = "kfold" if definition.chosen or "order_by" in given else "loo"

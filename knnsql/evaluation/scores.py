@@ -38,7 +38,7 @@ class Predictions(NamedTuple):
     @classmethod
     def of(
         cls, validation: Validation, block: HeldOut, k: int, hold: int | None = None, weights: str | None = None
-    ) -> "Predictions":
+    ) -> Predictions:
         """A block's vote at one k. `hold` is a class, OWN or ALL; with None there are only predictions."""
         voters, actual, none = block.voters, validation.outcome[block.rows], np.empty(0, np.int32)
         tally, row_weights = block.predictor.tally(voters, np.array([k]), weights), validation.row_weights
@@ -74,7 +74,7 @@ class Predictions(NamedTuple):
         return found._replace(sizes=sizes, code=code, probability=probability)
 
     @classmethod
-    def joined(cls, blocks: Iterable["Predictions"]) -> "Predictions":
+    def joined(cls, blocks: Iterable[Predictions]) -> Predictions:
         return cls(*map(np.concatenate, zip(*blocks, strict=True)))
 
     @property

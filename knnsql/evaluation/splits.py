@@ -1,12 +1,10 @@
 """Seeded, stratified ways to divide the examples. A group, where there are groups, is never divided."""
 
-import zlib
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from knnsql.errors import Error
-from knnsql.neighbors.learned import Categories
 
 
 def _shuffled_by_outcome(outcome: np.ndarray, seed: int) -> np.ndarray:
@@ -83,18 +81,6 @@ def in_order(
         if not earlier.any():
             raise Error("Every earlier example is in a group with a later one. Leave out group_by or order_by.")
         yield np.flatnonzero(held_out), np.flatnonzero(earlier)
-
-
-def content_order(matrix: np.ndarray, categories: Categories, *more: np.ndarray) -> np.ndarray:
-    """The rows in order of a hash of their values, which neither their own order nor their categories' codes change."""
-    keys = np.zeros(len(matrix), np.uint64)
-    for column, texts in zip([*matrix.T, *more], [*categories, *[None] * len(more)], strict=True):
-        if texts is not None:
-            column = np.array([*(zlib.crc32(ascii(text).encode()) for text in texts), -1])[column.astype(np.intp)]
-        keys ^= np.where(np.isnan(column), np.nan, column.astype(np.float64) + 0.0).view(np.uint64)
-        keys ^= keys >> np.uint64(32)
-        keys *= np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio, as in Fibonacci hashing
-    return np.argsort(keys)
 
 
 def _evenly(count: int, chosen: int) -> np.ndarray:

@@ -59,13 +59,13 @@ class Validation:
     def refits(self) -> bool:
         return self.method.name in ("holdout", "kfold")
 
-    def changed(self, change: Callable[[Model], Model | None]) -> "Validation | None":
+    def changed(self, change: Callable[[Model], Model | None]) -> Validation | None:
         """The same validation of models that are changed once they are trained. None if the change is impossible."""
         if (model := change(self.model)) is None:
             return None
         return replace(self, _change=change) if self.refits else replace(self, model=model)
 
-    def portion(self, share: float) -> "Validation":
+    def portion(self, share: float) -> Validation:
         """The same validation, whose run is only this share of the work in hand."""
         return replace(self, advance=lambda part: self.advance(part * share))
 

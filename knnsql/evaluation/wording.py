@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from knnsql.evaluation.metrics import Figure, guesses, guessing, positive_class
 from knnsql.evaluation.scores import Predictions
+from knnsql.evaluation.summaries import Figure, guesses, guessing, positive_class
 from knnsql.evaluation.validation import Validation
 
 NAMES = {

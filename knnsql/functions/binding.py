@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from importlib import resources
 from string import Template
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
@@ -110,7 +110,7 @@ class ColumnsOf(NamedTuple):
 Binder = Generator[str | ColumnsOf, Any, Result]
 
 
-class Job(NamedTuple, Generic[Result]):
+class Job[Result](NamedTuple):
     """Work that waits until the caller's connection has evaluated some scalar subqueries. It is given their values."""
 
     inputs: list[str]
@@ -127,7 +127,7 @@ class Callback:
         return self.notices.during(self.function, *arguments)
 
 
-class Deferred(Generic[Result]):
+class Deferred[Result]:
     """A job's result, worked out once however often DuckDB asks."""
 
     def __init__(self, job: Job[Result]) -> None:

@@ -35,7 +35,7 @@ Rows = Sequence[tuple[Any, ...]]
 
 class Plan(NamedTuple):
     snapshot: Snapshot
-    job: "Job[Validation]"
+    job: Job[Validation]
     judged: str  # SQL for the numbered rows that are judged
 
 
@@ -78,7 +78,7 @@ def plan(statement: Statement, given: Mapping[str, Any], added: Sequence[str] = 
         row = statement.narrowed(lambda kinds: _test_types(definition, kinds, added))
         test = Collector(statement, KEPT if added else judged, row)
 
-    def run(values: Sequence[Any]) -> "Validation":
+    def run(values: Sequence[Any]) -> Validation:
         from knnsql.evaluation.autotune import validation_of
         from knnsql.evaluation.external import TestSet
 
@@ -94,7 +94,7 @@ def plan(statement: Statement, given: Mapping[str, Any], added: Sequence[str] = 
     return Plan(snapshot, Job(loading.inputs + ([test.sql] if test else []), run), judged)
 
 
-def planned_validation(statement: Statement, given: Mapping[str, Any]) -> Binder[Job[tuple["Validation", Snapshot]]]:
+def planned_validation(statement: Statement, given: Mapping[str, Any]) -> Binder[Job[tuple[Validation, Snapshot]]]:
     """For Python to run."""
     snapshot, job, _ = yield from plan(statement, given)
     return Job(job.inputs, lambda values: (job.run(values), snapshot))
@@ -106,28 +106,28 @@ def k_of(model: Model, given: Mapping[str, Any]) -> int | None:
     return None if given.get("k") is None else int(ks[0])
 
 
-def evaluate_rows(validation: "Validation", given: Mapping[str, Any]) -> Rows:
+def evaluate_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
     from knnsql.evaluation import calibration
 
     return calibration.evaluated(validation, k_of(validation.model, given), checked_coverage(given.get("coverage")))[1]
 
 
-def confusion_rows(validation: "Validation", given: Mapping[str, Any]) -> Rows:
-    from knnsql.evaluation import metrics, scores
+def confusion_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
+    from knnsql.evaluation import scores, summaries
 
-    metrics.need_classes(validation, "knn_confusion")
-    return metrics.confusion(validation, scores.predictions(validation, k_of(validation.model, given), hold=None))
-
-
-def threshold_rows(validation: "Validation", given: Mapping[str, Any]) -> Rows:
-    from knnsql.evaluation import metrics, scores
-
-    metrics.need_classes(validation, "knn_thresholds")
-    positive = metrics.positive_class(validation, given.get("positive"))
-    return metrics.thresholds(scores.predictions(validation, k_of(validation.model, given), positive), positive)
+    summaries.need_classes(validation, "knn_confusion")
+    return summaries.confusion(validation, scores.predictions(validation, k_of(validation.model, given), hold=None))
 
 
-def tune_rows(validation: "Validation", given: Mapping[str, Any]) -> Any:
+def threshold_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
+    from knnsql.evaluation import scores, summaries
+
+    summaries.need_classes(validation, "knn_thresholds")
+    positive = summaries.positive_class(validation, given.get("positive"))
+    return summaries.thresholds(scores.predictions(validation, k_of(validation.model, given), positive), positive)
+
+
+def tune_rows(validation: Validation, given: Mapping[str, Any]) -> Any:
     from knnsql.evaluation import cautions, scores, tuning
 
     objective = scores.objective_of(validation.model.options, given.get("objective"))
@@ -137,7 +137,7 @@ def tune_rows(validation: "Validation", given: Mapping[str, Any]) -> Any:
     return candidates
 
 
-def importance_rows(validation: "Validation", given: Mapping[str, Any]) -> Rows:
+def importance_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
     from knnsql.evaluation.importance import default_objective, importance
 
     objective = default_objective(validation.model.options, given.get("objective"))
@@ -147,7 +147,7 @@ def importance_rows(validation: "Validation", given: Mapping[str, Any]) -> Rows:
 class Scoring(NamedTuple):
     """A function whose rows come from a validation."""
 
-    rows: Callable[["Validation", Mapping[str, Any]], Rows]
+    rows: Callable[[Validation, Mapping[str, Any]], Rows]
     columns: Mapping[str, str | None]  # the SQL type of each, where None is the label's own
 
     def sql(self, snapshot: Snapshot, given: Mapping[str, Any], rows: str) -> str:

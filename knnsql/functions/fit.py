@@ -10,13 +10,15 @@ import duckdb
 import pyarrow as pa
 
 from knnsql.errors import Error
+from knnsql.fitting import features
+from knnsql.fitting import fit as fitting
+from knnsql.fitting.fit import Copied, Followed, Request
 from knnsql.functions.binding import Binder, Collector, ColumnsOf, Job, Kinds, struct_of, struct_type, template
 from knnsql.functions.statement import Statement
 from knnsql.model.definition import Table
 from knnsql.options import NAMES, flag
-from knnsql.store import checksums, features, files, fitting, memory, sources
+from knnsql.store import checksums, files, memory, sources
 from knnsql.store.catalog import Catalog
-from knnsql.store.fitting import Copied, Followed, Request
 from knnsql.store.quoting import identifier, literal
 from knnsql.store.sources import is_query, query_sql
 from knnsql.store.transactions import transaction

@@ -8,6 +8,7 @@ import pyarrow as pa
 from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.errors import Error, counted, listed
+from knnsql.fitting import defaults, features
 from knnsql.functions.binding import ANSWER, KEPT, Binder, ColumnsOf, Deferred, Job, Kinds, carrier, positions, template
 from knnsql.functions.fit import registered
 from knnsql.functions.join import codes_of, collected
@@ -17,14 +18,13 @@ from knnsql.names import resolve
 from knnsql.neighbors.arrays import combine_chunks, from_numpy
 from knnsql.neighbors.columns import without_marks
 from knnsql.neighbors.features import Feature
-from knnsql.neighbors.fillable import Fillable, sorted_codes
-from knnsql.neighbors.imputation import POWERS, Imputer
 from knnsql.notices import warn
 from knnsql.options import IMPUTE_NAMES, Options, checked_k, one_of
-from knnsql.store import defaults, features
 from knnsql.store.checksums import NUMBER, numbered
 from knnsql.store.quoting import identifier
 from knnsql.store.sources import INTEGERS, NUMBERS, TEXTS, is_date
+from knnsql.unsupervised.fillable import Fillable, sorted_codes
+from knnsql.unsupervised.imputation import POWERS, Imputer
 
 
 def _is_fillable(kind: DuckDBPyType) -> bool:

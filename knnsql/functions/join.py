@@ -8,6 +8,7 @@ import pyarrow as pa
 from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.errors import Error, listed
+from knnsql.fitting import defaults, features
 from knnsql.functions.arguments import comparable_type
 from knnsql.functions.binding import (
     KEPT,
@@ -34,7 +35,6 @@ from knnsql.neighbors.metrics import find_axes
 from knnsql.notices import log
 from knnsql.options import SEARCH_NAMES, Options, flag
 from knnsql.search.neighbors import ALL
-from knnsql.store import defaults, features
 from knnsql.store.checksums import NUMBER, numbered
 from knnsql.store.loading import among_examples, arrow_type
 from knnsql.store.quoting import identifier

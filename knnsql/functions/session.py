@@ -7,7 +7,7 @@ import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import duckdb
 from duckdb import DuckDBPyConnection
@@ -29,7 +29,7 @@ _NO_VARIABLES = """CREATE TEMP MACRO getvariable(name) AS
     error('A view of examples cannot use getvariable, as a model belongs to every connection. Write the value in.')"""
 CLOCK = "knn__clock.main.knn__tick()"
 
-Version: TypeAlias = Model | Appended
+type Version = Model | Appended
 
 
 class Stamp(NamedTuple):

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from knnsql.errors import Error
+from knnsql.fitting.fit import COMMIT_FIRST
 from knnsql.functions.binding import KEPT, Binder, Collector, Job, struct_of, template
 from knnsql.functions.session import Stamp, Version
 from knnsql.functions.statement import Statement
-from knnsql.model import gaps
+from knnsql.model import missing_warnings
 from knnsql.model.appended import Appended, is_worth_appending
 from knnsql.model.definition import Definition
 from knnsql.model.examples import Rows
@@ -22,13 +23,12 @@ from knnsql.notices import warn
 from knnsql.store import checksums, files, sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.checksums import NUMBER
-from knnsql.store.fitting import COMMIT_FIRST
 from knnsql.store.loading import Loader, among_examples
 from knnsql.store.quoting import identifier, literal
 from knnsql.store.transactions import transaction
 
 
-def snapshot_of(statement: Statement, name: object) -> "Snapshot":
+def snapshot_of(statement: Statement, name: object) -> Snapshot:
     """The model of that name, or the default. All of a statement's calls share it."""
     if not isinstance(name, str | None):
         raise Error(
@@ -191,7 +191,7 @@ class Snapshot:
         with among_examples(self.definition):
             usable = rows.usable(self.definition)
         model = Model.of(self.definition, rows, self._function, self.statement.workers, usable)
-        gaps.warn_of_left_out(self.definition, rows, usable, model.examples)
+        missing_warnings.warn_of_left_out(self.definition, rows, usable, model.examples)
         return self._keep(model)
 
     def _appended(self, base: Model, tail: Rows) -> Version:

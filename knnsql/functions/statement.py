@@ -61,7 +61,7 @@ class Statement(Bindings):
         self.is_held = False  # by Python, which goes on to run other statements on its behalf
 
     @classmethod
-    def begin(cls, session: Session, context: Context) -> "Statement":
+    def begin(cls, session: Session, context: Context) -> Statement:
         previous: Statement | None = session.statement
         if not previous or previous.context != context or previous.is_dry and not previous.cache:
             session.statement = cls(session, context)

@@ -196,7 +196,7 @@ def bind_neighbors(statement: Statement, given: dict[str, Any]) -> Binder[str]:
 
 
 def bind_outliers(statement: Statement, given: dict[str, Any]) -> Binder[str]:
-    from knnsql.neighbors.outliers import OutlierFactor, Scores
+    from knnsql.unsupervised.outliers import OutlierFactor, Scores
 
     snapshot, workers = snapshot_of(statement, given["model"]), statement.workers
     k = OUTLIERS_K if given["k"] is None else checked_k("k", given["k"])

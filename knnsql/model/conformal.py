@@ -46,12 +46,12 @@ class Calibration(NamedTuple):
     usual_count: float = 1.0  # of voters
 
     @classmethod
-    def for_classes(cls, own_probability: np.ndarray, times: np.ndarray, coverage: float) -> "Calibration":
+    def for_classes(cls, own_probability: np.ndarray, times: np.ndarray, coverage: float) -> Calibration:
         """`times` is how many rows each held-out prediction stands for."""
         return cls(_quantile(1 - own_probability, times, coverage))
 
     @classmethod
-    def for_values(cls, errors: np.ndarray, votes: Votes, times: np.ndarray, coverage: float) -> "Calibration":
+    def for_values(cls, errors: np.ndarray, votes: Votes, times: np.ndarray, coverage: float) -> Calibration:
         """Of the difficulties tried, the one whose ranges are narrowest on average."""
         if not len(errors):
             return cls(np.inf)

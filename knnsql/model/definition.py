@@ -4,8 +4,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from knnsql.learned.metric import Learned
 from knnsql.neighbors.features import Feature
+from knnsql.neighbors.metrics import METRIC_CLASSES, Metric
 from knnsql.options import Options
+
+
+def metric_class(name: str, is_registered: bool) -> type[Metric]:
+    """A registered metric is given the scaled points as they are."""
+    if is_registered:
+        return Metric
+    return Learned if name == "learned" else METRIC_CLASSES[name]
 
 
 class Table(NamedTuple):
@@ -57,5 +66,5 @@ class Definition:
         """Whether a query may have fewer than k eligible examples."""
         return bool(self.conditions) or self.options.within is not None
 
-    def with_options(self, **changes: Any) -> "Definition":
+    def with_options(self, **changes: Any) -> Definition:
         return replace(self, options=replace(self.options, **changes))

@@ -28,7 +28,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.matrix)
 
-    def take(self, rows: np.ndarray, same_classes: bool = False) -> "Examples":
+    def take(self, rows: np.ndarray, same_classes: bool = False) -> Examples:
         labels = self.labels and self.labels.take(rows, same_classes)
         weights = None if self.weights is None else self.weights[rows]
         return Examples(self.matrix.take(rows, axis=0), labels, weights, self.table_rows(rows))
@@ -57,8 +57,8 @@ class Rows:
         types: Mapping[str, str],
         workers: Workers,
         extra: Sequence[str] = (),
-        after: "Rows | None" = None,
-    ) -> "Rows":
+        after: Rows | None = None,
+    ) -> Rows:
         """From a table of `size` rows, whole or in parts. Coming `after` other rows, they share their codes."""
         options = definition.options
         encoding = after.encoding.copy() if after else Encoding(definition.inputs, options.missing_values)
@@ -86,7 +86,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.matrix)
 
-    def followed_by(self, tail: "Rows") -> "Rows":
+    def followed_by(self, tail: Rows) -> Rows:
         """These rows and those that were read after them."""
         matrix, gaps = np.concatenate([self.matrix, tail.matrix]), None
         if self.gaps is not None or tail.gaps is not None:

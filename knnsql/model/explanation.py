@@ -54,7 +54,7 @@ class Cutoff(NamedTuple):
     otherwise: str
 
     @classmethod
-    def of(cls, model: Model, positive: object, threshold: float) -> "Cutoff":
+    def of(cls, model: Model, positive: object, threshold: float) -> Cutoff:
         if not model.has_classes:
             raise Error(
                 f"--threshold is for classes, but model {model.definition.name!r} does regression. Leave it out."
@@ -88,7 +88,7 @@ class Account(NamedTuple):
         threshold: float | None,
         workers: Workers,
         advance: Callable[[], None],
-    ) -> "Account":
+    ) -> Account:
         if threshold is None:
             positive, threshold = model.options.positive, model.options.threshold
         cutoff = None if threshold is None else Cutoff.of(model, positive, threshold)

@@ -55,7 +55,7 @@ class Labels:
     def __init__(self, array: pa.Array, name: str, trims: bool = True) -> None:
         self.array, self.name, self.trims = array, name, trims
 
-    def take(self, rows: np.ndarray, same_classes: bool) -> "Labels":
+    def take(self, rows: np.ndarray, same_classes: bool) -> Labels:
         """Some of the labels. With `same_classes`, class codes mean what they do here."""
         some = Labels(self.array.take(from_numpy(rows)), self.name, self.trims)
         if same_classes:

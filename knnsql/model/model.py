@@ -4,14 +4,14 @@ import json
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error, counted, listed, unknown
-from knnsql.model import gaps
-from knnsql.model.definition import Definition
+from knnsql.model import missing_warnings
+from knnsql.model.definition import Definition, metric_class
 from knnsql.model.examples import Examples, Rows
 from knnsql.model.labels import Labels
 from knnsql.model.predictors import Batch, Classifier, Predictor, Regressor
@@ -22,7 +22,7 @@ from knnsql.neighbors.encoding import Encoding
 from knnsql.neighbors.features import Feature
 from knnsql.neighbors.ids import Ids
 from knnsql.neighbors.index import NeighborIndex
-from knnsql.neighbors.metrics import Distance, Metric, metric_class
+from knnsql.neighbors.metrics import Distance, Metric
 from knnsql.options import MAX_K, Options, checked_k
 from knnsql.parallel import Workers
 from knnsql.search.neighbors import ALL
@@ -30,7 +30,7 @@ from knnsql.search.space import MetricFunction
 
 Built = TypeVar("Built")
 # The k of a call: one for each row, or one for all, or 'all', or the model's own.
-K: TypeAlias = pa.Array | float | str | None
+type K = pa.Array | float | str | None
 _K = Feature("k", "number")
 
 
@@ -76,7 +76,7 @@ class Model:
         workers: Workers,
         usable: Examples | None = None,
         same_classes: bool = False,
-    ) -> "Model":
+    ) -> Model:
         """`function` is that of a registered metric. With `usable`, only those rows are examples."""
         examples = usable = rows.usable(definition) if usable is None else usable
         if len(usable):
@@ -87,10 +87,10 @@ class Model:
             if metric.may_be_undefined and (undefined := metric.undefined(metric.points(matrix))) is not None:
                 examples = usable.take(np.flatnonzero(~undefined), same_classes)
         if not len(examples):
-            raise gaps.no_examples(definition, rows)
+            raise missing_warnings.no_examples(definition, rows)
         return cls(definition, rows, usable, metric, examples)
 
-    def redefined(self, definition: Definition, workers: Workers) -> "Model":
+    def redefined(self, definition: Definition, workers: Workers) -> Model:
         """The same usable examples under another definition. If the distance is the same, so is the index."""
         old, new = ((d.features, d.options.significance, d.learned) for d in (self.definition, definition))
         if old != new:
@@ -99,16 +99,16 @@ class Model:
         other._built = {key: built for key, built in self._built.items() if key == "index"}
         return other
 
-    def with_options(self, workers: Workers, **changes: Any) -> "Model":
+    def with_options(self, workers: Workers, **changes: Any) -> Model:
         """The features, the label, `metric` and `missing` must not change."""
         return self.redefined(self.definition.with_options(**changes), workers)
 
-    def trained_on(self, rows: np.ndarray, workers: Workers) -> "Model":
+    def trained_on(self, rows: np.ndarray, workers: Workers) -> Model:
         """A model of some of the examples, with their own scaling and class weights. Class codes stay as they are."""
         part = self.examples.take(rows, self.has_classes)
         return Model.of(self.definition, self.rows, self.function, workers, part, self.has_classes)
 
-    def subset(self, rows: np.ndarray) -> "Model":
+    def subset(self, rows: np.ndarray) -> Model:
         """A model of some of the examples, with the scaling and class weights of all."""
         part = replace(self, examples=self.examples.take(rows, self.has_classes))
         if self.has_classes:
@@ -211,16 +211,16 @@ class Model:
     def encode(self, columns: Sequence[Column]) -> np.ndarray:
         """Queries as a matrix, from a column for each input. It warns of values that are missing or unseen."""
         matrix = self.encoding.transform(columns)
-        gaps.warn_of_queries(self.definition, self.encoding.gaps(matrix))
+        missing_warnings.warn_of_queries(self.definition, self.encoding.gaps(matrix))
         return matrix
 
     def asked(
         self, columns: Sequence[Column], k: K, workers: Workers, for_classes: bool = False
-    ) -> tuple["Model", Batch]:
+    ) -> tuple[Model, Batch]:
         """Queries as a batch, and the model to put it to. `for_classes` says that they ask for a class."""
         return self, Batch(self.encode(columns), self.ks(k))
 
-    def whole(self, workers: Workers) -> "Model":
+    def whole(self, workers: Workers) -> Model:
         """Itself. Only an `Appended` has work to do here."""
         return self
 

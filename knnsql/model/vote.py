@@ -25,7 +25,7 @@ class Rules(NamedTuple):
     threshold: float = 0.0
 
     @classmethod
-    def of(cls, options: Options) -> "Rules":
+    def of(cls, options: Options) -> Rules:
         return cls(TIES.index(options.ties), WEIGHTS.index(options.weights), options.average == "median")
 
 
@@ -46,7 +46,7 @@ class Voters(NamedTuple):
         """How many examples each query has."""
         return np.diff(starts_of(self.counts)[self.offsets] if len(self.counts) else self.offsets)
 
-    def take(self, entries: np.ndarray, offsets: np.ndarray) -> "Voters":
+    def take(self, entries: np.ndarray, offsets: np.ndarray) -> Voters:
         return Voters(offsets, *(column.take(entries) if len(column) else column for column in self[1:]))
 
 

@@ -1,12 +1,11 @@
 """Between Arrow and NumPy by their buffers. Arrow's own converters import pandas, which would double a small job."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-Column: TypeAlias = pa.Array | pa.ChunkedArray
+type Column = pa.Array | pa.ChunkedArray
 
 _ARROW = {
     np.dtype(code): pa.from_numpy_dtype(np.dtype(code))

@@ -75,7 +75,7 @@ def _between_plain(a: pa.Array, b: pa.Array, name: str, p: float) -> np.ndarray 
 
 def between(a: pa.Array, b: pa.Array, name: str, p: float, metric: MetricFunction | None) -> pa.Array:
     """NULL where a list is NULL, has a missing number or, under cosine, is a zero vector."""
-    if not metric and METRIC_CLASSES[name] not in (Minkowski, Cosine, Haversine):
+    if not metric and METRIC_CLASSES.get(name) not in (Minkowski, Cosine, Haversine):
         raise Error(f"The metric {name!r} depends on examples, and knn_distance has none. Use knn_neighbors.")
     if not metric and (plain := _between_plain(a, b, name, p)) is not None:
         return from_numpy(plain)

@@ -1,6 +1,7 @@
 """Arrow columns as one matrix of raw values: NaN for a missing number, and an integer code for a category."""
 
 import re
+import zlib
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -19,6 +20,8 @@ from knnsql.options import MAX_MAGNITUDE
 from knnsql.parallel import Workers
 from knnsql.search.kernels import Kernel, is_jit_loaded
 
+# For each column: None for a number, or a category's texts in the order of their codes.
+type Categories = Sequence[Sequence[str | None] | None]
 UNSEEN = -1
 _TRUTHS = dict.fromkeys(["1", "t", "y", "yes"], "true") | dict.fromkeys(["0", "f", "n", "no"], "false")
 # Values that one NumPy call works on, so that the next call finds them in the cache.
@@ -115,7 +118,7 @@ class Encoding:
         self.vocabularies = [Vocabulary() for _ in features]
         self.zones: list[str | None] = [None] * len(features)  # of timestamps with a time zone
 
-    def copy(self) -> "Encoding":
+    def copy(self) -> Encoding:
         """One that can learn more categories without changing this one."""
         other = Encoding(self.features, self.marks)
         for own, theirs in zip(self.vocabularies, other.vocabularies, strict=True):
@@ -227,3 +230,15 @@ class Encoding:
                 f"may be at most {MAX_MAGNITUDE:g} in size. Rescale the column, or make such values NULL."
             )
         return None if finite.all() else np.logical_or.reduceat(~finite, [at.start for at in self.slices], axis=1)
+
+
+def content_order(matrix: np.ndarray, categories: Categories, *more: np.ndarray) -> np.ndarray:
+    """The rows in order of a hash of their values, which neither their own order nor their categories' codes change."""
+    keys = np.zeros(len(matrix), np.uint64)
+    for column, texts in zip([*matrix.T, *more], [*categories, *[None] * len(more)], strict=True):
+        if texts is not None:
+            column = np.array([*(zlib.crc32(ascii(text).encode()) for text in texts), -1])[column.astype(np.intp)]
+        keys ^= np.where(np.isnan(column), np.nan, column.astype(np.float64) + 0.0).view(np.uint64)
+        keys ^= keys >> np.uint64(32)
+        keys *= np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio, as in Fibonacci hashing
+    return np.argsort(keys)

@@ -73,13 +73,13 @@ class Entries:
         self.longest = 1 if starts is None else int(np.diff(starts).max())
 
     @classmethod
-    def by_example(cls, points: UniquePoints, in_row_order: bool = True) -> "Entries":
+    def by_example(cls, points: UniquePoints, in_row_order: bool = True) -> Entries:
         """An entry for each example. With `in_row_order`, tied examples come as they do in the table."""
         starts = None if points.counts is None else starts_of(points.counts)
         return cls(starts, None if points.point_of is None else stable_order(points.point_of), in_row_order)
 
     @classmethod
-    def pooled(cls, points: UniquePoints, keys: np.ndarray | None = None, distinct: int = 1) -> "Entries":
+    def pooled(cls, points: UniquePoints, keys: np.ndarray | None = None, distinct: int = 1) -> Entries:
         """An entry for each point or, given each example's key from 0 to `distinct`, for each key at each point."""
         if points.counts is None or points.point_of is None:
             return cls.by_example(points, in_row_order=False)

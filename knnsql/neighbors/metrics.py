@@ -10,7 +10,6 @@ from knnsql.errors import Error, listed
 from knnsql.names import words
 from knnsql.neighbors.encoding import Encoding, row_chunks
 from knnsql.neighbors.features import Feature
-from knnsql.neighbors.learned import LearnedDistance
 from knnsql.neighbors.scaling import Scaler, statistics
 from knnsql.options import Options
 from knnsql.parallel import Workers
@@ -28,6 +27,10 @@ class Distance(NamedTuple):
     encoding: Encoding
     function: MetricFunction | None = None  # of a registered metric
     learned: Any = None  # what a learned metric stored
+
+    @property
+    def names(self) -> list[str]:
+        return [feature.name for feature in self.features]
 
     @property
     def width(self) -> int:
@@ -51,7 +54,7 @@ class Metric:
         significance = significance if isinstance(significance, dict) else {}
         self.scaler = Scaler(distance.features, significance, self.power, matrix, workers)
 
-    def extended(self, encoding: Encoding, count: int, more: np.ndarray, workers: Workers) -> "Metric | None":
+    def extended(self, encoding: Encoding, count: int, more: np.ndarray, workers: Workers) -> Metric | None:
         """This metric of `count` examples, fitted to some more. None unless at most its features' weights change."""
         scaler = self.scaler.extended(count, more, workers) if self._only_weights_follow(encoding) else None
         if scaler is None:
@@ -189,7 +192,7 @@ class Haversine(Metric):
 
     def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
         super().__init__(distance, matrix, workers)
-        names = [feature.name for feature in distance.features]
+        names = distance.names
         plain = all(feature.kind == "number" and not feature.length for feature in distance.features)
         if not (plain and len(names) == 2 and (axes := find_axes(names, or_x_and_y=True))):
             raise Error(
@@ -250,61 +253,9 @@ class Mahalanobis(Metric):
         return np.clip(np.einsum("ij,jk->ik", self.scaler.fill(matrix) - self.mean, self.whitening), -1e150, 1e150)
 
 
-class Learned(Metric):
-    """Euclidean in the coordinates that fit learned. Until it has, there are only `inputs`."""
-
-    takes_categories = flags_gaps = True
-    scales = False
-
-    def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
-        super().__init__(distance, matrix, workers)
-        if distance.learned:
-            self.learned = LearnedDistance.from_json(distance.learned)
-            self._transform = self.learned.bind(distance.encoding.categories()[: distance.width])
-
-    def _only_weights_follow(self, encoding: Encoding) -> bool:
-        """A category that is new to the table may be one that was learned, and so move a query."""
-        pairs = zip(
-            encoding.vocabularies, self.distance.encoding.vocabularies[: len(self.distance.features)], strict=False
-        )
-        return all(len(new.codes) == len(old.codes) for new, old in pairs)
-
-    def inputs(self, matrix: np.ndarray) -> np.ndarray:
-        """Raw rows as they are learned from. A gap stays NaN, as does all of a feature that is switched off."""
-        scaler, width = self.scaler, self.distance.width
-        filled = np.where(np.isfinite(matrix), matrix, scaler.medians).astype(np.float64, copy=False)
-        filled[:, scaler.flagged] = np.where(np.isfinite(matrix), matrix, np.nan)[:, scaler.flagged]
-        filled[:, scaler.weights[:width] == 0] = np.nan
-        return filled
-
-    def points(self, matrix: np.ndarray) -> np.ndarray:
-        chunks = [matrix[start : start + 4096] for start in range(0, len(matrix) or 1, 4096)]
-        return np.concatenate([self._transform(self.inputs(chunk)) for chunk in chunks])
-
-    def parts(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
-        """A score is made from many columns. Its term goes to those that differ, by their weight in the distance."""
-        terms, x, a = (self.points(x) - self.points(a)).T ** 2, self.inputs(x).T, self.inputs(a).T
-        sources = self.learned.sources()
-        own, shared = np.zeros(x.shape), np.zeros(x.shape[1])
-        for term, columns in zip(terms, sources, strict=True):
-            (own[columns[0]] if len(columns) == 1 else shared)[:] += term
-        claims = ((x != a) & ~(np.isnan(x) & np.isnan(a))) * (self.learned.shares[:, None] + 1e-12)
-        own += shared * claims / np.maximum(claims.sum(axis=0), 1e-300)
-        by_feature = np.add.reduceat(
-            own, [at.start for at in self.distance.encoding.slices[: len(self.distance.features)]]
-        )
-        return by_feature / np.maximum(by_feature.sum(axis=0), 1e-300)
-
-
 METRIC_CLASSES: dict[str, type[Metric]] = {
     **dict.fromkeys(["euclidean", "manhattan", "chebyshev", "minkowski", "hamming"], Minkowski),
     "cosine": Cosine,
     "haversine": Haversine,
     "mahalanobis": Mahalanobis,
-    "learned": Learned,
 }
-
-
-def metric_class(name: str, is_registered: bool) -> type[Metric]:
-    """A registered metric is given the scaled points as they are."""
-    return Metric if is_registered else METRIC_CLASSES[name]

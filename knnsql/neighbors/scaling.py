@@ -111,7 +111,7 @@ class Scaler:
         with np.errstate(over="ignore", divide="ignore"):
             self.weights = np.minimum(self._factors / np.concatenate([scale, flags]), 1e300)
 
-    def extended(self, count: int, more: np.ndarray, workers: Workers) -> "Scaler | None":
+    def extended(self, count: int, more: np.ndarray, workers: Workers) -> Scaler | None:
         """The scaler of these `count` examples and some more. None if it has medians, which need them all."""
         if self.imputes or self._robust:
             return None
@@ -122,7 +122,7 @@ class Scaler:
             other._settle(_merged(parts[0], parts[1], parts[2] - origin, parts[3] * np.sqrt(sizes), sizes, origin))
         return other
 
-    def stretch_from(self, other: "Scaler") -> float:
+    def stretch_from(self, other: Scaler) -> float:
         """The most by which two distances can compare differently under this scaler and the other."""
         if ((self.weights > 0) != (active := other.weights > 0)).any():
             return np.inf

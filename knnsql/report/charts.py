@@ -18,9 +18,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from knnsql.evaluation.importance import Importance
-from knnsql.evaluation.metrics import Threshold
+from knnsql.evaluation.summaries import Threshold
 from knnsql.evaluation.tuning import Candidate, best_of
-from knnsql.model.effects import Scale
+from knnsql.learned.effects import Scale
 from knnsql.report.curves import Panel
 from knnsql.report.regions import Axis, Regions
 from knnsql.report.reliability import Reliability

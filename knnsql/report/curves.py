@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knnsql.model.effects import Effects
+from knnsql.learned.effects import Effects
 from knnsql.model.explanation import raw_type
+from knnsql.model.model import Model
 from knnsql.neighbors.columns import DAY
 
 MOST_CATEGORIES = 8
@@ -24,10 +25,10 @@ class Panel(NamedTuple):
     gap: np.ndarray | None = None  # the effects of a missing number, if it has its own
 
 
-def _of_category(effects: Effects, name: str, j: int) -> Panel:
+def _of_category(model: Model, effects: Effects, name: str, j: int) -> Panel:
     """The commonest values, in order of their effect."""
-    texts = effects.model.encoding.categories()[j] or []
-    sizes = np.bincount(effects.model.examples.matrix[:, j].astype(np.intp))
+    texts = model.encoding.categories()[j] or []
+    sizes = np.bincount(model.examples.matrix[:, j].astype(np.intp))
     common = np.count_nonzero(sizes >= min(TAIL * sizes.sum(), sizes.max() / 2))
     codes = np.argsort(-sizes, kind="stable")[: min(MOST_CATEGORIES, common)]
     codes = codes[np.argsort(-effects.at(j, codes)[0], kind="stable")]
@@ -36,16 +37,16 @@ def _of_category(effects: Effects, name: str, j: int) -> Panel:
     return Panel(name, effects.weights[name], np.arange(len(codes)), effects.at(j, codes), names, others)
 
 
-def panels(effects: Effects) -> list[Panel]:
+def panels(model: Model, effects: Effects) -> list[Panel]:
     """A list has a curve for each element, so it gets no panel."""
-    model, found = effects.model, []
+    found = []
     features = dict(zip(model.definition.feature_names, model.definition.features, strict=True))
     for name in effects.main:
         feature, j = features[name], effects.columns(name).start
         if feature.length:
             continue
         if feature.kind == "category":
-            found.append(_of_category(effects, name, j))
+            found.append(_of_category(model, effects, name, j))
             continue
         knots, column = effects.curve(j).knots, model.examples.matrix[:, j]
         present = column[np.isfinite(column)]

@@ -9,13 +9,14 @@ import jinja2
 import numpy as np
 
 from knnsql import __version__
-from knnsql.evaluation import DEFAULT_MAX_K, autotune, cautions, importance, metrics, scores, tuning, wording
+from knnsql.evaluation import DEFAULT_MAX_K, autotune, cautions, importance, scores, summaries, tuning, wording
 from knnsql.evaluation.importance import Importance
 from knnsql.evaluation.method import Method
 from knnsql.evaluation.scores import Predictions
 from knnsql.evaluation.tuning import Candidate
 from knnsql.evaluation.validation import Split, Validation
-from knnsql.model.effects import Effects
+from knnsql.learned.effects import Effects
+from knnsql.model.model import Model
 from knnsql.report import charts
 from knnsql.report.curves import panels
 from knnsql.report.regions import regions
@@ -46,12 +47,14 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
     name, smooth_name = (wording.objective_name(validation, one) for one in (objective, smooth))
     positive = model.options.positive if positive is None else positive
     if positive is not None:
-        metrics.need_classes(validation, "--positive")
+        summaries.need_classes(validation, "--positive")
     flagged = None
     if validation.has_classes:
-        flagged = metrics.rarest_class(validation) if positive is None else metrics.positive_class(validation, positive)
+        flagged = (
+            summaries.rarest_class(validation) if positive is None else summaries.positive_class(validation, positive)
+        )
     found = scores.predictions(validation.portion(0.1), given_k)
-    rows = metrics.evaluate(validation, found, given_k)
+    rows = summaries.evaluate(validation, found, given_k)
     if flagged is not None and not found.is_whole:
         found = scores.predictions(validation.portion(0), given_k, hold=flagged)
     overall = wording.overall(rows)
@@ -102,7 +105,7 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
         importance=worth and charts.importance(worth[:MOST_FEATURES], smooth, smooth_name),
         mapped=mapped,
         decision_map=mapped and charts.decision_map(mapped, classes, model.options.label),
-        learned=(effects := Effects.of(model, parts.get("positive"))) and _of_effects(effects),
+        learned=(effects := Effects.of(model.metric, parts.get("positive"))) and _of_effects(model, effects),
         **parts,
     )
 
@@ -124,9 +127,9 @@ def _sampled(validation: Validation, most: int) -> Validation:
     return replace(validation, given_splits=splits)
 
 
-def _of_effects(effects: Effects) -> dict[str, Any]:
+def _of_effects(model: Model, effects: Effects) -> dict[str, Any]:
     """All curves have one scale, so that a small effect looks small."""
-    found = panels(effects)
+    found = panels(model, effects)
     drawn = np.concatenate([[0.0], *(np.ravel(part) for p in found for part in (p.effects, p.gap) if part is not None)])
     margin = np.ptp(drawn) / 12 or 0.1
     ends = drawn.min() - margin, drawn.max() + margin
@@ -188,15 +191,17 @@ def _rounded_down(share: float) -> float:
     return float(np.floor(share * scale + 1e-6) / scale)
 
 
-def _of_classes(validation: Validation, found: Predictions, rows: list[metrics.Figure], flagged: int) -> dict[str, Any]:
-    cells, by_label = metrics.confusion(validation, found), wording.by_label(rows)
+def _of_classes(
+    validation: Validation, found: Predictions, rows: list[summaries.Figure], flagged: int
+) -> dict[str, Any]:
+    cells, by_label = summaries.confusion(validation, found), wording.by_label(rows)
     sizes = Counter[str]()
     for cell in cells:
         sizes[cell.actual] += cell.rows
-    thresholds = metrics.thresholds(found, flagged)
+    thresholds = summaries.thresholds(found, flagged)
     levels = np.array([row.threshold for row in thresholds])
     options, label = validation.model.options, validation.classes[flagged]
-    is_stored = options.threshold is not None and flagged == metrics.positive_class(validation, None)
+    is_stored = options.threshold is not None and flagged == summaries.positive_class(validation, None)
     stored = options.threshold if is_stored else None
     # The scale ends at a round number past the highest probability, which for a rare class may be small.
     ends = [digit / 10**power for power in range(12) for digit in (5, 2, 1)][2:]
@@ -209,7 +214,7 @@ def _of_classes(validation: Validation, found: Predictions, rows: list[metrics.F
         picked = [(_rounded_down(row.threshold), row) for row in thresholds if row.threshold]
     if stored is not None:
         at = np.searchsorted(levels, stored - TIE)
-        in_use = thresholds[at] if at < len(levels) else metrics.Threshold(stored, 0, np.nan, 0.0, 0.0)
+        in_use = thresholds[at] if at < len(levels) else summaries.Threshold(stored, 0, np.nan, 0.0, 0.0)
         picked = sorted([*(pair for pair in picked if abs(pair[0] - stored) > TIE), (stored, in_use)])
 
     # The bound is for the plain rule that asks one nearest neighbour, taken at random from any that tie.
@@ -228,5 +233,5 @@ def _of_classes(validation: Validation, found: Predictions, rows: list[metrics.F
         "trade_off": charts.trade_off(thresholds, label, end, stored),
         "calibration": charts.calibration(reliability(found, flagged, end), label, end),
         "nearest_error": nearest_error,
-        "bound": metrics.best_possible_error(nearest_error, len(validation.classes)),
+        "bound": summaries.best_possible_error(nearest_error, len(validation.classes)),
     }

@@ -36,7 +36,9 @@ def _source_digest() -> str:
     """Kernels inline helpers from other files, so a change to any of them outdates the cache."""
     package = Path(__file__).parents[1]
     sources = sorted(
-        path for layer in ("search", "neighbors", "model", "evaluation") for path in (package / layer).rglob("*.py")
+        path
+        for layer in ("search", "neighbors", "model", "learned", "unsupervised")
+        for path in (package / layer).rglob("*.py")
     )
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 

@@ -11,7 +11,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 pending: list[Callable[..., Any]] = []
 
 
-def helper(function: Function) -> Function:
+def helper[Function: Callable[..., Any]](function: Function) -> Function:
     """Mark a plain function that kernels call."""
     pending.append(function)
     return function

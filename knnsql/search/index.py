@@ -60,7 +60,7 @@ class Throughput:
         self.measured, self.count = True, self.count + queries
 
 
-_indexes: weakref.WeakSet["Index"] = weakref.WeakSet()
+_indexes: weakref.WeakSet[Index] = weakref.WeakSet()
 
 
 def _unlock_all() -> None:

@@ -27,7 +27,7 @@ class Queries(NamedTuple):
     radius: float = np.inf
     windows: np.ndarray = NO_WINDOWS  # int32: query i may have only the points windows[i, 0] <= p < windows[i, 1]
 
-    def take(self, rows: slice | np.ndarray) -> "Queries":
+    def take(self, rows: slice | np.ndarray) -> Queries:
         return Queries(self.points[rows], self.k, self.radius, self.windows[rows] if len(self.windows) else NO_WINDOWS)
 
     @property

@@ -23,7 +23,7 @@ class Lease:
     cursor: DuckDBPyConnection
     is_transaction: bool
     lock: Any = field(default_factory=threading.Lock)
-    owner: "Call | None" = None
+    owner: Call | None = None
     last_used: float = field(default_factory=time.monotonic)
     reusable: bool = True
     """False once the cursor may hold state that the next client should not inherit."""
@@ -90,7 +90,7 @@ class Call:
             self.cursor.commit()
         self.lease.failed = False
 
-    def stream(self, reader: pa.RecordBatchReader) -> Generator[Any, None, None]:
+    def stream(self, reader: pa.RecordBatchReader) -> Generator[Any]:
         """A result's schema and then its batches. Meanwhile the transaction's next request may take the cursor."""
         self._reader, self._unread = reader, self._read(reader)
         self.release()
@@ -107,7 +107,7 @@ class Call:
             with self._fetching:
                 reader.close()
 
-    def _read(self, reader: pa.RecordBatchReader) -> Generator[pa.RecordBatch, None, None]:
+    def _read(self, reader: pa.RecordBatchReader) -> Generator[pa.RecordBatch]:
         for batch in reader:
             self.check()
             yield batch

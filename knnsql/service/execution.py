@@ -33,7 +33,7 @@ def parse(call: Call, sql: str, write: bool) -> list[Statement]:
     return script
 
 
-def stream(call: Call, script: list[Statement], parameters: Iterable[pa.RecordBatch]) -> Generator[Any, None, None]:
+def stream(call: Call, script: list[Statement], parameters: Iterable[pa.RecordBatch]) -> Generator[Any]:
     """A query's schema, and then its batches as the client takes them."""
     if not statements.is_plain_query(script):
         raise Error("This ticket is not for a query. Use the ticket that the server gave out.")

@@ -75,7 +75,7 @@ def _describes(con: DuckDBPyConnection, pragma: str, table: Table) -> bool:
     """Unlike a query, a pragma never takes the name for a file's. It is only bound, which aborts no transaction."""
     try:
         con.sql(f"FROM pragma_{pragma}({literal(identifier(*table))})")
-    except (duckdb.CatalogException, duckdb.BinderException):
+    except duckdb.CatalogException, duckdb.BinderException:
         return False
     return True
 
@@ -104,7 +104,7 @@ def comment_of(con: DuckDBPyConnection, table: Table) -> str | None:
         "SELECT database_name, schema_name, table_name, coalesce(comment, '') FROM duckdb_tables() "
         f"WHERE lower(table_name) = lower({literal(table.name)})"
     ).fetchall()
-    return next((comment for *names, comment in rows if all(map(same, names, table))), None)
+    return next((comment for *names, comment in rows if all(map(same, names, table, strict=False))), None)
 
 
 def check_text(source: object) -> str:

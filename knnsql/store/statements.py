@@ -120,7 +120,7 @@ def only_reads(statement: Statement) -> bool:
         return _outside_parentheses(found, {"to", "from"}) == "to"
     if kind in ("EXPLAIN", "PREPARE"):
         return not (_DML_WORDS | {"create", "drop", "alter", "copy"}) & set(found)
-    if "with" in found and any(map(_begins_a_write, found, found[1:], found[2:])):
+    if "with" in found and any(map(_begins_a_write, found, found[1:], found[2:], strict=False)):
         return False
     return kind in _READ_ONLY_TYPES or is_pivot(statement)
 

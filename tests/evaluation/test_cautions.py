@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from test_evaluation import evaluated, fit
+from evaluating import evaluated, fit
 
 import knnsql
 

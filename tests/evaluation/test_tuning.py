@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import reference
+from evaluating import evaluated, fit, literal_loop, points, store
 from pytest import approx
 from sklearn import metrics
 from small import fitted, refit
-from test_evaluation import evaluated, fit, literal_loop, points, store
 
 import knnsql
 from knnsql import api

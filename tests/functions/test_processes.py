@@ -207,7 +207,7 @@ def test_ctrl_c_stops_a_fit_on_any_of_duckdbs_threads_and_stores_nothing():
     assert python("""
         import os, signal, threading, time, knnsql
         from knnsql import api
-        from knnsql.store import defaults
+        from knnsql.fitting import defaults
 
         def until_stopped(model, workers):
             threads.add(threading.current_thread() is threading.main_thread())

@@ -5,9 +5,9 @@ import datetime
 import numpy as np
 import pytest
 import reference
+from evaluating import fit, points
 from pytest import approx
 from small import column, fitted, one
-from test_evaluation import fit, points
 
 import knnsql
 

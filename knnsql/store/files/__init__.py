@@ -29,7 +29,7 @@ def wanted_kind(sql_type: str) -> str:
 
 
 def select(
-    con: "DuckDBPyConnection",
+    con: DuckDBPyConnection,
     paths: Paths,
     options: ReadOptions = _DEFAULTS,
     wanted: Mapping[str, str] | None = None,

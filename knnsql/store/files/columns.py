@@ -45,7 +45,7 @@ class Column(NamedTuple):
     text: str
     fits_double: bool = False
 
-    def as_text(self) -> "Column":
+    def as_text(self) -> Column:
         return Column("VARCHAR", self.text, self.text)
 
 

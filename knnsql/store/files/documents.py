@@ -34,7 +34,7 @@ def open_document(con: DuckDBPyConnection, file: File, options: ReadOptions) -> 
                 if after.lstrip().startswith("{"):
                     return None
             document = json.loads(first + text.read(), parse_float=number)
-        except (json.JSONDecodeError, RecursionError):
+        except json.JSONDecodeError, RecursionError:
             return None
     records = _records(document)
     names = list(dict.fromkeys(name for record in records for name in record))

@@ -18,7 +18,7 @@ fsspec = require("fsspec", "storage")
 _mounting = threading.Lock()
 
 
-def mount(con: "DuckDBPyConnection", prefix: str = IN_SQL) -> None:
+def mount(con: DuckDBPyConnection, prefix: str = IN_SQL) -> None:
     """Let every connection to this database read URLs whose scheme follows `prefix`. It is safe to repeat."""
     with _mounting:
         if not con.filesystem_is_registered(f"{prefix}s3"):

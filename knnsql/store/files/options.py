@@ -38,7 +38,7 @@ class ReadOptions:
     ragged: str | None = _option("What to do with rows of another width: pad or skip.", "pad", "skip")
 
     @classmethod
-    def of(cls, value: "ReadOptions | Mapping[str, object] | None") -> "ReadOptions":
+    def of(cls, value: ReadOptions | Mapping[str, object] | None) -> ReadOptions:
         """The options from None, from ReadOptions, or from a dict such as {'decimal': ',', 'header_line': 2}."""
         if value is None or isinstance(value, ReadOptions):
             return value or cls()

@@ -137,7 +137,7 @@ def _flush(path: str, mode: int) -> None:
         os.close(descriptor)
 
 
-def write(relation: "DuckDBPyRelation", path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> int:
+def write(relation: DuckDBPyRelation, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> int:
     """Write a relation in the format that the path's extension names, and return the number of rows.
 
     Only Parquet has a place for `metadata`.
@@ -146,7 +146,7 @@ def write(relation: "DuckDBPyRelation", path: str | os.PathLike[str], metadata: 
         return write_into(relation, partial, extension_of(path), metadata)
 
 
-def write_into(relation: "DuckDBPyRelation", partial: str, extension: str, metadata: Mapping[str, str] | None) -> int:
+def write_into(relation: DuckDBPyRelation, partial: str, extension: str, metadata: Mapping[str, str] | None) -> int:
     """Like `write`, into a file that `atomic_write` gave."""
     import duckdb
 
@@ -191,7 +191,7 @@ def _for_format(value: str, type_: Any, extension: str, depth: int = 0) -> str:
     return value
 
 
-def _write_sheet(relation: "DuckDBPyRelation", path: str, scratch: str) -> int:
+def _write_sheet(relation: DuckDBPyRelation, path: str, scratch: str) -> int:
     xlsxwriter = require("xlsxwriter", "excel")
     names = relation.columns
     if len(names) > _SHEET_COLUMNS:

@@ -84,7 +84,7 @@ def sql_paths(paths: Sequence[str]) -> str:
     return literal([IN_SQL * is_url(path) + glob.escape(path) for path in paths])
 
 
-def prepare(con: "DuckDBPyConnection", paths: Paths) -> None:
+def prepare(con: DuckDBPyConnection, paths: Paths) -> None:
     """Let a database run SQL that reads these paths."""
     if any(map(is_url, names_of(paths))):
         from knnsql.store.files.mount import mount
@@ -92,11 +92,11 @@ def prepare(con: "DuckDBPyConnection", paths: Paths) -> None:
         mount(con)
 
 
-def is_sandboxed(con: "DuckDBPyConnection") -> bool:
+def is_sandboxed(con: DuckDBPyConnection) -> bool:
     return not con.sql("SELECT current_setting('enable_external_access')").fetchall()[0][0]
 
 
-def expand(con: "DuckDBPyConnection", paths: Paths, unread: list[str] | None = None) -> list[File]:
+def expand(con: DuckDBPyConnection, paths: Paths, unread: list[str] | None = None) -> list[File]:
     """The files that the paths stand for, each once and in order. Those that are no data files go into `unread`."""
     files: dict[str, File] = {}
     for given in names_of(paths):
@@ -123,7 +123,7 @@ def expand(con: "DuckDBPyConnection", paths: Paths, unread: list[str] | None = N
     return list(files.values())
 
 
-def _refuse_logged_table(con: "DuckDBPyConnection", given: str, files: list[File]) -> None:
+def _refuse_logged_table(con: DuckDBPyConnection, given: str, files: list[File]) -> None:
     def has(folder: str, log: str) -> bool:
         if not is_url(folder):
             return bool(glob.glob(log, root_dir=folder))
@@ -142,12 +142,12 @@ def _refuse_logged_table(con: "DuckDBPyConnection", given: str, files: list[File
             )
 
 
-def _ask_permission(con: "DuckDBPyConnection", given: str, paths: list[str]) -> None:
+def _ask_permission(con: DuckDBPyConnection, given: str, paths: list[str]) -> None:
     if not _are_allowed(con, paths):
         raise Error(f"Permission denied: {given} reaches outside the allowed folders. See --allow-dir.")
 
 
-def _are_allowed(con: "DuckDBPyConnection", paths: list[str]) -> bool:
+def _are_allowed(con: DuckDBPyConnection, paths: list[str]) -> bool:
     """Python opens these files too, so DuckDB is asked first whether it would. No request is sent for a URL."""
     import duckdb
 

@@ -18,7 +18,7 @@ from knnsql.store.files.paths import is_sandboxed, sql_paths
 from knnsql.store.quoting import literal
 
 _INLINE_CELLS = 500_000
-_kept: dict[Hashable, "Scan"] = {}
+_kept: dict[Hashable, Scan] = {}
 
 
 @dataclass

@@ -132,7 +132,7 @@ def trimmed(cell: str) -> str:
     return f"trim({cell}, ' \t\r\n\u00a0')"
 
 
-def count_shapes(con: "DuckDBPyConnection", cells: "Cells") -> dict[int, Shapes]:
+def count_shapes(con: DuckDBPyConnection, cells: Cells) -> dict[int, Shapes]:
     """The shapes in each text column, by the column's position."""
     columns = [i for i, type_ in enumerate(cells.types) if type_ is None]
     shapes: dict[int, Shapes] = defaultdict(dict)

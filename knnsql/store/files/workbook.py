@@ -75,7 +75,7 @@ def _unsaved_formula(path: str, sheet: str) -> str | None:
             link = next(value for key, value in keys.items() if key.endswith("}id"))
             target = next(each.attrib["Target"] for each in links if each.get("Id") == link)
             xml = book.read(target[1:] if target.startswith("/") else f"xl/{target}")
-    except (zipfile.BadZipFile, KeyError, StopIteration, ElementTree.ParseError):
+    except zipfile.BadZipFile, KeyError, StopIteration, ElementTree.ParseError:
         return None  # Not xlsx. Only spreadsheets write the older formats.
     for found in re.finditer(rb"<c ([^>]*)><f\b[^>]*(/>|>[^<]*</f>)(<v ?/>|<v></v>)?</c>", xml):
         # An empty text is a value.

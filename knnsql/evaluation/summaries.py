@@ -149,7 +149,14 @@ def thresholds(found: Predictions, positive: int) -> list[Threshold]:
     rates = ((counts / counts[0]).tolist() if counts[0] else [None] * len(levels) for counts in (hits, alarms))
     flagged = np.bincount(level, found.times)[::-1].cumsum()[::-1]
     return list(
-        map(Threshold, levels.tolist(), map(round, flagged.tolist()), (hits / (hits + alarms)).tolist(), *rates)
+        map(
+            Threshold,
+            levels.tolist(),
+            map(round, flagged.tolist()),
+            (hits / (hits + alarms)).tolist(),
+            *rates,
+            strict=False,
+        )
     )
 
 

@@ -10,7 +10,7 @@ from pytest import approx
 
 import knnsql
 from knnsql import api
-from knnsql.model.effects import Effects
+from knnsql.learned.effects import Effects
 
 SIZE = 1000
 RNG = np.random.default_rng(0)
@@ -26,7 +26,7 @@ def fit(con, y, x=X):
 
 def effects_at(con, x, kind, watched=None):
     model = api.snapshot(con)
-    effects = Effects.of(model, watched)
+    effects = Effects.of(model.metric, watched)
     row = model.matrix(pa.table({"x": pa.array([x], pa.float64()), "kind": [kind], "noise": [0.0]}))
     return {one["feature"]: one for one in effects.records(effects.of_row(row, watched), watched)}
 

@@ -9,8 +9,8 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.neighbors import KNeighborsRegressor
 
 from knnsql.errors import Error
-from knnsql.evaluation.learning import learn
-from knnsql.neighbors.learned import LearnedDistance
+from knnsql.learned.distance import LearnedDistance
+from knnsql.learned.fit import learn
 from knnsql.parallel import Interrupted, Workers
 
 pytestmark = pytest.mark.slow

@@ -18,10 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from knnsql.neighbors.encoding import Categories
 from knnsql.search.kernels import Kernel
-
-# For each column: None for a number, or a category's texts in the order of their codes.
-Categories = Sequence[Sequence[str | None] | None]
 
 # The rows of a curve's table. The first OWN are the column's own coordinates; BIN is what the trees compare.
 QUANTILE, SCALED, EFFECT, BIN, OUTPUTS = range(5)
@@ -164,7 +162,7 @@ class LearnedDistance:
         return {"curves": curves, "link": self.link, "carried": self.carried, "trees": trees, **arrays}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "LearnedDistance":
+    def from_json(cls, data: dict[str, Any]) -> LearnedDistance:
         curves = tuple(
             Curve(
                 np.array(c["knots"], float),

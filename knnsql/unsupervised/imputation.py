@@ -14,10 +14,10 @@ from knnsql.neighbors.columns import DAY
 from knnsql.neighbors.features import Feature
 from knnsql.neighbors.scaling import robust_scale
 from knnsql.parallel import Workers
-from knnsql.search.gap_tree import TIED, GapTree, Measure, Scratch, build, nearest
 from knnsql.search.helpers import helper
 from knnsql.search.kernels import Kernel
 from knnsql.search.neighbors import TIE
+from knnsql.unsupervised.donor_tree import TIED, GapTree, Measure, Scratch, build, nearest
 
 # A neighbour's weight is its squared distance to minus this power.
 POWERS = {"uniform": 0.0, "distance": 0.5, "inverse_square": 1.0}

@@ -55,7 +55,7 @@ class Scratch(NamedTuple):
     masses: np.ndarray
 
     @classmethod
-    def of(cls, tree: GapTree, k: int, depth: int) -> "Scratch":
+    def of(cls, tree: GapTree, k: int, depth: int) -> Scratch:
         rows = tree.columns.shape[1]
         found, waiting = np.empty(rows, np.int64), np.empty(depth + 2, np.int64)
         return cls(np.empty(k), found, np.empty(rows), waiting, np.empty(depth + 2), np.empty(LEAF), np.empty(LEAF))

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from knnsql.errors import Error, counted, listed
-from knnsql.model import gaps
-from knnsql.model.definition import Definition
+from knnsql.learned.metric import Learned
+from knnsql.model import missing_warnings
+from knnsql.model.definition import Definition, metric_class
 from knnsql.model.examples import Rows
 from knnsql.model.labels import Labels
 from knnsql.model.model import Model
 from knnsql.neighbors.columns import DAY, is_number, is_text, parsed_numbers
 from knnsql.neighbors.features import Feature
-from knnsql.neighbors.metrics import Learned, metric_class
 from knnsql.neighbors.scaling import NORMAL_IQR, robust_scale
 from knnsql.notices import warn
 from knnsql.options import SEARCH_NAMES, Options, checked_objective
@@ -39,8 +39,8 @@ def first_model(definition: Definition, rows: Rows, function: MetricFunction | N
     model = Model.of(definition, rows, function, workers, usable)
     _refuse_numbers_as_text(model)
     model = _scaling_robustly(model, workers) if definition.options.scale == "auto" else model
-    gaps.warn_of_left_out(model.definition, rows, model.usable, model.examples)
-    gaps.warn_of_filled(model.definition, rows, model.usable)
+    missing_warnings.warn_of_left_out(model.definition, rows, model.usable, model.examples)
+    missing_warnings.warn_of_filled(model.definition, rows, model.usable)
     _warn_of_units(model)
     for feature, at in zip(definition.features, model.encoding.slices, strict=False):
         if isinstance(model.metric, Learned) and feature.kind != "category" and not feature.length:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knnsql.evaluation.learning.sample import Sample
-from knnsql.neighbors.learned import Curve, locate
+from knnsql.learned.distance import Curve, locate
+from knnsql.learned.sample import Sample
 from knnsql.parallel import Workers
 from knnsql.search.kernels import Kernel
 
@@ -69,7 +69,7 @@ def fit_additive(sample: Sample, workers: Workers) -> tuple[tuple[Curve, ...], n
         workers.check()
         effects[j] = _fit_levels(sample, bases[j], scores)
         scores += bases[j].at_rows(effects[j])
-    return tuple(map(_curve, bases, sample.categories, effects)), scores.mean(axis=1)
+    return tuple(map(_curve, bases, sample.categories, effects, strict=False)), scores.mean(axis=1)
 
 
 def _basis(column: np.ndarray, texts: Sequence[str | None] | None, count: int) -> Basis:
@@ -108,7 +108,7 @@ def _add_gram(index: np.ndarray, value: np.ndarray, curvature: np.ndarray, gram:
 def _fit_jointly(sample: Sample, bases: list[Basis], offset: np.ndarray, workers: Workers) -> list[np.ndarray]:
     """Newton steps b += (XᵀHX + Σ λ_j P_j)⁻¹ gradient, each followed by λ_j = noise · freedom_j / b_jᵀ P_j b_j."""
     starts = np.cumsum([0, *(basis.size for basis in bases)])
-    parts, size = list(map(slice, starts, starts[1:])), starts[-1] + 1
+    parts, size = list(map(slice, starts, starts[1:], strict=False)), starts[-1] + 1
     entries = []
     for start, (_, left, share, count) in zip(starts, bases, strict=False):
         entries.append((start + left, 1 - share))

@@ -15,7 +15,7 @@ import pytest
 import s3fs
 from scoring import wait_for
 
-from storage.proxy import Proxy
+from .proxy import Proxy
 
 SECRET = "dummy-secret-never-shown"
 

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knnsql.evaluation.splits import content_order
-from knnsql.neighbors.learned import Categories
+from knnsql.neighbors.encoding import Categories, content_order
 
 # Learning takes at most this many rows, and fewer of a wide table, so its time stops growing. Every row still votes.
 MOST_ROWS, MOST_CELLS, ROWS_AT_ANY_WIDTH = 50_000, 3_000_000, 2_000
@@ -23,7 +22,7 @@ class Sample(NamedTuple):
     targets: np.ndarray  # (r, n): what the scores fit, one row for each output
     link: str  # 'logit', 'log' or 'identity'
 
-    def take(self, rows: np.ndarray) -> "Sample":
+    def take(self, rows: np.ndarray) -> Sample:
         return self._replace(
             matrix=np.asfortranarray(self.matrix[rows]),
             labels=self.labels[rows],

@@ -10,7 +10,7 @@ import pytest
 from sklearn.impute import KNNImputer
 from small import column, refused
 
-from knnsql.search import gap_tree
+from knnsql.unsupervised import donor_tree
 
 
 def gappy(rng, rows, width, share=0.15):
@@ -78,7 +78,7 @@ def by_scan(x, is_category, significance, groups, k):
 @pytest.mark.parametrize("seed", range(8))
 def test_ties_categories_and_groups_agree_with_a_scan_in_any_row_order(con, seed):
     rng = np.random.default_rng(seed)
-    rows, k = int(rng.choice([30, 5 * gap_tree.LEAF])), int(rng.choice([1, 2, 5, 40]))
+    rows, k = int(rng.choice([30, 5 * donor_tree.LEAF])), int(rng.choice([1, 2, 5, 40]))
     x, groups = rng.integers(0, rng.integers(2, 9, 4), (rows, 4)).astype(float), rng.integers(0, 1 + seed % 3, rows)
     x[rng.random(x.shape) < 0.25] = np.nan
     con.execute(f"SET threads = {1 + seed % 2 * 3}")

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
+from knnsql.fitting import defaults, features
 from knnsql.model.definition import Table
 from knnsql.model.model import Model
 from knnsql.names import find, folded
 from knnsql.options import Options
 from knnsql.parallel import Workers
 from knnsql.search.space import MetricFunction
-from knnsql.store import checksums, defaults, features, sources
+from knnsql.store import checksums, sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.loading import Loader
 from knnsql.store.quoting import identifier, literal

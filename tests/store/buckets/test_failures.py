@@ -20,7 +20,8 @@ from knnsql.service.config import ServerConfig
 from knnsql.store import files
 from knnsql.store.files import objects
 from knnsql.store.files.outputs import atomic_write
-from storage.conftest import SECRET
+
+from .conftest import SECRET
 
 pytestmark = pytest.mark.slow
 

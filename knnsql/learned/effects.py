@@ -4,9 +4,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from knnsql.model.model import Model
-from knnsql.neighbors.learned import EFFECT, OUTPUTS, Curve
-from knnsql.neighbors.metrics import Learned
+from knnsql.learned.distance import EFFECT, OUTPUTS, Curve
+from knnsql.learned.metric import Learned
+from knnsql.neighbors.metrics import Metric
 
 # A feature with a smaller share of the distance is not worth showing.
 LEAST_WEIGHT, MOST_SHOWN = 0.001, 12
@@ -21,11 +21,10 @@ class Scale(NamedTuple):
     unit: float = 1.0
 
     @classmethod
-    def of(cls, model: Model, watched: str | None) -> "Scale":
-        assert isinstance(model.metric, Learned)
-        learned, stored = model.metric.learned, model.metric.distance.learned or {}
+    def of(cls, metric: Learned, watched: str | None) -> Scale:
+        learned, stored = metric.learned, metric.distance.learned or {}
         # The classes and the deviation are those at the time of the fit, since the table may have changed.
-        label, classes, outputs = model.options.label, stored.get("classes", []), len(learned.intercept)
+        label, classes, outputs = metric.distance.options.label, stored.get("classes", []), len(learned.intercept)
         if learned.link == "log":
             return cls("ratio", [label], [OUTPUTS])
         if "deviation" in stored:
@@ -64,33 +63,32 @@ class FeatureEffect(NamedTuple):
 
 
 class Effects(NamedTuple):
-    model: Model
     metric: Learned
     scale: Scale
     weights: dict[str, float]  # each feature's share of the distance, the largest first
 
     @classmethod
-    def of(cls, model: Model, watched: str | None = None) -> "Effects | None":
+    def of(cls, metric: Metric, watched: str | None = None) -> Effects | None:
         """None unless the distance is learned. Of two classes, the effects are on `watched`."""
-        if not isinstance(metric := model.metric, Learned):
+        if not isinstance(metric, Learned):
             return None
-        shares = (float(metric.learned.shares[at].sum()) for at in model.encoding.slices)
-        weights = sorted(zip(model.definition.feature_names, shares, strict=False), key=lambda pair: -pair[1])
-        return cls(model, metric, Scale.of(model, watched), dict(weights))
+        shares = (float(metric.learned.shares[at].sum()) for at in metric.distance.encoding.slices)
+        weights = sorted(zip(metric.distance.names, shares, strict=False), key=lambda pair: -pair[1])
+        return cls(metric, Scale.of(metric, watched), dict(weights))
 
     @property
     def main(self) -> list[str]:
         return [name for name, weight in self.weights.items() if weight >= LEAST_WEIGHT][:MOST_SHOWN]
 
     def columns(self, name: str) -> slice:
-        return self.model.encoding.slices[self.model.definition.feature_names.index(name)]
+        return self.metric.distance.encoding.slices[self.metric.distance.names.index(name)]
 
     def curve(self, column: int) -> Curve:
         return self.metric.learned.curves[column]
 
     def at(self, column: int, values: np.ndarray) -> np.ndarray:
         """(subjects, n) effects of a column's values, as the matrix holds them. NaN is a gap."""
-        curve, texts = self.curve(column), self.model.encoding.categories()[column]
+        curve, texts = self.curve(column), self.metric.distance.encoding.categories()[column]
         return curve.read(values, curve.lookup(texts))[self.scale.rows] * self.scale.unit
 
     def of_row(self, row: np.ndarray, subject: str | None) -> list[FeatureEffect]:

@@ -21,7 +21,7 @@ class Fillable(NamedTuple):
     categories: pa.Array | None = None  # the value of each code
 
     @classmethod
-    def of(cls, feature: Feature, array: pa.Array, marks: tuple[str, ...]) -> "Fillable":
+    def of(cls, feature: Feature, array: pa.Array, marks: tuple[str, ...]) -> Fillable:
         kind = array.type
         if feature.kind == "category":
             array = convert.elements(array, feature) if feature.length else array

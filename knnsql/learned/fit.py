@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from knnsql.errors import Error
-from knnsql.evaluation.learning.additive import WIDE, fit_additive
-from knnsql.evaluation.learning.boosting import Booster
-from knnsql.evaluation.learning.sample import Sample, draw
-from knnsql.evaluation.learning.weights import Fold, fit_weights
-from knnsql.neighbors.learned import DEPTH, EFFECT, OWN, QUANTILE, SCALED, Categories, LearnedDistance, read_curves
+from knnsql.learned.additive import WIDE, fit_additive
+from knnsql.learned.boosting import Booster
+from knnsql.learned.distance import DEPTH, EFFECT, OWN, QUANTILE, SCALED, LearnedDistance, read_curves
+from knnsql.learned.sample import Sample, draw
+from knnsql.learned.weights import Fold, fit_weights
+from knnsql.neighbors.encoding import Categories
 from knnsql.parallel import Workers
 
 # A fifth of the rows is held out at a time, until about this many have been: enough to choose some dozens of weights.

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
-from knnsql.neighbors.learned import DEPTH, NO_CUT, LearnedDistance
+from knnsql.learned.distance import DEPTH, NO_CUT, LearnedDistance
 
 CATEGORIES = [None, ["red", None, "blue", "green"]]
 

@@ -6,8 +6,8 @@ G and H sum the gradient and curvature of its rows. Each tree chooses splits fro
 
 import numpy as np
 
-from knnsql.evaluation.learning.sample import Sample
-from knnsql.neighbors.learned import DEPTH, NO_CUT, BoostedTrees
+from knnsql.learned.distance import DEPTH, NO_CUT, BoostedTrees
+from knnsql.learned.sample import Sample
 from knnsql.search.kernels import Kernel
 
 # The usual learning rate. λ is RIDGE · √(mean curvature), so a leaf of a few rows is shrunk towards 0.

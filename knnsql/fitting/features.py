@@ -13,10 +13,10 @@ from duckdb import DuckDBPyConnection
 from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.errors import Error, listed
-from knnsql.model.definition import Definition, Table
+from knnsql.model.definition import Definition, Table, metric_class
 from knnsql.names import find, folded, resolve, words
 from knnsql.neighbors.features import Feature
-from knnsql.neighbors.metrics import find_axes, metric_class
+from knnsql.neighbors.metrics import find_axes
 from knnsql.options import Options, check_width
 from knnsql.store.memory import check_size
 from knnsql.store.quoting import identifier, literal

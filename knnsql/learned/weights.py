@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knnsql.evaluation.learning.sample import Sample
+from knnsql.learned.sample import Sample
 from knnsql.parallel import Workers
 from knnsql.search.index import Index
 from knnsql.search.neighbors import Queries
