@@ -185,7 +185,7 @@ class Executor:
                 self.workers.check()
                 yield file
 
-        others = "verbatim" if self.scorer.for_csv else "carried"
+        others = "verbatim" if self.scorer.for_csv else "copied"
         files = read_files(
             con, until_stopped(), self.scorer.settings.reading, self.scorer.wanted, others, self._comma_file
         )
@@ -199,7 +199,7 @@ class Executor:
             for file in self.plan.inputs:
                 self.workers.check()
                 with suppress(Error):  # It fails its own output.
-                    if inspect_file(con, file, self.scorer.settings.reading, self.scorer.wanted, "carried").marks == {
+                    if inspect_file(con, file, self.scorer.settings.reading, self.scorer.wanted, "copied").marks == {
                         ","
                     }:
                         return file.name

@@ -6,7 +6,7 @@ from knnsql.errors import Error, listed
 from knnsql.names import find, folded, resolve
 from knnsql.notices import Notices, warn
 from knnsql.store import files
-from knnsql.store.files.shapes import CODE_WITH_E
+from knnsql.store.files.inference.shapes import CODE_WITH_E
 from knnsql.store.quoting import identifier, literal
 from knnsql.store.sources import column_types
 from knnsql.store.transactions import transaction

@@ -9,12 +9,14 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from knnsql.errors import Error
+from knnsql.store.files.inference.shapes import Shapes
 from knnsql.store.files.objects import open_binary
 from knnsql.store.files.options import ReadOptions, ask
 from knnsql.store.files.paths import File
 from knnsql.store.files.scan import Scan
+from knnsql.store.quoting import Sql
 
-Row = tuple[int, list[str]]  # The number of a line, and its cells.
+type Row = tuple[int, list[str]]  # The number of a line, and its cells.
 
 MAX_TEXT_COLUMNS = 10_000
 
@@ -28,6 +30,7 @@ class Cells:
     types: list[Any]
     scan: Scan
     rows: Callable[[], Iterator[Row]] = lambda: iter(())
+    shapes: dict[int, Shapes] = field(default_factory=dict)  # Of each column of text, once they are counted.
     unit: str = "line"
     delimiter: str | None = None
     pads_quotes: bool = False  # Whether spaces follow quoted cells, as in "1" , "2".
@@ -44,8 +47,8 @@ class Cells:
             )
 
     @property
-    def source(self) -> str:
-        return self.scan.sql(len(self.names))
+    def source(self) -> Sql:
+        return self.scan.source
 
     @property
     def is_grid(self) -> bool:

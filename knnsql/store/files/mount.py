@@ -4,14 +4,13 @@ import datetime
 import glob
 import re
 import threading
-from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
+from typing import Any, BinaryIO, NoReturn
+
+lazy from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, require
 from knnsql.store.files import objects
 from knnsql.store.files.urls import IN_SQL, PACKAGES, check_url
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 fsspec = require("fsspec", "storage")
 

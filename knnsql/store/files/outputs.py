@@ -1,8 +1,6 @@
 """Writing results to files, atomically."""
 
-import datetime
 import errno
-import math
 import os
 import re
 import shutil
@@ -10,28 +8,26 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from knnsql.errors import Error, require, unknown
+lazy import duckdb
+lazy from duckdb import DuckDBPyRelation
+
+from knnsql.errors import Error, unknown
 from knnsql.store.files import objects
 from knnsql.store.files.urls import check_url, is_url, resolved
-from knnsql.store.quoting import identifier, literal
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyRelation
+from knnsql.store.quoting import Sql, joined, sql
+lazy from knnsql.store.files.xlsx_output import write_sheet
 
 _COPY = {
-    ".parquet": "FORMAT parquet",
-    ".csv": "FORMAT csv",
-    ".tsv": "FORMAT csv, DELIMITER '\t'",
-    ".json": "FORMAT json, ARRAY",
-    ".jsonl": "FORMAT json",
+    ".parquet": t"FORMAT parquet",
+    ".csv": t"FORMAT csv",
+    ".tsv": t"FORMAT csv, DELIMITER '\t'",
+    ".json": t"FORMAT json, ARRAY",
+    ".jsonl": t"FORMAT json",
 }
 EXTENSIONS = (*_COPY, ".xlsx")
 PARTIAL = re.compile(r"(\..*)\.[0-9a-f]{16}\.partial")
-
-_SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 1_048_576, 16_384, 32_767
 
 
 def extension_of(path: str | os.PathLike[str]) -> str:
@@ -57,8 +53,6 @@ def partial_beside(path: str | os.PathLike[str]) -> str:
 @contextmanager
 def writing(name: object) -> Iterator[None]:
     """Turn a failure to write, such as a full disk, into an error that names the output."""
-    import duckdb
-
     try:
         yield
     except OSError as error:
@@ -74,7 +68,8 @@ def writing(name: object) -> Iterator[None]:
 
 def _write_error(name: object, cause: str) -> Error:
     is_full = cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
-    return Error(f"Cannot write {name}: {cause}." + " Free some space, or write to another disk." * is_full)
+    way_out = " Free some space, or write to another disk." if is_full else ""
+    return Error(f"Cannot write {name}: {cause}.{way_out}")
 
 
 @contextmanager
@@ -148,17 +143,16 @@ def write(relation: DuckDBPyRelation, path: str | os.PathLike[str], metadata: Ma
 
 def write_into(relation: DuckDBPyRelation, partial: str, extension: str, metadata: Mapping[str, str] | None) -> int:
     """Like `write`, into a file that `atomic_write` gave."""
-    import duckdb
-
     if extension == ".xlsx":
         with tempfile.TemporaryDirectory(prefix="knnsql-", ignore_cleanup_errors=True) as scratch:
-            return _write_sheet(relation, partial, scratch)
-    columns = [_for_format(f"#{i}", type_, extension) for i, type_ in enumerate(relation.types, 1)]
-    if any(column != f"#{i}" for i, column in enumerate(columns, 1)):
-        named = (f"{column} AS {identifier(name)}" for column, name in zip(columns, relation.columns, strict=True))
-        relation = relation.project(", ".join(named))
-    options = _COPY[extension] + (f", KV_METADATA {literal(metadata)}" if metadata and extension == ".parquet" else "")
-    copy = f"COPY knnsql_output TO {literal(partial)} ({options}, USE_TMP_FILE false)"
+            return write_sheet(relation, partial, scratch)
+    stored = [sql(t"#{i + 1}") for i in range(len(relation.types))]
+    columns = [_for_format(value, type_, extension) for value, type_ in zip(stored, relation.types, strict=True)]
+    if columns != stored:
+        named = (t"{column} AS {name:id}" for column, name in zip(columns, relation.columns, strict=True))
+        relation = relation.project(str(joined(named)))  # DuckDB takes a subclass of str for one column's name.
+    described = t", KV_METADATA {metadata}" if metadata and extension == ".parquet" else t""
+    copy = sql(t"COPY knnsql_output TO {partial} ({_COPY[extension]}{described}, USE_TMP_FILE false)")
     try:
         counted = relation.query("knnsql_output", copy)
         assert counted is not None
@@ -169,84 +163,22 @@ def write_into(relation: DuckDBPyRelation, partial: str, extension: str, metadat
             relation.query("knnsql_output", "DROP VIEW temp.main.knnsql_output")
 
 
-def _for_format(value: str, type_: Any, extension: str, depth: int = 0) -> str:
+def _for_format(value: Sql, type_: Any, extension: str, depth: int = 0) -> Sql:
     """Parquet would make a DOUBLE of a HUGEINT, which is the type of a sum. JSON has no NaN and no infinity."""
     if type_.id in ("list", "array"):
-        item = f"item{depth}"
+        item = sql(t"item{depth}")
         changed = _for_format(item, type_.children[0][1], extension, depth + 1)
-        return value if changed == item else f"list_transform({value}, lambda {item}: {changed})"
+        return value if changed == item else sql(t"list_transform({value}, lambda {item}: {changed})")
     if type_.id == "struct" and all(name for name, _ in type_.children):
         changes = [
-            f"{identifier(name)} := {changed}"
+            t"{name:id} := {changed}"
             for name, child in type_.children
-            if (changed := _for_format(field := f"({value})[{literal(name)}]", child, extension, depth)) != field
+            if (changed := _for_format(field := sql(t"({value})[{name}]"), child, extension, depth)) != field
         ]
-        return (
-            f"CASE WHEN {value} IS NOT NULL THEN struct_update({value}, {', '.join(changes)}) END" if changes else value
-        )
+        if changes:
+            return sql(t"CASE WHEN {value} IS NOT NULL THEN struct_update({value}, {changes:list}) END")
     if extension == ".parquet" and type_.id.endswith("hugeint"):
-        return f"{value}::DECIMAL(38, 0)"
+        return sql(t"{value}::DECIMAL(38, 0)")
     if extension.startswith(".json") and type_.id in ("float", "double"):
-        return f"CASE WHEN isfinite({value}) THEN {value} END"
+        return sql(t"CASE WHEN isfinite({value}) THEN {value} END")
     return value
-
-
-def _write_sheet(relation: DuckDBPyRelation, path: str, scratch: str) -> int:
-    xlsxwriter = require("xlsxwriter", "excel")
-    names = relation.columns
-    if len(names) > _SHEET_COLUMNS:
-        raise Error(f"A sheet holds {_SHEET_COLUMNS:,} columns, but the result has {len(names):,}. Write .parquet.")
-    cells = (f"{_for_sheet(f'#{i}', type_)} AS c{i}" for i, type_ in enumerate(relation.types, 1))
-    result = relation.project(", ".join(cells))
-
-    book = xlsxwriter.Workbook(path, {"constant_memory": True, "use_zip64": True, "tmpdir": scratch})
-    sheet = book.add_worksheet()
-    sheet.freeze_panes(1, 0)
-    styles = {
-        datetime.date: book.add_format({"num_format": "yyyy-mm-dd"}),
-        datetime.datetime: book.add_format({"num_format": "yyyy-mm-dd hh:mm:ss"}),
-    }
-    for column, name in enumerate(names):
-        sheet.set_column(column, column, max(len(name) + 2, 19 if "timestamp" in relation.types[column].id else 11))
-        _put(sheet, 0, column, name, styles)
-    rows = 0
-    for chunk in result.to_arrow_reader(2048):
-        if rows + len(chunk) >= _SHEET_ROWS:
-            raise Error(f"A sheet holds {_SHEET_ROWS - 1:,} rows, but the result has more. Write .parquet or .csv.")
-        for row in chunk.to_pylist():
-            rows += 1
-            for column, value in enumerate(row.values()):
-                if value is not None:
-                    _put(sheet, rows, column, value, styles)
-    try:
-        book.close()
-    except xlsxwriter.exceptions.FileCreateError as error:
-        raise error.args[0] from None
-    return rows
-
-
-def _for_sheet(column: str, type_: Any) -> str:
-    """A sheet has numbers, booleans, dates and text. Lists and structs become JSON."""
-    if type_.id in ("list", "array", "struct", "map"):
-        return f"to_json({column})::VARCHAR"
-    is_native = re.fullmatch(r"u?\w*int(eger)?|double|decimal|boolean|date|timestamp(_m?s)?", type_.id)
-    return column if is_native else f"{column}::VARCHAR" + "::DOUBLE" * (type_.id == "float")
-
-
-def _put(sheet: Any, row: int, column: int, value: Any, styles: Mapping[Any, Any]) -> None:
-    """Text is written as text, never as a formula or a link, and so is a value that a sheet would change."""
-    if isinstance(value, bool):
-        sheet.write_boolean(row, column, value)
-    elif isinstance(value, datetime.date) and value.year > 1900:
-        sheet.write_datetime(row, column, value, styles[type(value)])
-    elif (isinstance(value, float) and math.isfinite(value)) or (
-        isinstance(value, int | Decimal) and len(Decimal(value).normalize().as_tuple().digits) <= 15
-    ):
-        sheet.write_number(row, column, float(value))
-    elif len(text := str(value)) > _CELL_CHARACTERS:
-        raise Error(f"A cell holds {_CELL_CHARACTERS:,} characters, but row {row:,} has {len(text):,}. Write .parquet.")
-    elif text.startswith("<r>") and text.endswith("</r>"):
-        # XlsxWriter would take such text for its own markup.
-        sheet.write_rich_string(row, column, text[:1], text[1:2], text[2:])
-    else:
-        sheet.write_string(row, column, text)

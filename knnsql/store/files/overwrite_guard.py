@@ -42,12 +42,10 @@ def protect_inputs(outputs: Iterable[str], inputs: Iterable[str | None], way_out
 
 def protect_views(con: duckdb.DuckDBPyConnection, outputs: list[str]) -> None:
     """Refuse an output that holds the rows of a view."""
-    for view, sql in (
-        con.sql("SELECT view_name, sql FROM duckdb_views() WHERE NOT internal").fetchall() if outputs else ()
-    ):
-        protect_inputs(
-            outputs, paths_in(sql or ""), f" The view {view!r} reads it; if the file can go, remove it first."
-        )
+    views = con.sql("SELECT view_name, sql FROM duckdb_views() WHERE NOT internal").fetchall() if outputs else []
+    for view, definition in views:
+        way_out = f" The view {view!r} reads it; if the file can go, remove it first."
+        protect_inputs(outputs, paths_in(definition or ""), way_out)
 
 
 def _inode(path: str) -> object:

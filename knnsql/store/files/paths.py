@@ -8,19 +8,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from knnsql.errors import Error, listed
+lazy import duckdb
+lazy from duckdb import DuckDBPyConnection
+
+from knnsql.errors import Error, counted, listed
 from knnsql.notices import warn
 from knnsql.store.files import objects
 from knnsql.store.files.urls import IN_SQL, absolute, check_url, fixed_part, is_url, lineage
-from knnsql.store.quoting import literal
+from knnsql.store.quoting import Sql, literal, sql
+lazy from knnsql.store.files.mount import mount
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+type Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _FORMATS = {
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
@@ -79,16 +79,14 @@ def names_of(paths: Paths) -> list[str]:
     return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
 
 
-def sql_paths(paths: Sequence[str]) -> str:
+def sql_paths(paths: Sequence[str]) -> Sql:
     """Paths as a SQL list in which DuckDB finds no wildcard."""
-    return literal([IN_SQL * is_url(path) + glob.escape(path) for path in paths])
+    return literal([glob.escape(IN_SQL + path if is_url(path) else path) for path in paths])
 
 
 def prepare(con: DuckDBPyConnection, paths: Paths) -> None:
     """Let a database run SQL that reads these paths."""
     if any(map(is_url, names_of(paths))):
-        from knnsql.store.files.mount import mount
-
         mount(con)
 
 
@@ -112,7 +110,7 @@ def expand(con: DuckDBPyConnection, paths: Paths, unread: list[str] | None = Non
         if found[0].name != name:
             _refuse_logged_table(con, given, found)
         if others:
-            count = f"{len(others):,} file{'s' * (len(others) > 1)} without the extension of a format that knnsql reads"
+            count = f"{counted(len(others), 'file')} without the extension of a format that knnsql reads"
             warn(
                 f"{given}: left out {count}: {listed(others, 3)}. To read a text file, rename it or give its own path."
             )
@@ -149,15 +147,13 @@ def _ask_permission(con: DuckDBPyConnection, given: str, paths: list[str]) -> No
 
 def _are_allowed(con: DuckDBPyConnection, paths: list[str]) -> bool:
     """Python opens these files too, so DuckDB is asked first whether it would. No request is sent for a URL."""
-    import duckdb
-
     if not is_sandboxed(con):
         return True
     if is_url(paths[0]):
         [(allowed,)] = con.sql("SELECT current_setting('allowed_directories')").fetchall()
         return all((IN_SQL + path).startswith(tuple(allowed)) for path in paths)
     try:
-        con.sql(f"SELECT count(size) FROM read_blob({sql_paths(paths)})").fetchall()
+        con.sql(sql(t"SELECT count(size) FROM read_blob({sql_paths(paths)})")).fetchall()
     except duckdb.PermissionException:
         return False
     return True

@@ -3,28 +3,31 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import duckdb
 from duckdb import DuckDBPyConnection
 
-from knnsql.errors import Error, words_of
+from knnsql.errors import Error, counted, words_of
 from knnsql.names import folded
 from knnsql.notices import warn
 from knnsql.store.files.cells import Cells
-from knnsql.store.files.columns import Column, ColumnReader
-from knnsql.store.files.conventions import PASSED_THROUGH, Conventions
-from knnsql.store.files.delimited import open_delimited, through_python
-from knnsql.store.files.extra_rows import find_notes, find_totals
-from knnsql.store.files.header import column_names
+from knnsql.store.files.formats.delimited import open_delimited, through_python
+from knnsql.store.files.formats.extra_rows import find_notes, find_totals
+from knnsql.store.files.formats.header import column_names
+from knnsql.store.files.formats.json_records import open_json
+from knnsql.store.files.formats.parquet import open_parquet
+from knnsql.store.files.formats.workbook import open_workbook
+from knnsql.store.files.inference.columns import Column, ColumnReader
+from knnsql.store.files.inference.conventions import Conventions
+from knnsql.store.files.inference.shapes import count_shapes, overflow, trimmed
+from knnsql.store.files.kinds import PASSED_THROUGH, Wanted, by_folded_name
 from knnsql.store.files.options import ReadOptions, with_option
 from knnsql.store.files.paths import File, prepare
-from knnsql.store.files.records import open_json, open_parquet
-from knnsql.store.files.scan import Scan
-from knnsql.store.files.shapes import Shapes, count_shapes, overflow, trimmed
-from knnsql.store.files.workbook import open_workbook
+from knnsql.store.files.scan import Scan, cast, cell_at
+from knnsql.store.quoting import Sql, sql
 
 _OPENERS = {"parquet": open_parquet, "json": open_json, "csv": open_delimited, "workbook": open_workbook}
 _ARCHIVES = (".zip", ".bz2", ".xz", ".7z", ".tar", ".tar.gz", ".tgz")
@@ -37,16 +40,15 @@ class TypedFile:
     file: File
     columns: dict[str, Column]
     scan: Scan
-    width: int
-    condition: str
+    condition: Sql  # A WHERE clause with a space before it, or nothing.
     empty_rows: int
     ragged_rows: int
     needs_others: bool  # Whether other files gave it a decimal mark or a date order.
 
     @property
-    def rows(self) -> str:
+    def rows(self) -> Sql:
         """What follows FROM."""
-        return self.scan.sql(self.width) + self.condition
+        return sql(t"{self.scan.source}{Sql(self.condition)}")
 
 
 @contextmanager
@@ -75,7 +77,7 @@ def read_files(
     con: DuckDBPyConnection,
     files: Iterable[File],
     options: ReadOptions,
-    wanted: Mapping[str, str] | None,
+    wanted: Wanted,
     others: str | None,
     comma_file: Callable[[], str | None] | None = None,
 ) -> list[TypedFile]:
@@ -92,77 +94,76 @@ def read_files(
 
 
 def inspect_file(
-    con: DuckDBPyConnection, file: File, options: ReadOptions, wanted: Mapping[str, str] | None, others: str | None
+    con: DuckDBPyConnection, file: File, options: ReadOptions, wanted: Wanted, others: str | None
 ) -> Conventions:
     """Open a file, leave out its notes and totals, and count the shapes of its cells."""
     if file.name.lower().endswith(_ARCHIVES):
         raise Error(f"{file.name} is packed in a way that knnsql does not read. Unpack it, or pack it as .gz or .zst.")
-    kinds = {folded(name): kind for name, kind in (wanted or {}).items()}
+    kinds = by_folded_name(wanted)
     prepare(con, file.path)
     with file_errors(file):
-        cells, shapes = _counted(con, _OPENERS[file.format](con, file, options))
+        cells = _with_shapes(con, _OPENERS[file.format](con, file, options))
         texts = [i for i, name in enumerate(cells.names) if kinds.get(folded(name)) == "text"]
-        if cells.is_grid and (lines := find_notes(con, cells, shapes, options, texts)):
-            cells, shapes = _without(con, cells, lines, "with no data", "notes")
-        if cells.is_grid and (lines := find_totals(cells, shapes, options)):
-            cells, shapes = _without(con, cells, lines, "of totals", "totals")
+        if cells.is_grid and (lines := find_notes(con, cells, options, texts)):
+            cells = _without(con, cells, lines, "with no data", "notes")
+        if cells.is_grid and (lines := find_totals(cells, options)):
+            cells = _without(con, cells, lines, "of totals", "totals")
     if cells.ragged_lines:
         _warn_of_lines(cells, cells.ragged_lines, "of another width", "ragged", "pad")
     if others == "verbatim" and cells.delimiter != ",":
-        others = "carried"
+        others = "copied"
     by_position = {i: kinds.get(folded(name), others if wanted else None) for i, name in enumerate(cells.names)}
-    return Conventions(cells, shapes, by_position, options)
+    return Conventions(cells, by_position, options)
 
 
 def _typed(con: DuckDBPyConnection, conventions: Conventions) -> TypedFile:
     cells, columns = conventions.cells, {}
     with file_errors(cells.file):
-        for i, name in column_names(cells, conventions.shapes).items():
+        for i, name in column_names(cells).items():
             kind, large = conventions.kinds[i], cells.beyond_double.get(i)
             if large and math.isinf(float(large)) and kind not in (*PASSED_THROUGH, "text"):
                 raise overflow(cells.locate(i, large), large)
-            if cells.types[i] is None:
+            cell, type_ = cell_at(i), cells.types[i]
+            if type_ is None:
                 columns[name] = ColumnReader(con, conventions, i).column()
-            elif large and kind == "list" and cells.types[i] == "VARCHAR[]":
-                columns[name] = Column("DOUBLE[]", f"c{i}::DOUBLE[]", f"c{i}::VARCHAR")
+            elif large and kind == "list" and type_ == "VARCHAR[]":
+                columns[name] = Column("DOUBLE[]", cast(cell, "DOUBLE[]"), cast(cell, "VARCHAR"))
             else:
-                columns[name] = Column(cells.types[i], f"c{i}", f"c{i}::VARCHAR")
-        condition, empty = _without_empty_rows(con, cells, conventions.shapes)
-    width, ragged = len(cells.names), len(cells.ragged_lines)
-    return TypedFile(cells.file, columns, cells.scan, width, condition, empty, ragged, conventions.used_shared)
+                columns[name] = Column(type_, cell, cast(cell, "VARCHAR"))
+        condition, empty = _without_empty_rows(con, cells)
+    ragged = len(cells.ragged_lines)
+    return TypedFile(cells.file, columns, cells.scan, condition, empty, ragged, conventions.used_shared)
 
 
-def _counted(con: DuckDBPyConnection, cells: Cells) -> tuple[Cells, dict[int, Shapes]]:
+def _with_shapes(con: DuckDBPyConnection, cells: Cells) -> Cells:
     if cells.scan.call == "read_csv":
         # A query that fails would abort the caller's transaction, so DuckDB's strict reader is tried on a cursor.
         with suppress(duckdb.InvalidInputException), con.cursor() as cursor:
             shapes = count_shapes(cursor, cells)
             if len(cells.names) > 1 or "blank" not in shapes[0]:
-                return cells, shapes
+                return replace(cells, shapes=shapes)
         cells = through_python(con, cells)
-    return cells, count_shapes(con, cells)
+    return replace(cells, shapes=count_shapes(con, cells))
 
 
 def _warn_of_lines(cells: Cells, lines: set[int], what: str, option: str, value: str = "keep") -> None:
-    rows = f"{len(lines):,} row{'s' * (len(lines) > 1)} {what}, from {cells.unit} {min(lines)}"
+    rows = f"{counted(len(lines), 'row')} {what}, from {cells.unit} {min(lines)}"
     warn(with_option(f"{cells.file.name}: left out {rows}. To read them, give --{option} {value}.", **{option: value}))
 
 
-def _without(
-    con: DuckDBPyConnection, cells: Cells, lines: set[int], what: str, option: str
-) -> tuple[Cells, dict[int, Shapes]]:
+def _without(con: DuckDBPyConnection, cells: Cells, lines: set[int], what: str, option: str) -> Cells:
     _warn_of_lines(cells, lines, what, option)
-    rest = through_python(con, replace(cells, rows=lambda: (row for row in cells.rows() if row[0] not in lines)))
-    return rest, count_shapes(con, rest)
+    rest = replace(cells, rows=lambda: (row for row in cells.rows() if row[0] not in lines))
+    return _with_shapes(con, through_python(con, rest))
 
 
-def _without_empty_rows(con: DuckDBPyConnection, cells: Cells, shapes: dict[int, Shapes]) -> tuple[str, int]:
+def _without_empty_rows(con: DuckDBPyConnection, cells: Cells) -> tuple[Sql, int]:
     """The WHERE clause that leaves out rows with no value at all, if there are any, and their number."""
     columns = range(len(cells.names))
-    if not cells.is_grid or len(columns) == 1 or not all("blank" in shapes[i] for i in columns):
-        return "", 0
-    joined = trimmed(f"concat({', '.join(f'c{i}' for i in columns)})")
-    [(empty,)] = con.sql(f"SELECT count(*) FROM {cells.source} WHERE {joined} = ''").fetchall()
+    if not cells.is_grid or len(columns) == 1 or not all("blank" in cells.shapes[i] for i in columns):
+        return sql(t""), 0
+    values = trimmed(sql(t"concat({map(cell_at, columns):list})"))
+    [(empty,)] = con.sql(sql(t"SELECT count(*) FROM {cells.source} WHERE {values} = ''")).fetchall()
     if empty:
-        warn(f"{cells.file.name}: left out {empty:,} empty row{'s' * (empty > 1)}. To keep one, write NA in a cell.")
-    return f" WHERE {joined} <> ''" * bool(empty), empty
+        warn(f"{cells.file.name}: left out {counted(empty, 'empty row')}. To keep one, write NA in a cell.")
+    return sql(t" WHERE {values} <> ''" if empty else t""), empty

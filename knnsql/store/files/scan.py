@@ -5,35 +5,58 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import batched, chain, islice
 from typing import IO
 
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
+lazy import pyarrow.parquet as pq
 
 from knnsql.errors import Error
 from knnsql.store.files.paths import is_sandboxed, sql_paths
-from knnsql.store.quoting import literal
+from knnsql.store.quoting import Sql, sql
 
 _INLINE_CELLS = 500_000
 _kept: dict[Hashable, Scan] = {}
+
+
+def cell_at(i: int) -> Sql:
+    """A scan's columns are called c0, c1 and so on."""
+    return sql(t"c{i}")
+
+
+def cast(value: Sql, type_: str) -> Sql:
+    return sql(t"({value})::{Sql(type_)}")
+
+
+def try_cast(value: Sql, type_: str) -> Sql:
+    return sql(t"try_cast({value} AS {Sql(type_)})")
 
 
 @dataclass
 class Scan:
     """A call of one of DuckDB's readers or, with no paths, a subquery. A temporary `copy` lives as long as its scan."""
 
-    call: str
+    call: Sql
+    width: int  # 0 until the reader has been asked for its columns.
     paths: tuple[str, ...] = ()
-    arguments: str = ""
+    arguments: Mapping[str, object] = field(default_factory=dict)
     copy: IO[bytes] | None = field(default=None, compare=False)
 
-    def sql(self, width: int) -> str:
-        """What follows FROM. The columns are called c0, c1 and so on."""
-        arguments = f"({sql_paths(self.paths)}, hive_partitioning = false{self.arguments})" if self.paths else ""
-        return f"{self.call}{arguments} AS cells({', '.join(f'c{i}' for i in range(width))})"
+    @property
+    def named(self) -> Sql:
+        """What follows FROM, with the columns as the reader names them."""
+        if not self.paths:
+            return self.call
+        arguments = (t"{name:id} = {value}" for name, value in {"hive_partitioning": False, **self.arguments}.items())
+        return sql(t"{self.call}({sql_paths(self.paths)}, {arguments:list})")
+
+    @property
+    def source(self) -> Sql:
+        """What follows FROM, with the columns as `cell_at` names them."""
+        return sql(t"{self.named} AS cells({map(cell_at, range(self.width)):list})")
 
     def keep(self, key: Hashable) -> None:
         """Keep the copy for SQL that runs later, as a view's does. Scans with one key share the latest contents."""
@@ -44,7 +67,7 @@ class Scan:
             self.paths, self.copy = kept.paths, kept.copy
 
 
-def temporary_copy(call: str, write: Callable[[IO[bytes]], object]) -> Scan:
+def temporary_copy(call: Sql, width: int, write: Callable[[IO[bytes]], object]) -> Scan:
     """A scan of a new file that is in no folder, so that the system frees it however the process ends."""
     try:
         copy = tempfile.TemporaryFile()  # noqa: SIM115
@@ -55,7 +78,7 @@ def temporary_copy(call: str, write: Callable[[IO[bytes]], object]) -> Scan:
             raise
         cause = f"Cannot write a temporary copy of an input in {tempfile.gettempdir()}: {os.strerror(error.errno)}."
         raise Error(f"{cause} Make room there, or set TMPDIR to another folder.") from error
-    return Scan(call, (f"/dev/fd/{copy.name}" if os.name == "posix" else copy.name,), copy=copy)
+    return Scan(call, width, (f"/dev/fd/{copy.name}" if os.name == "posix" else copy.name,), copy=copy)
 
 
 def scan_rows(con: DuckDBPyConnection, rows: Iterator[list[str]], width: int) -> Scan:
@@ -64,14 +87,12 @@ def scan_rows(con: DuckDBPyConnection, rows: Iterator[list[str]], width: int) ->
     first = list(islice(rows, most))
     if len(first) < most or is_sandboxed(con):
         columns = list(zip(*first, *rows, strict=True)) or [()] * width
-        lists = (f"unnest(from_json({literal(json.dumps(column))}, '[\"VARCHAR\"]'))" for column in columns)
-        return Scan(f"(SELECT {', '.join(lists)})")
+        lists = (t"""unnest(from_json({json.dumps(column)}, '["VARCHAR"]'))""" for column in columns)
+        return Scan(sql(t"(SELECT {lists:list})"), width)
 
     def write(copy: IO[bytes]) -> None:
-        import pyarrow.parquet as pq
-
         with pq.ParquetWriter(copy, schema := pa.schema([(f"c{i}", pa.string()) for i in range(width)])) as writer:
-            for chunk in chain([first], iter(lambda: list(islice(rows, most)), [])):
+            for chunk in batched(chain(first, rows), most, strict=False):
                 writer.write(pa.table(list(zip(*chunk, strict=True)), schema=schema))
 
-    return temporary_copy("read_parquet", write)
+    return temporary_copy(Sql("read_parquet"), width, write)

@@ -13,12 +13,12 @@ from duckdb import DuckDBPyConnection
 from knnsql.errors import Error, listed, require
 from knnsql.names import find, resolve
 from knnsql.store.files.cells import Cells
-from knnsql.store.files.header import HEAD, find_header
+from knnsql.store.files.formats.header import HEAD, find_header
+from knnsql.store.files.inference.shapes import unambiguous
 from knnsql.store.files.objects import open_binary
 from knnsql.store.files.options import ReadOptions, ask
 from knnsql.store.files.paths import File
 from knnsql.store.files.scan import scan_rows
-from knnsql.store.files.shapes import unambiguous
 
 
 def open_workbook(con: DuckDBPyConnection, file: File, options: ReadOptions) -> Cells:

@@ -11,10 +11,9 @@ from functools import cached_property
 from knnsql.names import folded
 from knnsql.notices import warn
 from knnsql.store.files.cells import Cells
+from knnsql.store.files.inference.shapes import INTEGERS, MARKS, MISSING, NUMBERS
+from knnsql.store.files.kinds import PASSED_THROUGH
 from knnsql.store.files.options import ReadOptions, ask, with_option
-from knnsql.store.files.shapes import INTEGERS, MARKS, MISSING, NUMBERS, Shapes
-
-PASSED_THROUGH = ("unused", "carried", "verbatim")  # The kinds of column that never cause an error.
 
 
 @dataclass
@@ -26,7 +25,6 @@ class Conventions:
     """
 
     cells: Cells
-    shapes: dict[int, Shapes]
     kinds: dict[int, str | None]
     options: ReadOptions
     shared: dict[str | None, set[str]] = field(default_factory=dict)
@@ -34,7 +32,7 @@ class Conventions:
     used_shared: bool = False
 
     def found(self, i: int) -> set[str]:
-        return self.shapes[i].keys() - MISSING
+        return self.cells.shapes[i].keys() - MISSING
 
     @property
     def expects_point(self) -> bool:
@@ -93,7 +91,7 @@ class Conventions:
             return "."
         if self.options.decimal or len(_marks(found)) == 1:
             return self.options.decimal or min(_marks(found))
-        value, reason = self.shapes[i][min(ambiguous)].example, ""
+        value, reason = self.cells.shapes[i][min(ambiguous)].example, ""
         marks = self._evidence(self.marks, None) if "," in value or not self.expects_point else self.marks
         if marks == {"."} or (marks == {","} and not self.expects_point):
             return min(marks)

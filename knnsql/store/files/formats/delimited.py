@@ -14,14 +14,14 @@ from itertools import islice
 
 from duckdb import DuckDBPyConnection
 
-from knnsql.errors import Error
+from knnsql.errors import Error, counted
 from knnsql.store.files.cells import Cells, Row, filled, open_text
-from knnsql.store.files.header import HEAD, find_header
+from knnsql.store.files.formats.header import HEAD, find_header
+from knnsql.store.files.inference.shapes import numbers_in
 from knnsql.store.files.options import ReadOptions, ask
 from knnsql.store.files.paths import File
 from knnsql.store.files.scan import Scan, scan_rows
-from knnsql.store.files.shapes import numbers_in
-from knnsql.store.quoting import literal
+from knnsql.store.quoting import Sql
 
 _ARFF = re.compile(r"(?i)@attribute\s")
 
@@ -62,16 +62,14 @@ def open_delimited(con: DuckDBPyConnection, file: File, options: ReadOptions) ->
     width = len(names)
     # A header may end in a separator that its rows lack.
     least = max((i for i, name in enumerate(names, 1) if name), default=width)
-    arguments = (
-        f", auto_detect = false, header = true, strict_mode = true, delim = {literal(delimiter)}, quote = '\"', "
-        f"escape = '\"', compression = {literal(file.compression or 'none')}, "
-        f"columns = {literal({f'c{i}': 'VARCHAR' for i in range(width)})}"
-    )
+    strict = {"auto_detect": False, "header": True, "strict_mode": True, "quote": '"', "escape": '"'}
+    columns = {f"c{i}": "VARCHAR" for i in range(width)}
+    arguments = {**strict, "delim": delimiter, "compression": file.compression or "none", "columns": columns}
     cells: Cells = Cells(
         file,
         names,
         [None] * width,
-        Scan("read_csv", (file.path,), arguments),
+        Scan(Sql("read_csv"), width, (file.path,), arguments),
         rows=lambda: _of_width(records(), cells, least, options),
         delimiter=delimiter,
         pads_quotes=any(re.search(f'" +({re.escape(delimiter)}|\r?$)', line) for line in lines),
@@ -130,7 +128,7 @@ def _refuse_aligned(lines: list[str], name: str) -> None:
     """Runs of white space may part the columns if they give the rows one width, and tabs do not or hide numbers."""
     spaced = [row for _, row in _head(list(map(_spaced, lines)), " ") if row]
     tabbed = [row for _, row in _head(lines, "\t") if filled(row)]
-    hides_numbers = len(numbers_in(sum(spaced, []))) > len(numbers_in(sum(tabbed, [])))
+    hides_numbers = len(numbers_in([*row for row in spaced])) > len(numbers_in([*row for row in tabbed]))
     if len(set(map(len, spaced))) == 1 and len(spaced[0]) > 1 and (hides_numbers or len(set(map(len, tabbed))) > 1):
         cause = f"{name} seems to have {len(spaced[0])} columns parted by runs of spaces or tabs"
         raise ask(f"{cause}. Give --delimiter whitespace if so, or else --delimiter tab.", delimiter="whitespace")
@@ -141,7 +139,7 @@ def _refuse_row_names(rows: list[list[str]], width: int, name: str) -> None:
     are_wider = all(len(row) == width + 1 for row in rows) and any(row[-1].strip() for row in rows)
     if are_wider and len({row[0] for row in rows}) == len(rows):
         raise ask(
-            f"{name} has {width + 1} cells in its rows, but {width} name{'s' * (width > 1)} in its header, as when R's "
+            f"{name} has {width + 1} cells in its rows, but {counted(width, 'name')} in its header, as when R's "
             "write.table puts row names first. Save it with row.names = FALSE or col.names = NA, or add a name at the "
             "start of the header. If it is the last column that has no name, give --ragged pad; if the header or the "
             "separator was mistaken, --header-line or --delimiter.",
@@ -151,12 +149,12 @@ def _refuse_row_names(rows: list[list[str]], width: int, name: str) -> None:
 
 def _of_width(records: Iterator[Row], cells: Cells, least: int, options: ReadOptions) -> Iterator[Row]:
     """Rows with one cell for each column. With one column, an empty line between values is a missing value."""
-    gap: list[Row] = []
+    empty_lines: list[Row] = []
     width = len(cells.names)
     for line, row in records:
         if len(row) < 2 and not filled(row):
             if width == 1:
-                gap.append((line, [""]))
+                empty_lines.append((line, [""]))
             continue
         if len(row) != width:
             if (len(row) < least and filled(row) and options.ragged != "pad") or filled(row[width:]):
@@ -165,15 +163,15 @@ def _of_width(records: Iterator[Row], cells: Cells, least: int, options: ReadOpt
                 cells.ragged_lines.add(line)
                 continue
             row = (row + [""] * width)[:width]
-        if gap:
-            yield from gap
-            gap = []
+        if empty_lines:
+            yield from empty_lines
+            empty_lines = []
         yield line, row
 
 
 def _other_width(name: str, line: int, row: list[str], width: int) -> Error:
     return ask(
-        f"{name}, line {line} has {len(row)} cell{'s' * (len(row) > 1)}, but the header has {width}: "
+        f"{name}, line {line} has {counted(len(row), 'cell')}, but the header has {width}: "
         f"{repr(row)[1:-1][:80]}. Mend the line, or give --ragged pad to keep such rows or --ragged skip to leave them "
         "out. If the header or the separator was mistaken, give --header-line or --delimiter.",
         ragged="pad",

@@ -1,25 +1,29 @@
-"""The type of a text column: the one that every cell has as it is written, or else text.
-
-The caller may give a column one of these kinds. None and "any" infer the type; None takes a column called id for one.
-
-    number, date, list   A cell of another kind is an error. "exact" is a number with all its digits.
-    boolean              BOOLEAN if it has true and false, else numbers or text, such as 1 and 0 or Yes and No.
-    text, verbatim       Text. "verbatim" keeps the spaces around it.
-    id, category, class  Numbers only if that keeps the spellings, as `_RESPELLS` says.
-    unused, carried      Typed only where nothing is in doubt; "carried" only if it would be written as it was read.
-"""
+"""The type of a text column: the one that every cell has as it is written, or else text. See also `kinds`."""
 
 from contextlib import suppress
+from string.templatelib import Template
 from typing import NamedTuple
 
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
 from knnsql.names import folded
-from knnsql.store.files.conventions import Conventions
-from knnsql.store.files.dates import read_dates
-from knnsql.store.files.shapes import DATES, GAPS, INTEGERS, MISSING, NUMBERS, PLAIN, matches, overflow, trimmed
-from knnsql.store.quoting import literal
+from knnsql.store.files.inference.conventions import Conventions
+from knnsql.store.files.inference.dates import read_dates
+from knnsql.store.files.inference.shapes import (
+    DATES,
+    INTEGERS,
+    MISSING,
+    NUMBERS,
+    PLAIN,
+    THOUSANDS_MARK,
+    matches,
+    overflow,
+    trimmed,
+)
+from knnsql.store.files.kinds import PASSED_THROUGH
+from knnsql.store.files.scan import cell_at, try_cast
+from knnsql.store.quoting import Sql, literal, sql
 
 # For each kind that is enforced: the shapes that serve, and the way out for a cell of another.
 _REQUIRED = {
@@ -27,13 +31,13 @@ _REQUIRED = {
     "date": (DATES, "Write it as 2024-01-31, or give its pattern with --date-format"),
     "list": ({"list"}, "Write all of its numbers, as in [1.5, 2]"),
 }
-_MERGES = "count(DISTINCT spelling) > count(DISTINCT number)"
+_MERGES = t"count(DISTINCT spelling) > count(DISTINCT number)"
 # For each kind, when its numbers would lose too much of their spelling, so that the column stays text.
 _RESPELLS = {
-    "id": "bool_or(number::VARCHAR <> spelling)",
-    "category": f"{_MERGES} OR bool_or(regexp_matches(spelling, '[.,][0-9]+0$') AND typeof(number) = 'DOUBLE')",
+    "id": t"bool_or(number::VARCHAR <> spelling)",
+    "category": t"{_MERGES} OR bool_or(regexp_matches(spelling, '[.,][0-9]+0$') AND typeof(number) = 'DOUBLE')",
     "unused": _MERGES,
-    "carried": "count(DISTINCT length(regexp_extract(spelling, '[.,]([0-9]+)$', 1))) > 1",
+    "copied": t"count(DISTINCT length(regexp_extract(spelling, '[.,]([0-9]+)$', 1))) > 1",
 }
 
 
@@ -41,12 +45,13 @@ class Column(NamedTuple):
     """`sql` gives the values, and `text` the cells as text. A column with no value at all has no type."""
 
     type: str | None
-    sql: str
-    text: str
+    sql: Sql
+    text: Sql
     fits_double: bool = False
 
-    def as_text(self) -> Column:
-        return Column("VARCHAR", self.text, self.text)
+
+def text_column(text: Sql) -> Column:
+    return Column("VARCHAR", text, text)
 
 
 class ColumnReader:
@@ -54,32 +59,32 @@ class ColumnReader:
 
     def __init__(self, con: DuckDBPyConnection, conventions: Conventions, i: int) -> None:
         self.con, self.conventions, self.cells, self.i = con, conventions, conventions.cells, i
-        self.shapes, self.found, self.kind = conventions.shapes[i], conventions.found(i), conventions.kinds[i]
+        self.shapes, self.found, self.kind = self.cells.shapes[i], conventions.found(i), conventions.kinds[i]
         self.is_long = any(each.is_long for each in self.shapes.values())
-        self.cell = trimmed(f"c{i}") if any(each.padded for each in self.shapes.values()) else f"c{i}"
-        text = f"c{i}" if self.kind in ("unused", "carried", "verbatim") else self.cell
+        self.cell = trimmed(cell_at(i)) if any(each.padded for each in self.shapes.values()) else cell_at(i)
+        text = cell_at(i) if self.kind in PASSED_THROUGH else self.cell
         if self.cells.is_grid and "blank" in self.shapes and self.kind != "verbatim":
-            text = f"nullif({text}, '')"
+            text = sql(t"nullif({text}, '')")
         if self.cells.file.format == "workbook" and "point" in self.shapes:
-            text = f"regexp_replace({text}, '^([-0-9.]+)e0$', '\\1')"
-        self.text = Column("VARCHAR", text, text)
+            text = sql(t"regexp_replace({text}, '^([-0-9.]+)e0$', '\\1')")
+        self.text = text_column(text)
         if self.cells.pads_quotes or not self.shapes.keys() <= PLAIN | {"blank"}:
             # DuckDB moves the try_cast of a bare column into its CSV reader, where a failure is an error.
-            self.cell = f"nullif({self.cell}, '')"
+            self.cell = sql(t"nullif({self.cell}, '')")
 
     def column(self) -> Column:
         kind = "number" if self.kind == "exact" else self.kind
-        if kind in ("text", "verbatim") or (kind == "carried" and "missing" in self.shapes):
+        if kind in ("text", "verbatim") or (kind == "copied" and "missing" in self.shapes):
             return self.text
         if not self.found:
             is_text = "missing" in self.shapes and kind not in (*_REQUIRED, "boolean")
-            return self.text if is_text else Column(None, "NULL", self.text.sql)
+            return self.text if is_text else Column(None, literal(None), self.text.sql)
         is_id = kind == "id" or (kind in (None, "unused") and folded(self.cells.names[self.i]) == "id")
         if is_id and self.found <= NUMBERS and self.found != {"integer"}:
             with suppress(Error):
                 return self._unless_respelled(self._typed(None), "id")
             return self.text
-        if kind in ("unused", "carried"):
+        if kind in ("unused", "copied"):
             return self._passed_through(kind)
         column = self._typed(kind if kind in (*_REQUIRED, "boolean") else None)
         if kind in ("category", "class"):
@@ -89,7 +94,7 @@ class ColumnReader:
         return self._exact(column) if self.kind == "exact" else column
 
     def _passed_through(self, kind: str) -> Column:
-        """1.10 stays 1.10: in a carried column as DECIMAL, if every cell has as many places."""
+        """1.10 stays 1.10: in a copied column as DECIMAL, if every cell has as many places."""
         if not self.cells.is_grid or self.found & {"list", "float_or_code"} or (self.is_long and self.found - INTEGERS):
             return self.text
         try:
@@ -99,26 +104,27 @@ class ColumnReader:
         if column.type != "DOUBLE" or not any(each.ends_in_zero for each in self.shapes.values()):
             return column
         column = self._unless_respelled(column, kind)
-        return self._exact(column, otherwise=self.text) if kind == "carried" else column
+        return self._exact(column, otherwise=self.text) if kind == "copied" else column
 
     def _unless_respelled(self, column: Column, rule: str) -> Column:
         if column.type not in ("BIGINT", "DOUBLE"):
             return column
-        [(is_respelled,)] = self.con.sql(f"""
+        query = t"""
             SELECT {_RESPELLS[rule]}
             FROM (SELECT {trimmed(column.text)} AS spelling, {column.sql} AS number FROM {self.cells.source})
             WHERE number IS NOT NULL
-        """).fetchall()
+        """
+        [(is_respelled,)] = self.con.sql(sql(query)).fetchall()
         if self.kind == "class":  # NA is no class.
-            column = column._replace(text=f"CASE WHEN {column.sql} IS NOT NULL THEN {column.text} END")
-        return column.as_text() if is_respelled else column
+            column = column._replace(text=sql(t"CASE WHEN {column.sql} IS NOT NULL THEN {column.text} END"))
+        return text_column(column.text) if is_respelled else column
 
     def _exact(self, number: Column, otherwise: Column | None = None) -> Column:
         """DOUBLE as DECIMAL, unless it has exponents or more digits than that holds."""
         if number.type != "DOUBLE":
             return number
-        type_ = decimal_for(self.con, f"SELECT {self._digits()} FROM {self.cells.source}")
-        return Column(type_, f"try_cast({self._digits()} AS {type_})", number.text) if type_ else otherwise or number
+        type_ = decimal_for(self.con, sql(t"SELECT {self._digits()} FROM {self.cells.source}"))
+        return Column(type_, try_cast(self._digits(), type_), number.text) if type_ else otherwise or number
 
     def _typed(self, kind: str | None) -> Column:
         """The column as `kind`, or as whichever type all of its cells have."""
@@ -131,10 +137,10 @@ class ColumnReader:
             for value in filter(None, (each.overflowing for each in self.shapes.values())):
                 raise overflow(self.cells.locate(self.i, value), value)
             return self._number(kind == "number") if is_number else Column("DOUBLE[]", _list(self.cell), text)
-        if found <= {None: {"boolean"}, "boolean": {"boolean", "cased_boolean"}}.get(kind, set()):
-            return Column("BOOLEAN", f"try_cast({self.cell} AS BOOLEAN)", text)
+        if (kind is None and found == {"boolean"}) or (kind == "boolean" and found <= {"boolean", "cased_boolean"}):
+            return Column("BOOLEAN", try_cast(self.cell, "BOOLEAN"), text)
         if kind == "boolean":
-            return Column(None, "", f"CASE WHEN NOT {matches(self.cell, MISSING)} THEN {text} END").as_text()
+            return text_column(sql(t"CASE WHEN NOT {matches(self.cell, MISSING)} THEN {text} END"))
         if kind in _REQUIRED:
             serving, way_out = _REQUIRED[kind]
             value = self.shapes[min(found - serving or found, key=lambda shape: self.shapes[shape].cells)].example
@@ -144,48 +150,51 @@ class ColumnReader:
     def _number(self, may_round: bool) -> Column:
         """BIGINT or DOUBLE. Unless `may_round`, an integer that these would change makes it DECIMAL or text."""
 
-        def has(condition: str) -> bool:
-            return self.is_long and bool(self.con.sql(f"FROM {self.cells.source} WHERE {condition} LIMIT 1").fetchall())
+        def has(condition: Template) -> bool:
+            query = sql(t"FROM {self.cells.source} WHERE {condition} LIMIT 1")
+            return self.is_long and bool(self.con.sql(query).fetchall())
 
         digits, mark = self._digits(), self.conventions.decimal_mark(self.i)
         if self.found <= INTEGERS | {"point_or_group" if mark == "," else "comma_or_group"}:
-            if "long" not in self.found or not has(f"try_cast({digits} AS BIGINT) IS NULL AND length({digits}) > 18"):
-                return Column("BIGINT", f"try_cast({digits} AS BIGINT)", self.text.sql, not self.is_long)
+            integer = try_cast(digits, "BIGINT")
+            if "long" not in self.found or not has(t"{integer} IS NULL AND length({digits}) > 18"):
+                return Column("BIGINT", integer, self.text.sql, not self.is_long)
             if not may_round:
                 return self.text
-        number = Column("DOUBLE", f"try_cast({digits} AS DOUBLE)", self.text.sql)
-        is_rounded = not may_round and has(f"regexp_full_match({digits}, '[-+]?[0-9]{{15,}}[1-9]0*')")
+        number = Column("DOUBLE", try_cast(digits, "DOUBLE"), self.text.sql)
+        is_rounded = not may_round and has(t"regexp_full_match({digits}, '[-+]?[0-9]{{15,}}[1-9]0*')")
         return self._exact(number, otherwise=self.text) if is_rounded else number
 
-    def _digits(self) -> str:
-        """SQL for a number's text with a decimal point and no thousands marks."""
+    def _digits(self) -> Sql:
+        """A number's text with a decimal point and no thousands marks."""
         mark, cell = self.conventions.decimal_mark(self.i), self.cell
-        signed = f"replace({cell}, '−', '-')"
+        signed = sql(t"replace({cell}, '−', '-')")
         if self.found <= PLAIN and mark == ".":
             return signed if self.found & {"point_or_group", "float"} else cell
-        bare = f"regexp_replace({signed}, {literal(GAPS)}, '', 'g')"
+        bare = t"regexp_replace({signed}, {THOUSANDS_MARK}, '', 'g')"
         one_group = "[^0-9]?[1-9][0-9]{0,2}" + ("\\." if mark == "," else ",") + "[0-9]{3}"
-        only_groups = literal(f"[^,]*\\.[^,]*\\.[^,]*|[^.]*,[^.]*,[^.]*|{one_group}")
-        return (
-            f"CASE WHEN regexp_full_match({cell}, {only_groups}) THEN translate({bare}, '.,', '') "
-            f"WHEN regexp_matches({cell}, ',[^.]*$') THEN translate({bare}, ',.', '.') "
-            f"ELSE replace({bare}, ',', '') END"
+        only_groups = f"[^,]*\\.[^,]*\\.[^,]*|[^.]*,[^.]*,[^.]*|{one_group}"
+        return sql(
+            t"CASE WHEN regexp_full_match({cell}, {only_groups}) THEN translate({bare}, '.,', '') "
+            t"WHEN regexp_matches({cell}, ',[^.]*$') THEN translate({bare}, ',.', '.') "
+            t"ELSE replace({bare}, ',', '') END"
         )
 
 
-def decimal_for(con: DuckDBPyConnection, numbers: str) -> str | None:
+def decimal_for(con: DuckDBPyConnection, numbers: Sql) -> str | None:
     """The DECIMAL type for a query's numbers, which are text. None if they have exponents or too many digits."""
-    [(digits, places, has_exponent)] = con.sql(f"""
+    query = t"""
         SELECT max(length(regexp_extract(n, '[0-9]+'))), max(length(regexp_extract(n, '\\.([0-9]*)', 1))),
             bool_or(NOT regexp_full_match(n, '[-+0-9.]+(e0)?'))
         FROM ({numbers}) AS numbers(n) WHERE try_cast(n AS DOUBLE) IS NOT NULL
-    """).fetchall()
+    """
+    [(digits, places, has_exponent)] = con.sql(sql(query)).fetchall()
     fits = digits is not None and not has_exponent and digits + places <= 38
-    return f"DECIMAL({18 if digits + places <= 18 else 38},{places})" if fits else None
+    return sql(t"DECIMAL({18 if digits + places <= 18 else 38},{places})") if fits else None
 
 
-def _list(cell: str) -> str:
-    """SQL for a list of numbers as DuckDB, JSON, Python or NumPy prints it."""
-    bare = f"regexp_replace(lower({cell}), 'np\\.\\w+\\(', '', 'g')"
-    items = f"regexp_extract_all({bare}, '[^][,)\\s]+')"
-    return f"CASE WHEN starts_with({cell}, '[') THEN try_cast({items} AS DOUBLE[]) END"
+def _list(cell: Sql) -> Sql:
+    """A list of numbers as DuckDB, JSON, Python or NumPy prints it."""
+    bare = t"regexp_replace(lower({cell}), 'np\\.\\w+\\(', '', 'g')"
+    items = t"regexp_extract_all({bare}, '[^][,)\\s]+')"
+    return sql(t"CASE WHEN starts_with({cell}, '[') THEN try_cast({items} AS DOUBLE[]) END")

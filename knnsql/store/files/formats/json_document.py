@@ -7,12 +7,12 @@ from typing import Any
 from duckdb import DuckDBPyConnection
 
 from knnsql.store.files.cells import Cells, open_text
+from knnsql.store.files.inference.shapes import overflow, unambiguous
 from knnsql.store.files.options import ReadOptions
 from knnsql.store.files.paths import File
 from knnsql.store.files.scan import scan_rows
-from knnsql.store.files.shapes import overflow, unambiguous
 
-Records = list[dict[str, Any]]
+type Records = list[dict[str, Any]]
 
 _WRAPPERS = ("data", "records", "rows", "results", "items", "value")
 

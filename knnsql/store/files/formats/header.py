@@ -2,12 +2,12 @@
 
 from itertools import pairwise
 
-from knnsql.errors import Error
+from knnsql.errors import Error, counted
 from knnsql.names import find, folded
 from knnsql.notices import warn
 from knnsql.store.files.cells import Cells, Row, filled
+from knnsql.store.files.inference.shapes import DATES, numbers_in, shape_of
 from knnsql.store.files.options import ReadOptions, ask, with_option
-from knnsql.store.files.shapes import DATES, Shapes, numbers_in, shape_of
 
 HEAD = 60  # The rows that are looked at.
 _MAX_PREAMBLE = 12  # More rows than this above the header are a table of their own.
@@ -43,7 +43,7 @@ def find_header(head: list[Row], name: str, unit: str, options: ReadOptions) -> 
     if doubt:
         raise ask(f"{name}, {unit} {doubt}", header_line=line)
     if start:
-        above = f"{start} row{'s' * (start > 1)} above the column names in {unit} {line}"
+        above = f"{counted(start, 'row')} above the column names in {unit} {line}"
         warn(with_option(f"{name}: left out {above}. If they are elsewhere, give --header-line.", header_line=first))
     return line, [cell.strip() for cell in names]
 
@@ -85,16 +85,16 @@ def _after_details(rows: list[Row], start: int) -> int:
     return start
 
 
-def column_names(cells: Cells, shapes: dict[int, Shapes]) -> dict[int, str]:
+def column_names(cells: Cells) -> dict[int, str]:
     """The columns that have a name or a value. One with no name is called by its position, as DuckDB calls it."""
     # pandas and R put row numbers in a first column with no name. Called row_id, they are not taken for a feature.
-    is_index = not cells.names[0] and any(cells.names) and shapes[0].keys() == {"integer"}
+    is_index = not cells.names[0] and any(cells.names) and cells.shapes[0].keys() == {"integer"}
     first_name = "row_id" if is_index and not find("row_id", cells.names) else cells.names[0]
     names: dict[int, str] = {}
-    taken: dict[str, int] = {}
+    positions: dict[str, int] = {}
     for i, name in enumerate([first_name, *cells.names[1:]]):
-        if name or shapes[i].keys() - {"blank"}:
+        if name or cells.shapes[i].keys() - {"blank"}:
             names[i] = (name.strip() if cells.is_grid else name) or f"column{i}"
-            if (first := taken.setdefault(folded(names[i]), i)) != i:
+            if (first := positions.setdefault(folded(names[i]), i)) != i:
                 raise Error(f"{cells.file.name} calls columns {first + 1} and {i + 1} both {name!r}. Rename one.")
     return names

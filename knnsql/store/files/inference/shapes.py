@@ -3,23 +3,20 @@
 import re
 import unicodedata
 from collections import defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+lazy from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
-from knnsql.store.quoting import literal
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
-    from knnsql.store.files.cells import Cells
-
-NUMBER_TYPE = r"(U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\))"
+from knnsql.store.quoting import Sql, joined, sql
+lazy from knnsql.store.files.cells import Cells
+lazy from knnsql.store.files.scan import cell_at
 
 _SIGN = "[-+−]?"
 _INTEGER = "(0|[1-9][0-9]*)"
 _LEAD = "[1-9][0-9]{0,2}"
 _EXPONENT = "([eE][-+]?[0-9]{1,3})"
-GAPS = "[\u00a0\u202f\u2009'’ ]"
+THOUSANDS_MARK = "[\u00a0\u202f\u2009'’ ]"  # One that cannot be a decimal mark.
 _TIME = "[T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\\.[0-9]{1,6}0*)?)?"
 _DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _TOTAL = "(grand |sub-?)?totals?|sum|summe|gesamt(summe|ergebnis)?|totale|totaal|total général|итого|合计|合計"
@@ -58,8 +55,8 @@ _PATTERNS = {
     "text": "(?i)[^0-9i]*",
     "comma_or_group": f"{_SIGN}{_LEAD},[0-9]{{3}}",
     "comma": f"{_SIGN}{_INTEGER}?,[0-9]+{_EXPONENT}?",
-    "grouped_comma": f"{_SIGN}{_LEAD}((\\.|{GAPS})[0-9]{{3}})+,[0-9]+",
-    "grouped_point": f"(−{_INTEGER}?|{_SIGN}{_LEAD}((,|{GAPS})[0-9]{{3}})+)\\.[0-9]+{_EXPONENT}?",
+    "grouped_comma": f"{_SIGN}{_LEAD}((\\.|{THOUSANDS_MARK})[0-9]{{3}})+,[0-9]+",
+    "grouped_point": f"(−{_INTEGER}?|{_SIGN}{_LEAD}((,|{THOUSANDS_MARK})[0-9]{{3}})+)\\.[0-9]+{_EXPONENT}?",
     "comma_groups": f"{_SIGN}{_LEAD}(,[0-9]{{3}})+|{_SIGN}[1-9][0-9]?(,[0-9]{{2}})+,[0-9]{{3}}",
     "address": f"{_LEAD}(\\.(1[0-9][0-9]|2[0-4][0-9]|25[0-5])){{3}}",
     "point_groups": f"{_SIGN}{_LEAD}(\\.[0-9]{{3}})+",
@@ -94,7 +91,7 @@ class ShapeStats(NamedTuple):
     overflowing: str | None  # A cell with a number beyond any DOUBLE.
 
 
-Shapes = dict[str, ShapeStats]
+type Shapes = dict[str, ShapeStats]
 
 
 def shape_of(cell: str) -> str:
@@ -113,7 +110,7 @@ def numbers_in(row: list[str]) -> list[str]:
 
 def unambiguous(value: float) -> str:
     """A number as text that has one meaning. 34.125 could be 34125, so it becomes 34.125e0."""
-    return repr(value) + "e0" * bool(re.fullmatch(_PATTERNS["point_or_group"], repr(value)))
+    return f"{value!r}e0" if re.fullmatch(_PATTERNS["point_or_group"], repr(value)) else repr(value)
 
 
 def overflow(location: str, value: str) -> Error:
@@ -122,14 +119,15 @@ def overflow(location: str, value: str) -> Error:
     return Error(f"{cause}. The limit for a feature is 1e100. Correct it, or rescale the column.")
 
 
-def matches(cell: str, shapes: set[str]) -> str:
-    """SQL for whether a cell matches the pattern of any of these shapes."""
-    return f"regexp_full_match({cell}, {literal('|'.join(f'(?:{_PATTERNS[shape]})' for shape in sorted(shapes)))})"
+def matches(cell: Sql, shapes: set[str]) -> Sql:
+    """Whether a cell matches the pattern of any of these shapes."""
+    pattern = "|".join(f"(?:{_PATTERNS[shape]})" for shape in sorted(shapes))
+    return sql(t"regexp_full_match({cell}, {pattern})")
 
 
-def trimmed(cell: str) -> str:
-    """SQL for a cell without the white space around it."""
-    return f"trim({cell}, ' \t\r\n\u00a0')"
+def trimmed(cell: Sql) -> Sql:
+    """A cell without the white space around it."""
+    return sql(t"trim({cell}, ' \t\r\n\u00a0')")
 
 
 def count_shapes(con: DuckDBPyConnection, cells: Cells) -> dict[int, Shapes]:
@@ -138,27 +136,25 @@ def count_shapes(con: DuckDBPyConnection, cells: Cells) -> dict[int, Shapes]:
     shapes: dict[int, Shapes] = defaultdict(dict)
     if not columns:
         return shapes
-    cases = " ".join(
-        f"WHEN regexp_full_match(cell, {literal(pattern)}) THEN {i}" for i, pattern in enumerate(_PATTERNS.values())
-    )
+    cases = (t"WHEN regexp_full_match(cell, {pattern}) THEN {i}" for i, pattern in enumerate(_PATTERNS.values()))
     names = list(_PATTERNS)
 
-    def among(*some: str) -> str:
-        return f"shape IN ({', '.join(str(names.index(name)) for name in sorted(some))})"
+    def among(*some: str) -> Sql:
+        return sql(t"shape IN ({sorted(map(names.index, some)):list})")
 
-    counted = con.sql(f"""
+    query = t"""
         WITH written AS (
-            SELECT unnest({columns}) AS position, unnest([{", ".join(f"c{i}" for i in columns)}]) AS raw,
-                unnest({literal([cells.names[i] for i in columns])}) AS name
+            SELECT unnest({columns}) AS position, unnest([{map(cell_at, columns):list}]) AS raw,
+                unnest({[cells.names[i] for i in columns]}) AS name
             FROM {cells.source}
         ), bare AS (
             SELECT position, raw, name, CASE
                 WHEN raw IS NULL THEN ''
                 WHEN ascii(raw) BETWEEN 33 AND 126 AND ascii(right(raw, 1)) BETWEEN 33 AND 126 THEN raw
-                ELSE {trimmed("raw")} END AS cell
+                ELSE {trimmed(sql(t"raw"))} END AS cell
             FROM written
         ), shaped AS (
-            SELECT *, CASE {cases} END AS shape FROM bare
+            SELECT *, CASE {joined(cases, " ")} END AS shape FROM bare
         ), valued AS (
             SELECT *, CASE WHEN {among(*SUMMED)} THEN try_cast(cell AS DOUBLE) END AS value FROM shaped
         )
@@ -173,7 +169,7 @@ def count_shapes(con: DuckDBPyConnection, cells: Cells) -> dict[int, Shapes]:
                     AND isinf(try_cast(translate(cell, ',−', '.-') AS DOUBLE))
             END THEN cell END)
         FROM valued GROUP BY ALL
-    """).fetchall()
-    for position, shape, *stats in counted:
+    """
+    for position, shape, *stats in con.sql(sql(query)).fetchall():
         shapes[position]["other" if shape is None else names[shape]] = ShapeStats(*stats)
     return shapes

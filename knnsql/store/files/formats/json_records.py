@@ -1,31 +1,28 @@
-"""Parquet and JSON files, whose values come with types."""
+"""JSON records, read by DuckDB with none of its guesses."""
 
 import codecs
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from string.templatelib import Template
 from typing import Any
 
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
 from knnsql.store.files.cells import Cells, Row, open_text
-from knnsql.store.files.documents import open_document
+from knnsql.store.files.formats.json_document import open_document
 from knnsql.store.files.options import ReadOptions
-from knnsql.store.files.paths import File, split_extension, sql_paths
+from knnsql.store.files.paths import File, split_extension
 from knnsql.store.files.scan import Scan, temporary_copy
-from knnsql.store.quoting import identifier, literal
+from knnsql.store.quoting import Sql, sql
 
 # The path to a value in a JSON record: its key, and then more keys, with None for the items of a list.
-KeyPath = tuple[str | None, ...]
+type KeyPath = tuple[str | None, ...]
 
 _EXACT_UP_TO = 2**53  # DOUBLE holds every integer below this.
+_EVERY_KEY = {"sample_size": -1, "map_inference_threshold": -1, "field_appearance_threshold": 0}
 _JSON_OWN_TYPES = ("boolean", "bigint", "ubigint", "hugeint", "double")
-
-
-def open_parquet(con: DuckDBPyConnection, file: File, options: ReadOptions) -> Cells:
-    relation = con.sql(f"FROM read_parquet({sql_paths([file.path])}, hive_partitioning = false)")
-    return Cells(file, relation.columns, [str(type_) for type_ in relation.types], Scan("read_parquet", (file.path,)))
 
 
 def open_json(con: DuckDBPyConnection, file: File, options: ReadOptions) -> Cells:
@@ -48,28 +45,28 @@ def open_json(con: DuckDBPyConnection, file: File, options: ReadOptions) -> Cell
     if is_document and (table := open_document(con, file, options)):
         return table
 
-    whole = Scan("read_json", (file.path,))
+    reader, compression = Sql("read_json"), file.compression
+    whole = Scan(reader, 0, (file.path,))
     if not options.is_utf8:
         with open_text(file, options) as text:
-            whole = temporary_copy("read_json", lambda copy: shutil.copyfileobj(text, codecs.getwriter("utf-8")(copy)))
-    arguments = (
-        f", format = '{'array' if opening == '[{' else 'auto'}', records = true, case_insensitive_keys = true, "
-        f"compression = {literal(file.compression if file.compression and options.is_utf8 else 'none')}"
-    )
-    every_key = "sample_size = -1, map_inference_threshold = -1, field_appearance_threshold = 0"
-    found = con.sql(f"FROM read_json({sql_paths(whole.paths)}, hive_partitioning = false, {every_key}{arguments})")
+            whole = temporary_copy(reader, 0, lambda copy: shutil.copyfileobj(text, codecs.getwriter("utf-8")(copy)))
+        compression = None
+    layout = "array" if opening == "[{" else "auto"
+    arguments = {"format": layout, "records": True, "case_insensitive_keys": True, "compression": compression or "none"}
+    found = con.sql(sql(t"FROM {replace(whole, arguments=arguments | _EVERY_KEY).named}"))
     guessed = dict(zip(found.columns, found.types, strict=True))
 
-    def scan_of(names: Collection[Any], as_text: Collection[KeyPath]) -> Scan:
-        columns = {name: _without_guesses(guessed[name], (name,), as_text) for name in names}
-        return replace(whole, arguments=f"{arguments}, columns = {literal(columns)}")
+    def types_with(as_text: Collection[KeyPath]) -> dict[str, Sql]:
+        return {name: _without_guesses(type_, (name,), as_text) for name, type_ in guessed.items()}
 
-    changed = _beyond_double(con, [path for name in guessed for path in _doubles(guessed[name], (name,))], scan_of)
-    types = [_without_guesses(type_, (name,), changed) for name, type_ in guessed.items()]
-    scan = scan_of(guessed, changed)
+    def scan_with(as_text: Collection[KeyPath]) -> Scan:
+        return replace(whole, width=len(guessed), arguments={**arguments, "columns": types_with(as_text)})
+
+    changed = _beyond_double(con, [*_doubles(type_, (name,)) for name, type_ in guessed.items()], scan_with)
+    types, scan = types_with(changed).values(), scan_with(changed)
 
     def rows() -> Iterator[Row]:
-        result = con.sql(f"SELECT coalesce(COLUMNS(*)::VARCHAR, '') FROM {scan.sql(len(types))}")
+        result = con.sql(sql(t"SELECT coalesce(COLUMNS(*)::VARCHAR, '') FROM {scan.source}"))
         return enumerate((list(row.values()) for batch in result.to_arrow_reader(2048) for row in batch.to_pylist()), 1)
 
     largest_last = sorted(changed.items(), key=lambda item: abs(float(item[1])))
@@ -101,41 +98,41 @@ def _doubles(type_: Any, path: KeyPath) -> list[KeyPath]:
 
 
 def _beyond_double(
-    con: DuckDBPyConnection, paths: list[KeyPath], scan_of: Callable[[Collection[Any], Collection[KeyPath]], Scan]
+    con: DuckDBPyConnection, paths: list[KeyPath], scan_with: Callable[[Collection[KeyPath]], Scan]
 ) -> dict[KeyPath, str]:
     """The paths that lead to a number beyond any DOUBLE, or else to an integer that it would round, with the number."""
 
-    def search(condition: str, among: list[KeyPath], as_text: list[KeyPath]) -> dict[KeyPath, str]:
+    def search(among: list[KeyPath], as_text: list[KeyPath], test: Callable[[Sql], Template]) -> dict[KeyPath, str]:
         if not among:
             return {}
-        position = {name: i for i, name in enumerate(dict.fromkeys(path[0] for path in among))}
-        values = ", ".join(f"max({_find(f'c{position[path[0]]}', path[1:], condition)})" for path in among)
-        [row] = con.sql(f"SELECT {values} FROM {scan_of(position, as_text).sql(len(position))}").fetchall()
+        values = (t"max({_find(sql(t'records.{path[0]:id}'), path[1:], test)})" for path in among)
+        [row] = con.sql(sql(t"SELECT {values:list} FROM {scan_with(as_text).named} AS records")).fetchall()
         return {path: value for path, value in zip(among, row, strict=True) if value is not None}
 
+    def is_large(number: Sql) -> Template:
+        return t"abs({number}::DOUBLE) >= {_EXACT_UP_TO}"
+
     # Most files hold no large number, and are not read as text.
-    large = list(search(f"abs({{0}}) >= {_EXACT_UP_TO} AND NOT isnan({{0}})", paths, []))
-    rounded = search(f"regexp_full_match({{0}}, '-?[0-9]+') AND abs({{0}}::DOUBLE) >= {_EXACT_UP_TO}", large, large)
-    return rounded | search("regexp_matches({0}, '[0-9]') AND isinf({0}::DOUBLE)", large, large)
+    large = list(search(paths, [], lambda x: t"{is_large(x)} AND NOT isnan({x})"))
+    rounded = search(large, large, lambda x: t"regexp_full_match({x}, '-?[0-9]+') AND {is_large(x)}")
+    return rounded | search(large, large, lambda x: t"regexp_matches({x}, '[0-9]') AND isinf({x}::DOUBLE)")
 
 
-def _find(value: str, path: KeyPath, condition: str) -> str:
-    """SQL for a value at the end of a path that meets a condition, in which {0} stands for it."""
+def _find(value: Sql, path: KeyPath, test: Callable[[Sql], Template]) -> Sql:
+    """A value at the end of a path that passes a test."""
     if not path:
-        return f"CASE WHEN {condition.format(value)} THEN {value} END"
+        return sql(t"CASE WHEN {test(value)} THEN {value} END")
     if path[0] is None:
-        item = f"item{len(path)}"
-        return f"list_max(list_transform({value}, lambda {item}: {_find(item, path[1:], condition)}))"
-    return _find(f"({value})[{literal(path[0])}]", path[1:], condition)
+        item = sql(t"item{len(path)}")
+        return sql(t"list_max(list_transform({value}, lambda {item}: {_find(item, path[1:], test)}))")
+    return _find(sql(t"({value})[{path[0]}]"), path[1:], test)
 
 
-def _without_guesses(type_: Any, path: KeyPath, as_text: Collection[KeyPath]) -> str:
+def _without_guesses(type_: Any, path: KeyPath, as_text: Collection[KeyPath]) -> Sql:
     """DuckDB takes the string "01-02-03" for a date in the year 1. Here every string is text, at any depth."""
     if type_.id == "list":
-        return _without_guesses(type_.children[0][1], (*path, None), as_text) + "[]"
+        return sql(t"{_without_guesses(type_.children[0][1], (*path, None), as_text)}[]")
     if type_.id == "struct" and type_.children:
-        fields = (
-            f"{identifier(key)} {_without_guesses(child, (*path, key), as_text)}" for key, child in type_.children
-        )
-        return f"STRUCT({', '.join(fields)})"
-    return str(type_) if type_.id in _JSON_OWN_TYPES and path not in as_text else "VARCHAR"
+        fields = (t"{key:id} {_without_guesses(child, (*path, key), as_text)}" for key, child in type_.children)
+        return sql(t"STRUCT({fields:list})")
+    return sql(t"{type_}" if type_.id in _JSON_OWN_TYPES and path not in as_text else t"VARCHAR")
