@@ -26,7 +26,7 @@ def core():
 def extras():
     import sqlalchemy
 
-    import knnsql.service.server
+    import knnsql.service.flight.server
     from knnsql.sklearn import KNNClassifier
 
     command("report", *TRAIN, "-o", "report.html")
@@ -35,7 +35,7 @@ def extras():
     with sqlalchemy.create_engine("knnsql:///:memory:").connect() as con:
         assert con.exec_driver_sql("SELECT knn_distance([0, 0], [3, 4])").scalar() == 5
     assert KNNClassifier(k=1).fit([[0], [9]], ["a", "b"]).predict([[8]]).tolist() == ["b"]
-    assert knnsql.service.server.Server
+    assert knnsql.service.flight.server.Server
 
 
 if __name__ == "__main__":

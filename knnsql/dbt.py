@@ -3,14 +3,13 @@
 from typing import Any
 
 from duckdb import DuckDBPyConnection
+lazy from dbt.adapters.duckdb.plugins import BasePlugin
 
 from knnsql import api
 from knnsql.errors import require
 from knnsql.metric_files import register_metrics
 
 require("dbt.adapters.duckdb", "dbt")
-
-from dbt.adapters.duckdb.plugins import BasePlugin  # noqa: E402
 
 
 class Plugin(BasePlugin):

@@ -9,6 +9,11 @@ from typing import Any, ClassVar, Self
 import duckdb
 import numpy as np
 import pyarrow as pa
+lazy from joblib import effective_n_jobs
+lazy from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+lazy from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
+lazy from sklearn.utils.multiclass import check_classification_targets
+lazy from sklearn.utils.validation import check_is_fitted, validate_data
 
 from knnsql.errors import Error, counted, listed, require
 from knnsql.fitting import fit as fitting
@@ -21,18 +26,13 @@ from knnsql.options import METRICS, Options, one_of
 from knnsql.parallel import Workers
 from knnsql.search.neighbors import ALL
 from knnsql.store import frames
+from knnsql.store.quoting import sql
 
 require("sklearn", "sklearn")
 
-from joblib import effective_n_jobs
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
-
 __all__ = ["KNNClassifier", "KNNRegressor"]
 
-Names = list[str] | tuple[str, ...] | str | None
+type Names = list[str] | tuple[str, ...] | str | None
 
 
 class InputError(Error, ValueError):
@@ -150,7 +150,7 @@ class _Estimator(BaseEstimator):
                 given["row_weights"] = _unused("sample_weight", table)
                 table = table.append_column(given["row_weights"], _checked_weights(sample_weight, table))
             request = fitting.Request("memory", type(self).__name__, given, replace=False)
-            source = fitting.Copied("FROM examples", frames.declared_categories(table))
+            source = fitting.Copied(sql(t"FROM examples"), frames.declared_categories(table))
             function, workers = self.metric if callable(self.metric) else None, self._workers
             with duckdb.connect(config={"threads": workers.threads}) as con:
                 con.register("examples", table)

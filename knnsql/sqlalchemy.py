@@ -10,16 +10,15 @@ from typing import Any
 
 import duckdb
 from duckdb import DuckDBPyConnection
+lazy import duckdb_sqlalchemy
+lazy from sqlalchemy import event
+lazy from sqlalchemy.engine import Engine, ExceptionContext
 
 from knnsql import api
 from knnsql.errors import require, words_of
 from knnsql.store import statements
 
 require("duckdb_sqlalchemy", "sqlalchemy")
-
-import duckdb_sqlalchemy
-from sqlalchemy import event
-from sqlalchemy.engine import Engine, ExceptionContext
 
 
 class Connection(duckdb_sqlalchemy.ConnectionWrapper):

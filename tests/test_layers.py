@@ -55,3 +55,9 @@ def test_a_layer_imports_only_those_below_it(layer):
             package, *rest = name.split(".")
             assert package not in FORBIDDEN.get(layer, ()), f"{path} imports {name}"
             assert package != "knnsql" or (rest and rest[0] in allowed), f"{path} imports {name}"
+
+
+def test_the_core_of_the_service_knows_no_protocol():
+    for path in (ROOT / "knnsql" / "service").glob("*.py"):
+        for name in imported(path):
+            assert {"flight", "grpc", "protobuf"}.isdisjoint(name.split(".")), f"{path} imports {name}"

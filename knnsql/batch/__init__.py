@@ -1,1 +1,1 @@
-"""The scoring job: files in, files out, on this machine or on Dask."""
+"""The scoring job. `job` decides which outputs to make, and an `executor` makes each, here or on a `cluster`."""

@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import chain, islice, pairwise
@@ -22,7 +22,6 @@ from knnsql import __version__
 from knnsql.batch.counts import Counts
 from knnsql.batch.executor import Chunk, Executor, Plan, Scored
 from knnsql.batch.outputs import Output
-from knnsql.batch.prefetch import prefetch
 from knnsql.errors import Error, require
 from knnsql.notices import Notices
 from knnsql.parallel import Workers
@@ -66,7 +65,7 @@ def _with_version_check(call: Callable[[], Any]) -> Callable[[], Any]:
     payload, version = pickle.dumps(call), __version__
 
     def checked() -> Any:
-        from knnsql import __version__ as installed
+        from knnsql import __version__ as installed  # Here, or the job's version would be sent with the code.
 
         if installed != version:
             cause = f"The worker {distributed.get_worker().address} has knnsql {installed}, but this job has {version}"
@@ -76,10 +75,10 @@ def _with_version_check(call: Callable[[], Any]) -> Callable[[], Any]:
     return checked
 
 
-def _on_worker(job: str, function: Any, output: Output, *arguments: Any) -> tuple[Any, list[str]]:
+def _on_worker(plugin_name: str, function: Any, output: Output, *arguments: Any) -> tuple[Any, list[str]]:
     """The result of a task, and the worker's warnings so far."""
     worker = distributed.get_worker()
-    plugin = worker.plugins[job]
+    plugin = worker.plugins[plugin_name]
     if plugin.problem:
         raise Error(f"The worker {worker.address} {plugin.problem}.")
     paths = {file.path: file.path for file in output.inputs} | {plugin.marker: f"the folder of {output.name}"}
@@ -110,69 +109,62 @@ class ClusterExecutor(Executor):
 
     def __init__(self, plan: Plan, workers: Workers, notices: Notices, client: Any, outputs: int) -> None:
         super().__init__(plan, workers, notices)
-        self.client, self.job = client, f"knnsql-{os.urandom(8).hex()}"
+        self.client, self.plugin_name = client, f"knnsql-{os.urandom(8).hex()}"
         threads = sum(client.nthreads().values())
         self.concurrency = 2 * threads
         self.is_lost = False
         self.in_chunks = outputs < threads
 
     def make(self, output: Output) -> Counts:
-        if self.in_chunks:
-            return super().make(output)
-        counts: Counts = _Task(self, output, Executor.make).result()
-        return counts
+        return super().make(output) if self.in_chunks else self._run_task(output, Executor.make)
 
     def score_all(self, output: Output, files: list[TypedFile], schema: Schema) -> Iterator[Scored]:
         """A worker sees one file at a time, so a file that needs the others to be read is scored here."""
         chunks = [[] if typed.needs_others else _chunks(typed, schema) for typed in files]
-        with closing(
-            prefetch(lambda chunk: _Task(self, output, _score_chunk, chunk), chain(*chunks), self.concurrency)
-        ) as done:
+        score_chunk = partial(self._run_task, output, _score_chunk)
+        with (
+            ThreadPoolExecutor(self.concurrency, thread_name_prefix="knnsql-task") as waiting,
+            closing(waiting.map(score_chunk, chain(*chunks), buffersize=self.concurrency)) as done,  # type: ignore[type-var]
+        ):
             for typed, own in zip(files, chunks, strict=True):
                 if typed.needs_others:
                     yield self.score(Chunk(typed.file, schema), typed)
                 else:
                     yield _collected(islice(done, len(own)))
 
-
-class _Task:
-    """A Dask future whose wait can be stopped, and whose failures become knnsql errors."""
-
-    def __init__(self, executor: ClusterExecutor, output: Output, function: Any, *arguments: Any) -> None:
-        self.executor, self.output = executor, output
-        with self._cluster_errors():
-            call = _with_version_check(partial(_on_worker, executor.job, function, output, *arguments))
-            self.future = executor.client.submit(call, key=f"knnsql-{os.urandom(8).hex()}")
-
-    def cancel(self) -> None:
-        self.future.release()
-
-    def result(self) -> Any:
+    def _run_task[Result](self, output: Output, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Call a function on a worker. The wait can be stopped, and ends if the cluster has long had no worker."""
+        call = _with_version_check(partial(_on_worker, self.plugin_name, function, output, *arguments))
+        with self._cluster_errors(output):
+            future = self.client.submit(call, key=f"knnsql-{os.urandom(8).hex()}")
         looked = time.monotonic()
-        while True:
-            with self._cluster_errors():
-                with suppress(TimeoutError):
-                    result, warnings = self.future.result(timeout=0.5)
-                    for message in warnings:
-                        self.executor.notices.add(message)
-                    return result
-                if time.monotonic() > looked + WORKER_SECONDS:
-                    self.executor.client.wait_for_workers(1, timeout=WORKER_SECONDS)
-                    looked = time.monotonic()
+        try:
+            while True:
+                with self._cluster_errors(output):
+                    with suppress(TimeoutError):
+                        result, warnings = future.result(timeout=0.5)
+                        for message in warnings:
+                            self.notices.add(message)
+                        return result
+                    if time.monotonic() > looked + WORKER_SECONDS:
+                        self.client.wait_for_workers(1, timeout=WORKER_SECONDS)
+                        looked = time.monotonic()
+        finally:
+            future.release()
 
     @contextmanager
-    def _cluster_errors(self) -> Iterator[None]:
+    def _cluster_errors(self, output: Output) -> Iterator[None]:
         """Once the scheduler or the last worker has gone, every task that is left fails at once."""
-        self.executor.workers.check()
-        lost = Error(f"The cluster was lost before {self.output.name} was made. Start it again, and rerun the job.")
-        if self.executor.is_lost or self.executor.client.status != "running":
+        self.workers.check()
+        lost = Error(f"The cluster was lost before {output.name} was made. Start it again, and rerun the job.")
+        if self.is_lost or self.client.status != "running":
             raise lost
         try:
             yield
         except distributed.KilledWorker:
-            raise Error(f"Every worker that tried to make {self.output.name} died. Give them more memory.") from None
+            raise Error(f"Every worker that tried to make {output.name} died. Give them more memory.") from None
         except (CancelledError, OSError, distributed.client.ClosedClientError) as error:
-            self.executor.is_lost = True
+            self.is_lost = True
             raise lost from error
 
 
@@ -222,13 +214,13 @@ def cluster_executor(
             except TimeoutError:
                 raise Error(f"The scheduler at {address} has no workers. Start one with dask worker.") from None
         executor = stack.enter_context(closing(ClusterExecutor(plan, workers, notices, client, len(outputs))))
-        stack.callback(_unregister, client, executor.job)
+        stack.callback(_unregister, client, executor.plugin_name)
         marker = partial_beside(outputs[0].path)
         with local_file(marker, outputs[0].name) as local:
             Path(local).parent.mkdir(parents=True, exist_ok=True)
             Path(local).touch()
         stack.callback(_remove_marker, marker)
-        client.register_plugin(_JobPlugin(plan, marker), name=executor.job)
+        client.register_plugin(_JobPlugin(plan, marker), name=executor.plugin_name)
         yield executor
 
 
@@ -237,11 +229,11 @@ def _remove_marker(marker: str) -> None:
         objects.remove(marker)
 
 
-def _unregister(client: Any, job: str) -> None:
+def _unregister(client: Any, plugin_name: str) -> None:
     """Free the workers' copies of the model. A cluster that has gone needs no tidying."""
     with suppress(Exception):
         if client.status == "running":
-            client.unregister_worker_plugin(job)
+            client.unregister_worker_plugin(plugin_name)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import duckdb
@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from knnsql import __version__
 from knnsql.batch.counts import Counts
-from knnsql.batch.outputs import Output, origin_of, state_of
-from knnsql.batch.prefetch import prefetch
+from knnsql.batch.outputs import Output
+from knnsql.batch.records import origin_of, state_of
 from knnsql.batch.scorer import Scorer
 from knnsql.batch.sinks import write_batches
 from knnsql.errors import Error
@@ -27,9 +27,9 @@ from knnsql.store.files.outputs import atomic_write, extension_of
 from knnsql.store.files.paths import File
 from knnsql.store.files.reading import TypedFile, file_errors, inspect_file, read_files
 from knnsql.store.files.union import Schema, check_names, columns_of, schema_of, select_one
-from knnsql.store.quoting import literal
+from knnsql.store.quoting import sql
 
-Scored = Generator[tuple[pa.Table, Counts]]
+type Scored = Generator[tuple[pa.Table, Counts]]
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Executor:
         # The cache would keep every input in memory.
         config: Any = {"threads": workers.threads, "enable_external_file_cache": False, "temp_directory": ""}
         self._database = duckdb.connect(config=config)
-        self._database.execute(f"SET GLOBAL TimeZone = {literal(plan.zone)}")
+        self._database.execute(sql(t"SET GLOBAL TimeZone = {plan.zone}"))
         self._cursors: set[duckdb.DuckDBPyConnection] = set()
         self._lock = threading.Lock()
         self._searching = ThreadPoolExecutor(max(2, workers.threads), thread_name_prefix="knnsql-score")
@@ -107,7 +107,7 @@ class Executor:
         """Write an output, whole or not at all."""
         total = Counts()
         written = atomic_write(output.path, output.name, self.workers.check)
-        with self.notices.collecting(), self.cursor() as con, written as partial:
+        with self.notices.collecting(), self.cursor() as con, written as path:
             states = [state_of(file) for file in output.inputs]
             files = self._read(con, output.inputs)
             check_names(files)
@@ -132,7 +132,7 @@ class Executor:
                     total.add(counts)
                 if not total.rows:
                     if not self.plan.into_folder:
-                        others = " Nor has any other input." * (len(files) > 1)
+                        others = " Nor has any other input." if len(files) > 1 else ""
                         raise Error(f"{output.inputs[0].name} has no rows to score.{others}")
                     self.notices.add(f"{output.inputs[0].name} has no rows, so {output.name} has none either.")
                     empty = con.sql(select_one(con, files[0], self.scorer.wanted, schema)).to_arrow_table()
@@ -144,7 +144,7 @@ class Executor:
                 return {**self.record(), "inputs": inputs, **types, **(total.as_json() if total.rows else {})}
 
             with closing(batches()) as stream:
-                write_batches(con, stream, {**schema, **self.scorer.types}, partial, extension_of(output.path), record)
+                write_batches(con, stream, {**schema, **self.scorer.types}, path, extension_of(output.path), record)
             self.workers.check()
         return total
 
@@ -157,10 +157,10 @@ class Executor:
         with self.cursor() as con:
             typed = typed or self._read(con, [chunk.file])[0]
             if chunk.rows is not None:
-                within = f" WHERE file_row_number >= {chunk.rows.start} AND file_row_number < {chunk.rows.stop}"
+                within = sql(t" WHERE file_row_number >= {chunk.rows.start} AND file_row_number < {chunk.rows.stop}")
                 typed = replace(typed, condition=within)
             tables = self._tables(con, chunk, select_one(con, typed, self.scorer.wanted, chunk.schema))
-            yield from prefetch(lambda table: self._searching.submit(self._score, chunk.file, table), tables, 3)
+            yield from self._searching.map(partial(self._score, chunk.file), tables, buffersize=2)
 
     def _tables(self, con: duckdb.DuckDBPyConnection, chunk: Chunk, select: str) -> Iterator[pa.Table]:
         with file_errors(chunk.file):
@@ -199,9 +199,8 @@ class Executor:
             for file in self.plan.inputs:
                 self.workers.check()
                 with suppress(Error):  # It fails its own output.
-                    if inspect_file(con, file, self.scorer.settings.reading, self.scorer.wanted, "copied").marks == {
-                        ","
-                    }:
+                    typed = inspect_file(con, file, self.scorer.settings.reading, self.scorer.wanted, "copied")
+                    if typed.marks == {","}:
                         return file.name
         return None
 

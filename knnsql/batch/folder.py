@@ -8,7 +8,7 @@ from pathlib import Path
 from duckdb import DuckDBPyConnection
 
 from knnsql.batch.outputs import Output
-from knnsql.batch.sinks import record_in
+from knnsql.batch.records import record_in
 from knnsql.errors import Error, listed
 from knnsql.names import folded
 from knnsql.notices import warn

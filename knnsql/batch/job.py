@@ -17,26 +17,18 @@ from knnsql.batch.executor import Executor, Plan
 from knnsql.batch.folder import to_retype, warn_of_orphans
 from knnsql.batch.inputs import Inputs
 from knnsql.batch.locks import lock_output
-from knnsql.batch.outputs import (
-    Output,
-    changed_inputs,
-    check_targets,
-    is_folder,
-    origin_of,
-    plan_outputs,
-    refuse_other_origin,
-    state_of,
-)
+from knnsql.batch.outputs import Output, check_targets, is_folder, plan_outputs
 from knnsql.batch.progress import Progress, RowProgress
+from knnsql.batch.records import check_origin, origin_of, record_in, state_of, warn_of_changed_inputs
 from knnsql.batch.scorer import Scorer
 from knnsql.batch.settings import Settings
-from knnsql.batch.sinks import record_in
 from knnsql.errors import Error, listed
 from knnsql.notices import Notices, warn
 from knnsql.parallel import Interrupted, Workers
 from knnsql.store.files import ReadOptions, objects
 from knnsql.store.files.outputs import atomic_write
 from knnsql.store.files.overwrite_guard import protect_views
+lazy from knnsql.batch.cluster import cluster_executor
 
 _FAILURES_SHOWN = 10
 
@@ -133,8 +125,6 @@ class ScoringJob:
     def _start(self, plan: Plan, workers: Workers, outputs: list[Output]) -> AbstractContextManager[Executor]:
         if self.cluster is None:
             return closing(Executor(plan, workers, self._notices))
-        from knnsql.batch.cluster import cluster_executor
-
         return cluster_executor(self.cluster, plan, workers, self._notices, outputs)
 
     def _unify_types(
@@ -160,7 +150,7 @@ class ScoringJob:
                     result["status"] = "skipped"
                     if self.new_only:
                         with self._notices.collecting():
-                            _warn_of_changes(output)
+                            warn_of_changed_inputs(output)
                 else:
                     result |= {"status": "written", **executor.make(output).as_json()}
             except Error as error:
@@ -195,21 +185,11 @@ class ScoringJob:
         if not earlier:
             return self.new_only
         state = state_of(file)
-        refuse_other_origin(output, earlier["inputs"][0], origin_of(file) | state)
+        check_origin(output, earlier["inputs"][0], origin_of(file) | state)
         then, now = earlier | earlier["inputs"][0], executor.describe() | state
+        is_same = all(then.get(key) == value for key, value in now.items())
         # A registered metric can change through anything that it calls or reads.
-        is_same = executor.plan.scorer.model.function is None and all(
-            then.get(key) == value for key, value in now.items()
-        )
-        return self.new_only or is_same
-
-
-def _warn_of_changes(output: Output) -> None:
-    """Warn when an output that is kept may lack rows. Only Parquet records its inputs."""
-    recorded = (record_in(output.path) or {}).get("inputs")
-    if recorded and (changed := changed_inputs(output, recorded)):
-        cause = f"{listed(changed)} changed after {output.name} was written, and --new-only keeps the old rows"
-        warn(f"{cause}. Remove that output, or run without the flag.")
+        return self.new_only or (is_same and executor.scorer.model.function is None)
 
 
 def _awaited(future: Future[dict[str, Any]]) -> dict[str, Any]:
@@ -233,6 +213,6 @@ def _failed(failures: list[str], count: int) -> str:
     for failure in failures[_FAILURES_SHOWN:]:
         warn(failure)
     shown = " ".join(f"({i}) {failure}" for i, failure in enumerate(failures[:_FAILURES_SHOWN], 1))
-    rest = f" The other {len(failures) - _FAILURES_SHOWN:,} are in the log." * (len(failures) > _FAILURES_SHOWN)
-    good = "; the others have their outputs" * (len(failures) < count)
+    rest = f" The other {len(failures) - _FAILURES_SHOWN:,} are in the log." if failures[_FAILURES_SHOWN:] else ""
+    good = "; the others have their outputs" if len(failures) < count else ""
     return f"{len(failures):,} of {count:,} inputs could not be scored{good}. {shown}{rest}"

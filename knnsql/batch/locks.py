@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+lazy import fcntl
 
 from knnsql.batch.outputs import Output, is_folder
 from knnsql.errors import Error
@@ -38,8 +39,6 @@ def _busy(path: object) -> Error:
 
 @contextmanager
 def _holding_lock_file(output: str, real: str) -> Iterator[None]:
-    import fcntl
-
     folder, name = (real, "knnsql") if is_folder(output) else os.path.split(real)
     lock = os.path.join(folder, f"{partial_stem(name)}.lock")
     try:
@@ -50,10 +49,10 @@ def _holding_lock_file(output: str, real: str) -> Iterator[None]:
     with open(descriptor, "rb"):
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_held = os.path.samestat(os.fstat(descriptor), os.stat(lock))
+            is_locked = os.path.samestat(os.fstat(descriptor), os.stat(lock))
         except BlockingIOError, FileNotFoundError:
-            is_held = False
-        if not is_held:
+            is_locked = False
+        if not is_locked:
             raise _busy(output)
         try:
             yield
@@ -65,11 +64,9 @@ def _holding_lock_file(output: str, real: str) -> Iterator[None]:
 @contextmanager
 def _holding_folders(output: str, real: str) -> Iterator[None]:
     """A job has its output folder to itself and shares those above, so out/ and out/day=1/ exclude each other."""
-    import fcntl
-
-    modes = dict.fromkeys(Path(real).parents, fcntl.LOCK_SH) | (
-        {Path(real): fcntl.LOCK_EX} if is_folder(output) else {}
-    )
+    modes = dict.fromkeys(Path(real).parents, fcntl.LOCK_SH)
+    if is_folder(output):
+        modes[Path(real)] = fcntl.LOCK_EX
     with ExitStack() as held:
         for folder, mode in modes.items():
             try:

@@ -1,15 +1,12 @@
-"""Where each input's rows go, and which input an output was made from."""
+"""Where each input's rows go."""
 
-import hashlib
 import os
 from dataclasses import dataclass, field
 
 from knnsql.errors import Error
-from knnsql.store.files import objects
 from knnsql.store.files.outputs import extension_of
 from knnsql.store.files.overwrite_guard import protect_inputs
 from knnsql.store.files.paths import File, has_data_extension, partitions, split_extension
-from knnsql.store.files.reading import file_errors
 from knnsql.store.files.urls import absolute, bucket_of, check_url, is_url, resolved
 
 
@@ -72,41 +69,3 @@ def check_targets(written: list[str], read: list[str]) -> None:
         seen.add(path)
         for folder in filter(path.startswith, folders):
             raise Error(f"The output {name} is inside the input folder {folders[folder]}. Write to a path outside it.")
-
-
-def origin_of(file: File) -> dict[str, object]:
-    """An input's name and path. A table has no path of its own."""
-    return {"name": file.name, "path": None if file.known_format else file.path}
-
-
-def refuse_other_origin(output: Output, then: dict[str, object], now: dict[str, object]) -> None:
-    """monday/part.csv and tuesday/part.csv, scored in turn, have one output. A file that has only moved keeps it."""
-    if then.get("path", now["path"]) != now["path"] and any(then[key] != now[key] for key in ("bytes", "end_sha256")):
-        raise Error(
-            f"{output.name} holds the scores of {then['path'] or then['name']}, not of {now['name']}, and is left as "
-            "it is. Give each input folder its own output folder, score the folder above them, or remove that output."
-        )
-
-
-def changed_inputs(output: Output, recorded: list[dict[str, object]]) -> list[str]:
-    """The names of the inputs that are not as the output records them. A table's copy has a new time in each run."""
-
-    def is_recorded(file: File) -> bool:
-        state = state_of(file)
-        if file.known_format:
-            state.pop("modified_ns", None)
-        return any(state.items() <= then.items() for then in recorded)
-
-    return [file.name for file in output.inputs if not is_recorded(file)]
-
-
-def state_of(file: File) -> dict[str, object]:
-    """Enough to tell that a file has changed, without reading all of it. A Parquet file's end describes the rest."""
-    with file_errors(file), objects.open_binary(file.path) as stream:
-        size = stream.seek(0, os.SEEK_END)
-        stream.seek(max(size - 65_536, 0))
-        end = hashlib.sha256(stream.read()).hexdigest()
-        if is_url(file.path):
-            told = objects.info(file.path)
-            return {"bytes": size, "etag": told.get("ETag") or told.get("etag"), "end_sha256": end}
-        return {"bytes": size, "modified_ns": os.fstat(stream.fileno()).st_mtime_ns, "end_sha256": end}

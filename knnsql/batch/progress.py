@@ -12,7 +12,7 @@ from knnsql.errors import Error
 from knnsql.store.files.objects import open_binary
 from knnsql.store.files.paths import File
 
-Progress = Callable[..., None]
+type Progress = Callable[..., None]
 
 
 class RowProgress:

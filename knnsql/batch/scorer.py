@@ -20,7 +20,8 @@ from knnsql.neighbors.encoding import UNSEEN
 from knnsql.options import MAX_K
 from knnsql.parallel import Workers
 from knnsql.store.files import wanted_kind
-from knnsql.store.quoting import literal
+from knnsql.store.quoting import Sql, sql
+lazy from knnsql.evaluation.calibration import calibrate
 
 BATCH_ROWS, BATCH_VALUES = 1 << 18, 1 << 22
 
@@ -33,15 +34,15 @@ class Scorer:
         check_label(model.definition)
         self.ks, self.calibration = model.ks(settings.k), None
         if settings.coverage is not None:
-            from knnsql.evaluation.calibration import calibrate
-
             k = None if settings.k is None else int(self.ks[0])
             threads = con.execute("SELECT current_setting('threads')").fetchall()[0][0]
             self.calibration = calibrate(model, k, settings.coverage, Workers(threads))
         self.wanted = {name: wanted_kind(model.rows.types[name]) for name in model.definition.input_names}
         self.classes = _classes(con, model) if model.has_classes else None
         names = [*results.prediction_fields(model.definition, bool(self.calibration)), *self._proba_names()]
-        self.added = [settings.prefix + name for name in names + ["neighbors"] * settings.neighbors]
+        if settings.neighbors:
+            names.append("neighbors")
+        self.added = [settings.prefix + name for name in names]
         label_type = model.rows.types[model.options.label]
         self.types = {self.added[0]: label_type} if model.has_classes else {}
         self.types |= {settings.prefix + "plausible": f"{label_type}[]"} if "plausible" in names else {}
@@ -68,15 +69,15 @@ class Scorer:
     def check_columns(self, source: str, names: list[str]) -> None:
         match_inputs(self.model.definition, names, source)
         for added in self.added:
-            if taken := find(added, names):
+            if existing := find(added, names):
                 raise Error(
-                    f"{source} already has a column {taken!r}, which the job would add. "
+                    f"{source} already has a column {existing!r}, which the job would add. "
                     "Give the added columns other names, as with --prefix knn_."
                 )
 
     def batch_rows(self, columns: int) -> int:
         """Large, for the search's sake, but smaller as rows get wider."""
-        listed = 3 * min(int(self.ks[0]), MAX_K) * self.settings.neighbors
+        listed = 3 * min(int(self.ks[0]), MAX_K) if self.settings.neighbors else 0
         width = columns + len(self.model.encoding.feature_of) + len(self.added) + listed
         return max(1, min(BATCH_ROWS, BATCH_VALUES // width))
 
@@ -115,7 +116,8 @@ def _classes(con: DuckDBPyConnection, model: Model) -> pa.Array:
     classes, label_type = model.labels.classes, model.rows.types[model.options.label]
     if not pa.types.is_string(classes.type) or label_type.startswith(("VARCHAR", "ENUM")):
         return classes
-    return combine_chunks(con.sql(f"SELECT unnest({literal(classes.to_pylist())})::{label_type}").to_arrow_table()[0])
+    query = sql(t"SELECT unnest({classes.to_pylist()})::{Sql(label_type)}")
+    return combine_chunks(con.sql(query).to_arrow_table()[0])
 
 
 def _identity(model: Model) -> dict[str, Any]:

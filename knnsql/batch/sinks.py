@@ -10,13 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from duckdb import DuckDBPyConnection
 
-from knnsql.store.files import objects
+from knnsql.batch.records import KEY
 from knnsql.store.files.outputs import write_into
-from knnsql.store.files.urls import is_url
-from knnsql.store.quoting import identifier
-
-KEY = "knnsql"
-"""The key of the Parquet metadata that says how a file was made."""
+from knnsql.store.quoting import Sql, joined
 
 _GROUP_BYTES = 1 << 22
 # Arrow's Parquet writer is the faster, but would refuse these types or write them as others.
@@ -34,29 +30,19 @@ def write_batches(
     """`types` are columns' SQL types. `record` is called after the last batch, unless DuckDB has to write the file."""
     first = next(batches)
     batches, names = chain([first], batches), first.schema.names
-    rare = {name: type_ for name in names if (type_ := types.get(name)) and re.search(_NOT_IN_ARROW, type_)}
+    rare = {name: Sql(type_) for name in names if (type_ := types.get(name)) and re.search(_NOT_IN_ARROW, type_)}
     if extension == ".parquet" and not rare:
         _write_parquet(batches, first.schema, path, record)
         return
     stream = _Stream(first.schema, batches)
     columns = (
-        f"#{i}{f'::{rare[name]}' if name in rare else ''} AS {identifier(name)}" for i, name in enumerate(names, 1)
+        t"#{i}::{rare[name]} AS {name:id}" if name in rare else t"#{i} AS {name:id}" for i, name in enumerate(names, 1)
     )
     with con.cursor() as cursor:
-        write_into(cursor.from_arrow(stream).project(", ".join(columns)), path, extension, {KEY: json.dumps(record())})
+        rows = cursor.from_arrow(stream).project(str(joined(columns)))  # It would take an Sql for a column's name.
+        write_into(rows, path, extension, {KEY: json.dumps(record())})
     if stream.failure:
         raise stream.failure
-
-
-def record_in(path: str) -> dict[str, Any] | None:
-    """What a Parquet file says of how it was made: {} if knnsql did not make it, and None if it cannot be read."""
-    try:
-        if is_url(path) and not objects.exists(path):
-            return None
-        with objects.open_binary(path) as stream:
-            return dict(json.loads((pq.read_metadata(stream).metadata or {}).get(KEY.encode(), "{}")))
-    except OSError, ValueError:
-        return None
 
 
 def _row_groups(batches: Iterator[pa.Table]) -> Iterator[list[pa.Table]]:

@@ -46,7 +46,7 @@ def serve(
     Clients need the token in KNNSQL_TOKEN, or else the random one that is printed at the start.
     """
     from knnsql.service.config import ServerConfig
-    from knnsql.service.server import Server
+    from knnsql.service.flight.server import Server
 
     config = ServerConfig(
         host, port, write, allow_dir or (), tls_cert, tls_key, timeout, memory_limit, spill_dir,

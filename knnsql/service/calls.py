@@ -5,15 +5,24 @@ import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
+from knnsql.service.config import ServerConfig
 from knnsql.service.status import StatusError, status_of
 
 BUFFER_BYTES = 64 * 2**20
 """The most memory for one result that is not streamed."""
+
+
+class Channel(Protocol):
+    """What a protocol gives of a request's way to its client: who that is, whether it still waits, and a hang-up."""
+
+    def peer(self) -> str: ...
+    def is_active(self) -> bool: ...
+    def cancel(self) -> object: ...
 
 
 @dataclass(eq=False)
@@ -22,7 +31,7 @@ class Lease:
 
     cursor: DuckDBPyConnection
     is_transaction: bool
-    lock: Any = field(default_factory=threading.Lock)
+    lock: threading.Lock = field(default_factory=threading.Lock)
     owner: Call | None = None
     last_used: float = field(default_factory=time.monotonic)
     reusable: bool = True
@@ -34,12 +43,13 @@ class Lease:
 class Call:
     """One request. The pool's watchdog sets `stopped` when it should end."""
 
-    def __init__(self, lease: Lease, context: Any) -> None:
-        self.lease, self.cursor, self.context = lease, lease.cursor, context
+    def __init__(self, lease: Lease, channel: Channel, config: ServerConfig) -> None:
+        self.lease, self.cursor, self.config = lease, lease.cursor, config
+        self.channel, self.peer = channel, channel.peer()
         self.began = self.stopped_at = time.monotonic()
         self.stopped: StatusError | None = None
         self.rows = 0
-        self.logged, self.writes = True, False
+        self.writes = False
         self._locked = False
         self._fetching = threading.Lock()
         self._reader: pa.RecordBatchReader | None = None
@@ -49,20 +59,12 @@ class Call:
         """Raise if the call should end. DuckDB forgets an interrupt that comes between two statements."""
         if self.stopped:
             raise self.stopped
-        if not self.context.is_active():
+        if not self.channel.is_active():
             raise cancelled()
 
     def failure(self, error: Exception) -> StatusError:
         """What to report for an error, which may be only the consequence of an interrupt or a lost client."""
-        return self.stopped or (status_of(error) if self.context.is_active() else cancelled())
-
-    def received(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """Batches for DuckDB to scan. An error in them is recorded, as DuckDB would turn it into a traceback's text."""
-        try:
-            yield from batches
-        except Exception as error:
-            self.stopped = self.failure(error)
-            raise
+        return self.stopped or (status_of(error) if self.channel.is_active() else cancelled())
 
     def acquire(self) -> None:
         """Wait for the cursor. A new statement would close the result that it is streaming, so that is buffered."""
@@ -126,7 +128,7 @@ def cancelled() -> StatusError:
     return StatusError("CANCELLED", "The client cancelled the request or went away.")
 
 
-def buffered(results: Iterable[Any], advice: str) -> list[Any]:
+def buffered[Rows: (pa.Table, pa.RecordBatch)](results: Iterable[Rows], advice: str) -> list[Rows]:
     """Arrow tables or batches as a list, within BUFFER_BYTES."""
     kept, size = [], 0
     for result in results:

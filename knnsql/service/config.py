@@ -7,6 +7,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+lazy import ssl
 
 from knnsql.errors import Error
 from knnsql.store.files import objects
@@ -75,11 +76,9 @@ class ServerConfig:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
 
     def certificates(self) -> list[tuple[bytes, bytes]]:
-        """The key and its certificate, checked here because gRPC would not say what is wrong with them."""
+        """The key and its certificate, checked here because a listener would not say what is wrong with them."""
         if not (self.tls_cert and self.tls_key):
             return []
-        import ssl
-
         pair = Path(self.tls_key).read_bytes(), Path(self.tls_cert).read_bytes()
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.tls_cert, self.tls_key, password="")

@@ -8,10 +8,10 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection, DuckDBPyRelation
 from duckdb.sqltypes import VARCHAR, DuckDBPyType
 
-from knnsql.store.quoting import identifier
+from knnsql.store.quoting import joined
 
 # In Arrow a large UHUGEINT is negative, a TIMETZ loses its offset, BIT and BIGNUM are DuckDB's internal bytes, and an
-# ENUM is a dictionary, whose indices the JDBC driver shows in index of the values.
+# ENUM is a dictionary, whose indices the JDBC driver shows in place of the values.
 _AS_TEXT = {"uhugeint", "time with time zone", "bit", "bignum", "enum"}
 
 
@@ -25,32 +25,27 @@ def parameter_values(con: DuckDBPyConnection, column: pa.Array) -> Sequence[Any]
 
 def sendable(relation: DuckDBPyRelation) -> DuckDBPyRelation:
     """The same rows, with each type in _AS_TEXT cast to VARCHAR at any depth."""
-    wanted = [_sent_as(kind) for kind in relation.types]
-    if not any(new is not None for new in wanted):
+    if all(_sent_as(kind) is kind for kind in relation.types):
         return relation
-    return relation.project(
-        ", ".join(
-            f"#{index}{'' if kind is None else f'::{kind}'} AS {identifier(name)}"
-            for index, (name, kind) in enumerate(zip(relation.columns, wanted, strict=True), 1)
-        )
-    )
+    columns = []
+    for position, (name, kind) in enumerate(zip(relation.columns, relation.types, strict=True), 1):
+        value = t"#{position}" if (sent := _sent_as(kind)) is kind else t"#{position}::{sent}"
+        columns.append(t"{value} AS {name:id}")
+    return relation.project(str(joined(columns)))  # DuckDB would take a subclass of str for a column's name.
 
 
-def _sent_as(kind: DuckDBPyType) -> DuckDBPyType | None:
-    """The type to cast to, or None if this one will do."""
+def _sent_as(kind: DuckDBPyType) -> DuckDBPyType:
+    """The type to cast to, which is `kind` itself if that will do."""
     if kind.id in _AS_TEXT:
         return VARCHAR
     if kind.id not in ("list", "array", "map", "struct", "tuple", "union"):
-        return None
-    parts = {index: part for index, (_, part) in enumerate(kind.children) if isinstance(part, DuckDBPyType)}
-    changed = {index: new for index, part in parts.items() if (new := _sent_as(part)) is not None}
-    if not changed:
-        return None
-    parts |= changed
+        return kind
+    parts = [(name, part) for name, part in kind.children if isinstance(part, DuckDBPyType)]
+    sent = [_sent_as(part) for _, part in parts]
+    if all(new is part for new, (_, part) in zip(sent, parts, strict=True)):
+        return kind
     if kind.id in ("list", "array"):
-        return duckdb.list_type(parts[0])
+        return duckdb.list_type(*sent)
     if kind.id == "map":
-        return duckdb.map_type(parts[0], parts[1])
-    if kind.id == "struct":
-        return duckdb.struct_type({name: parts[index] for index, (name, _) in enumerate(kind.children)})
-    return VARCHAR
+        return duckdb.map_type(*sent)
+    return duckdb.struct_type(dict(zip(dict(parts), sent, strict=True))) if kind.id == "struct" else VARCHAR

@@ -9,6 +9,7 @@ import struct
 import sys
 from contextlib import suppress
 from pathlib import Path
+lazy import fcntl
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # Landlock's system calls, the same on every processor
 _READ_FILE, _REFER = 1 << 2, 1 << 13  # Without _REFER, no file could be renamed into another folder.
@@ -23,8 +24,6 @@ def keep_lock(database: Path, write: bool) -> None:
     """
     if sys.platform != "linux":
         raise OSError("this is not Linux")
-    import fcntl
-
     descriptor = os.open(database, os.O_RDWR if write else os.O_RDONLY)
     lock = fcntl.F_WRLCK if write else fcntl.F_RDLCK
     for command, kind in (fcntl.F_SETLK, fcntl.F_UNLCK), (fcntl.F_OFD_SETLK, lock):

@@ -1,4 +1,4 @@
-"""Running a client's SQL: streamed queries, statements that run to their end, and bulk ingest."""
+"""Running a client's SQL: queries that stream, and statements that run to their end."""
 
 import re
 from collections.abc import Generator, Iterable, Iterator
@@ -9,36 +9,30 @@ import duckdb
 import pyarrow as pa
 from duckdb import DuckDBPyRelation, Statement, StatementType
 
-from knnsql.errors import Error
-from knnsql.service import rules
+from knnsql.service import permissions
 from knnsql.service.calls import Call, buffered
 from knnsql.service.conversion import parameter_values, sendable
-from knnsql.service.status import StatusError
-from knnsql.store import statements, tables
-from knnsql.store.quoting import identifier
+from knnsql.store import statements
 
 BATCH_ROWS = 65_536
 _SEND_ALONE = "Send the query as a request of its own."
 
-Values = list[Any] | dict[str, Any] | None
+type Values = list[Any] | dict[str, Any] | None
 
 _CHANGING_ROWS = {StatementType.INSERT, StatementType.UPDATE, StatementType.DELETE, StatementType.MERGE_INTO}
-_CREATE, _APPEND, _REPLACE = 1, 2, 3
 
 
-def parse(call: Call, sql: str, write: bool) -> list[Statement]:
-    """The statements of a request, if the rules allow them."""
+def parse(call: Call, sql: str) -> list[Statement]:
+    """The statements of a request, if the client may send them."""
     script = call.cursor.extract_statements(sql)
-    rules.check(script, write, call.lease.is_transaction)
+    permissions.check(script, call.config.write, call.lease.is_transaction)
     return script
 
 
-def stream(call: Call, script: list[Statement], parameters: Iterable[pa.RecordBatch]) -> Generator[Any]:
+def stream(call: Call, query: Statement, parameters: Iterable[pa.RecordBatch]) -> Generator[Any]:
     """A query's schema, and then its batches as the client takes them."""
-    if not statements.is_plain_query(script):
-        raise Error("This ticket is not for a query. Use the ticket that the server gave out.")
-    values = next(_rows(call, script[0], parameters), None)
-    return call.stream(_relation(call, script[0].query, values).to_arrow_reader(BATCH_ROWS))
+    values = next(_rows(call, query, parameters), None)
+    return call.stream(_relation(call, query.query, values).to_arrow_reader(BATCH_ROWS))
 
 
 def execute(call: Call, script: list[Statement], parameters: Iterable[pa.RecordBatch]) -> pa.Table:
@@ -46,6 +40,7 @@ def execute(call: Call, script: list[Statement], parameters: Iterable[pa.RecordB
 
     With parameters, the one statement runs once for each row of them, atomically.
     """
+    call.writes = True
     call.lease.reusable &= all(
         each.type in {*_CHANGING_ROWS, StatementType.SELECT} or statements.manages(each) for each in script
     )
@@ -75,30 +70,6 @@ def result_schema(call: Call, script: list[Statement], strict: bool) -> pa.Schem
             if strict:
                 raise
     return pa.schema([("result", pa.null())])
-
-
-def ingest(call: Call, command: Any, rows: pa.RecordBatchReader) -> None:
-    """Make, replace or add to a table, with all of a client's rows or none."""
-    cursor, schema = call.cursor, command.schema or None
-    if command.temporary:
-        raise Error("A temporary table would last for this request only. Ingest into an ordinary table.")
-    if command.catalog and [(command.catalog,)] != cursor.execute("SELECT current_database()").fetchall():
-        raise StatusError(
-            "NOT_FOUND", f"There is no catalog {command.catalog!r} to ingest into. Leave the catalog out."
-        )
-    with call.atomic():
-        cursor.register("knn__ingest", pa.RecordBatchReader.from_batches(rows.schema, call.received(rows)))
-        existing = tables.stored_name(cursor, command.table, schema)
-        if existing is None and command.definition.if_not_exist != _CREATE:
-            problem = f"There is no table {command.table!r} to append to."
-            raise StatusError("NOT_FOUND", f"{problem} Use the mode create or create_append.")
-        if existing is not None and command.definition.if_exists == _REPLACE:
-            cursor.execute(f"DROP TABLE {identifier(schema, existing)}")
-        elif existing is not None and command.definition.if_exists != _APPEND:
-            problem = f"There is already a table {existing!r}."
-            raise StatusError("ALREADY_EXISTS", f"{problem} Use the mode append or replace, or another name.")
-        call.rows = tables.load(cursor, command.table, "FROM knn__ingest", True, schema)
-        cursor.unregister("knn__ingest")
 
 
 def _rows(call: Call, statement: Statement, parameters: Iterable[pa.RecordBatch]) -> Iterator[Values]:

@@ -1,35 +1,25 @@
 """The pool of cursors, the transactions that hold some of them, and the watchdog that enforces the time limits."""
 
-import logging
 import secrets
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import duckdb
 from duckdb import DuckDBPyConnection
 
 from knnsql import api
 from knnsql.errors import Error
-from knnsql.service.calls import Call, Lease, cancelled
+from knnsql.service.calls import Call, Channel, Lease, cancelled
 from knnsql.service.config import ServerConfig
+from knnsql.service.log import log, log_call
 from knnsql.service.status import StatusError
 
 IDLE_CURSORS = 64
 UNUSED_TRANSACTIONS = 100_000
 WATCH_SECONDS = 0.05
 GRACE_SECONDS = 1
-
-_OUTCOMES = {
-    "CANCELLED": "cancelled",
-    "DEADLINE_EXCEEDED": "timeout",
-    "PERMISSION_DENIED": "refused",
-    "UNAVAILABLE": "stopped",
-}
-
-log = logging.getLogger("knnsql.service")
 
 
 class CursorPool:
@@ -44,17 +34,19 @@ class CursorPool:
         self._unused: dict[bytes, None] = {}
         self._lock = threading.RLock()
         self._closing = False
-        self._writes = self._writers = 0
+        self._writes = 0
         # Every write is the server's own, so a model need not hash a table to know that it has not changed.
-        api.session_of(con).database.writes = lambda: None if self._writers else self._writes
+        api.session_of(con).database.writes = self._finished_writes
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     @contextmanager
-    def call(self, context: Any, what: str, transaction_id: bytes = b"", ends: bool = False) -> Iterator[Call]:
-        """Run one request, and log it as one line. With `ends`, it is the last request of its transaction."""
+    def call(
+        self, channel: Channel, what: str, transaction_id: bytes = b"", *, ends: bool = False, quiet: bool = False
+    ) -> Iterator[Call]:
+        """Run one request and log it, or if `quiet` only a failure or write. `ends` ends its transaction."""
         is_transaction = bool(transaction_id) and self._config.write  # A read-only database never changes.
         lease = self._transaction(transaction_id) if is_transaction else Lease(self._cursor(), False)
-        call, peer, outcome, is_last = Call(lease, context), context.peer(), "ok", not is_transaction
+        call, failure, is_last = Call(lease, channel, self._config), None, not is_transaction
         with self._lock:
             self._running.add(call)
         try:
@@ -68,29 +60,22 @@ class CursorPool:
                 raise StatusError("ABORTED", "A statement of this transaction failed. Roll it back, and start again.")
             yield call
         except GeneratorExit:
-            lease.reusable, outcome = False, _OUTCOMES.get((call.stopped or cancelled()).code, "failed")
+            lease.reusable, failure = False, call.stopped or cancelled()
             raise
         except Exception as error:
             failure = call.failure(error)
-            outcome = _OUTCOMES.get(failure.code, "failed")
             raise failure from None
         finally:
             with self._lock:
+                self._writes += call.writes
                 self._running.remove(call)
-                self._writes, self._writers = self._writes + call.writes, self._writers - call.writes
                 lease.owner = None if lease.owner is call else lease.owner
                 lease.last_used, lease.reusable = time.monotonic(), lease.reusable and not call.stopped
             call.release()
             if is_last:
                 self._give_back(lease)
-            if call.logged or outcome != "ok":
-                self._log(peer, outcome, call, what)
-
-    def may_write(self, call: Call) -> None:
-        """Count this call as a write, from now until it ends."""
-        with self._lock:
-            self._writers += not call.writes
-            self._writes, call.writes = self._writes + 1, True
+            if failure or call.writes or not quiet:
+                log_call(call, what, failure)
 
     def begin(self) -> bytes:
         """Returns the new transaction's id."""
@@ -105,14 +90,14 @@ class CursorPool:
         with self._lock:
             return transaction_id in self._transactions or transaction_id in self._unused
 
-    def end(self, context: Any, transaction_id: bytes, commit: bool) -> None:
+    def end(self, channel: Channel, transaction_id: bytes, commit: bool) -> None:
         """Commit or roll back. A failed commit rolls back, and rolling back an ended transaction is no error."""
         with self._lock:
             if self._unused.pop(transaction_id, True) is None or not self._config.write:
                 return
         try:
-            with self.call(context, "COMMIT" if commit else "ROLLBACK", transaction_id, ends=True) as call:
-                self.may_write(call)
+            with self.call(channel, "COMMIT" if commit else "ROLLBACK", transaction_id, ends=True) as call:
+                call.writes = True
                 failed, call.lease.failed = call.lease.failed, True
                 if commit and failed:
                     raise StatusError("ABORTED", "A statement of this transaction failed, so it was rolled back.")
@@ -134,6 +119,10 @@ class CursorPool:
                 for cursor in self._idle + [lease.cursor for lease in self._transactions.values()]:
                     cursor.close()
             return not self._running
+
+    def _finished_writes(self) -> int | None:
+        """How many calls have written, or None while one may be writing. A call is counted before it is removed."""
+        return None if any(call.writes for call in self._running.copy()) else self._writes
 
     def _cursor(self) -> DuckDBPyConnection:
         with self._lock:
@@ -201,7 +190,7 @@ class CursorPool:
             elif 0 < self._config.timeout < now - call.began:
                 problem = f"The query ran past the server's --timeout of {self._config.timeout:g} seconds."
                 call.stopped = StatusError("DEADLINE_EXCEEDED", problem)
-            elif not call.context.is_active():
+            elif not call.channel.is_active():
                 call.stopped = cancelled()
             else:
                 return
@@ -212,14 +201,7 @@ class CursorPool:
             with suppress(duckdb.Error, Error):
                 api.interrupt(call.cursor)
         if now - call.stopped_at > 3 * GRACE_SECONDS:
-            call.context.cancel()  # The call is waiting for a client that neither reads nor writes.
-
-    def _log(self, peer: str, outcome: str, call: Call, what: str) -> None:
-        text = " ".join(what.replace(self._config.token, "[token]")[:1000].split())[:300]
-        stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-        log.info(
-            "%s %s %s rows=%d seconds=%.3f %s", stamp, peer, outcome, call.rows, time.monotonic() - call.began, text
-        )
+            call.channel.cancel()  # The call is waiting for a client that neither reads nor writes.
 
 
 def _stopping() -> StatusError:

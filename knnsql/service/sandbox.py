@@ -1,7 +1,6 @@
 """Restricts DuckDB to what clients may do, for as long as the database is open."""
 
 import atexit
-import logging
 import os
 import shutil
 import tempfile
@@ -13,24 +12,22 @@ from duckdb import DuckDBPyConnection
 from knnsql.errors import Error
 from knnsql.service import database_files
 from knnsql.service.config import ServerConfig
+from knnsql.service.log import log
 from knnsql.store.files.urls import IN_SQL
-from knnsql.store.quoting import literal
-
-log = logging.getLogger("knnsql.service")
+from knnsql.store.quoting import sql
+lazy from knnsql.store.files.mount import mount
 
 
 def lock_down(con: DuckDBPyConnection, config: ServerConfig) -> None:
     """Call this on the thread that will start the server's threads, which inherit its restrictions."""
     if config.memory_limit:
         try:
-            con.execute(f"SET GLOBAL memory_limit = {literal(config.memory_limit)}")
+            con.execute(sql(t"SET GLOBAL memory_limit = {config.memory_limit}"))
         except duckdb.Error as error:
             raise Error(f"--memory-limit is {config.memory_limit!r}, but it must be a size such as 4GB.") from error
     allowed = [os.path.abspath(folder) for flag, folder in config.folders if flag == "--allow-dir"]
     # Clients can load no extension, so DuckDB's own readers get their URLs through knnsql too.
     for prefix in (IN_SQL, "") if config.urls else ():
-        from knnsql.store.files.mount import mount
-
         mount(con, prefix)
         allowed += [prefix + url for url in config.urls]
     settings: dict[str, object] = {
@@ -48,7 +45,7 @@ def lock_down(con: DuckDBPyConnection, config: ServerConfig) -> None:
     elif path:
         _protect(con, Path(path).resolve(), config)
     for name, value in (settings | {"lock_configuration": True}).items():
-        con.execute(f"SET GLOBAL {name} = {literal(value)}")
+        con.execute(sql(t"SET GLOBAL {name:id} = {value}"))
 
 
 def _protect(con: DuckDBPyConnection, database: Path, config: ServerConfig) -> None:

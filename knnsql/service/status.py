@@ -1,4 +1,4 @@
-"""The gRPC status and message that a client gets for each error."""
+"""The status and message that a client gets for each error."""
 
 import re
 
@@ -8,7 +8,7 @@ from knnsql.errors import Error, words_of
 
 
 class StatusError(Error):
-    """An error with a gRPC status code, given by its name."""
+    """An error with its kind, such as NOT_FOUND, which each protocol turns into a code of its own."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
@@ -36,7 +36,7 @@ _OUT_OF_MEMORY = "Out of Memory Error"
 
 
 def status_of(error: Exception) -> StatusError:
-    # gRPC drops a status whose text is long.
+    # A message can quote a value of any length, and clients drop a status whose text is long.
     words = words_of(error).encode(errors="replace")[:1500].decode(errors="ignore").rstrip()
     if isinstance(error, StatusError):
         return StatusError(error.code, words)

@@ -15,6 +15,8 @@ from scoring import EXAMPLES, KNNSQL, TRAIN, files_in, nearest, run, save_folder
 
 ROWS = 3_000_000
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def examples(tmp_path, monkeypatch):
@@ -66,7 +68,6 @@ def test_a_small_job_imports_nothing_heavy(output):
 
 
 @pytest.mark.parametrize("output", ["out.parquet", "out.csv"])
-@pytest.mark.slow
 def test_ctrl_c_leaves_the_earlier_output(big, output):
     Path(output).write_text("earlier")
     job = start("score", big, *TRAIN, "-o", output)
@@ -78,7 +79,6 @@ def test_ctrl_c_leaves_the_earlier_output(big, output):
     assert files_in(".") == [output, "train.csv"]
 
 
-@pytest.mark.slow
 def test_a_second_job_is_refused_and_a_killed_one_is_cleared_away(big):
     command = ["score", big, *TRAIN, "-o", "out.parquet"]
     job = start(*command)
@@ -95,7 +95,6 @@ def test_a_second_job_is_refused_and_a_killed_one_is_cleared_away(big):
     assert pq.read_table("out.parquet")["x"] == pq.read_table(big)["x"]
 
 
-@pytest.mark.slow
 def test_a_killed_folder_job_is_finished_by_a_rerun():
     values = save_folder(30, 20_000)
     job = start("score", "in", *TRAIN, "-o", "out/")
@@ -109,7 +108,6 @@ def test_a_killed_folder_job_is_finished_by_a_rerun():
     assert pq.read_table("out")["prediction"].to_pylist() == nearest(values)
 
 
-@pytest.mark.slow
 def test_another_process_writes_while_the_job_keeps_its_snapshot(big):
     assert run("fit", "train.csv", "--label", "y", "--k", "1", "--name", "m", "--db", "d.duckdb").returncode == 0
     job = start("score", big, "--db", "d.duckdb", "-o", "out.parquet")
@@ -129,7 +127,6 @@ def test_another_process_writes_while_the_job_keeps_its_snapshot(big):
 
 
 @pytest.mark.parametrize("output", ["out.parquet", "out.csv", "out.xlsx"])
-@pytest.mark.slow
 def test_running_out_of_room_names_the_output(output):
     save_folder(1, 20_000)
     Path(output).write_text("earlier")
@@ -159,7 +156,6 @@ def test_a_terminal_gets_a_progress_bar():
     assert done.returncode == 0 and "100%" in shown and "Scored 20 rows" in shown
 
 
-@pytest.mark.slow
 def test_the_nightly_recipe_scores_late_rows_and_keeps_every_summary():
     page = (Path(__file__).parents[2] / "docs/batch.md").read_text()
     recipe = page.partition("<<'END'\n")[2].partition("END\n")[0]

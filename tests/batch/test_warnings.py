@@ -25,6 +25,7 @@ def test_empty_rows_are_counted_even_when_quiet():
 
 
 @pytest.mark.parametrize("output", ["out/", "out.csv"])
+@pytest.mark.slow
 def test_unread_files_and_skipped_rows_are_counted_even_when_quiet(output):
     for name in ("1.csv", "2.txt", "part-00000", "3.csv.bz2", "_SUCCESS"):
         save(f"in/{name}", "age,income\n42,34\n1,2,3\n4\n")

@@ -7,7 +7,7 @@ from adbc_driver_flightsql import dbapi
 from programs import TOKEN
 from pyarrow import flight
 
-from knnsql.service import protocol
+from knnsql.service.flight import messages
 
 MAIN_QUERY = "SELECT id, knn_classify(age, income, 3) FROM applicants ORDER BY id"
 SIGNED = flight.FlightCallOptions(headers=[(b"authorization", f"Bearer {TOKEN}".encode())])
@@ -29,7 +29,7 @@ def logged(server, *words):
 
 
 def command(kind, **fields):
-    return flight.FlightDescriptor.for_command(protocol.pack(kind, **fields))
+    return flight.FlightDescriptor.for_command(messages.pack(kind, **fields))
 
 
 def transactional(server):

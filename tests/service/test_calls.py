@@ -12,8 +12,8 @@ import pytest
 from adbc_driver_flightsql import dbapi
 from programs import ENDLESS, TOKEN
 
-from knnsql.service import protocol
-from knnsql.service.ipc import flight_data
+from knnsql.service.flight import messages
+from knnsql.service.flight.ipc import flight_data
 
 from .clients import logged, refused, transactional
 
@@ -55,6 +55,7 @@ def test_a_client_that_dies_leaves_nothing_running_or_half_written(writer, actio
     refused(writer, "FROM half", "does not exist")
 
 
+@pytest.mark.slow
 def test_a_result_stays_readable_after_the_transaction_s_next_statement(writer):
     with transactional(writer) as con, con.cursor() as source, con.cursor() as target:
         rows = source.execute("FROM range(3000000)").fetch_record_batch()
@@ -76,15 +77,15 @@ def test_a_result_that_is_left_unread_does_not_harm_its_transaction(writer):
 
 def test_an_upload_that_is_cancelled_is_never_taken_for_complete(writer):
     batch = pa.record_batch({"n": [1]})
-    ingest = protocol.pack("CommandStatementIngest", table="cut", definition={"if_not_exist": 1, "if_exists": 2})
-    messages = [
-        protocol.encode("FlightData", descriptor={"command": ingest}),
+    ingest = messages.pack("CommandStatementIngest", table="cut", definition={"if_not_exist": 1, "if_exists": 2})
+    upload = [
+        messages.encode("FlightData", descriptor={"command": ingest}),
         *flight_data(batch.schema),
         *flight_data(batch),
     ]
 
     def endless(over):
-        yield from messages
+        yield from upload
         over.wait()
 
     with grpc.insecure_channel(writer.uri.removeprefix("grpc://")) as channel:

@@ -28,6 +28,7 @@ def test_the_database_and_its_log_cannot_be_read(reader, writer, home, function)
         refused(server, f"FROM {function}('{home / name}')", "UNAUTHORIZED|already attached")
 
 
+@pytest.mark.slow
 def test_no_thread_can_read_them_and_the_lock_holds(reader, writer, home):
     for server, path in (reader, home / "read.duckdb"), (writer, home / "write.duckdb"):
         refused(server, " UNION ALL ".join([f"SELECT md5(content) FROM read_blob('{path}')"] * 16), "UNAUTHORIZED")
@@ -37,6 +38,7 @@ def test_no_thread_can_read_them_and_the_lock_holds(reader, writer, home):
         assert is_locked(path)
 
 
+@pytest.mark.slow
 def test_a_database_in_an_allowed_folder_is_protected_too(tmp_path):
     path = make_bank(tmp_path / "bank.duckdb")
     (tmp_path / "hard").hardlink_to(path)

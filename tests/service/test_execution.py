@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 from adbc_driver_flightsql import dbapi
 
-from knnsql.service import protocol
+from knnsql.service.flight import messages
 
 from .clients import MAIN_QUERY, act, refused
 
@@ -79,8 +79,8 @@ def test_a_statement_of_one_word(writer, sql):
 
 
 def prepared_columns(server, sql):
-    [body] = act(server, "CreatePreparedStatement", protocol.pack("ActionCreatePreparedStatementRequest", query=sql))
-    return pa.ipc.read_schema(pa.py_buffer(protocol.unpack(body)[1].dataset_schema)).names
+    [body] = act(server, "CreatePreparedStatement", messages.pack("ActionCreatePreparedStatementRequest", query=sql))
+    return pa.ipc.read_schema(pa.py_buffer(messages.unpack(body)[1].dataset_schema)).names
 
 
 def test_a_prepared_call_has_its_columns_and_does_not_run(writer, cursor):

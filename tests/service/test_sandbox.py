@@ -32,6 +32,7 @@ def test_no_other_file_is_reached(writer, home, sql):
     refused(writer, sql.format(home=home), "--allow-dir")
 
 
+@pytest.mark.slow
 def test_by_default_not_even_the_databases_own_file_is_reached(tmp_path, home):
     path = make_bank(tmp_path / "bank.duckdb")
     with serving(path) as server:

@@ -4,7 +4,7 @@ from pyarrow import flight
 
 import knnsql
 
-from .clients import SIGNED, ask, command
+from ..clients import SIGNED, ask, command
 
 
 def test_the_server_names_itself(reader):

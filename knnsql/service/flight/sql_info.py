@@ -6,8 +6,8 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
 from knnsql import __version__
-from knnsql.service import catalog
 from knnsql.service.config import ServerConfig
+from knnsql.service.flight import catalog
 
 # The members of the union that holds a value, in the order of their type codes.
 _VALUE_TYPES = {

@@ -12,9 +12,9 @@ from adbc_driver_flightsql import dbapi
 from programs import ENDLESS, ROOT, TOKEN, blocks_run_by, make_bank, run, serving, started
 from pyarrow import flight
 
-from knnsql.service import protocol
+from knnsql.service.flight import messages
 
-from .clients import MAIN_QUERY, SIGNED, act, refused
+from ..clients import MAIN_QUERY, SIGNED, act, refused
 
 
 def test_a_query_and_a_prepared_query(cursor):
@@ -46,12 +46,13 @@ def test_a_statement_or_its_parameters_over_the_limit(writer):
     refused(writer, "SELECT ?", "limit of 2 MiB", parameters=("x" * 3 * 2**20,))
 
 
-@pytest.mark.parametrize("ticket", [b"\xff not a ticket", protocol.pack("CommandGetCatalogs")])
+@pytest.mark.parametrize("ticket", [b"\xff not a ticket", messages.pack("CommandGetCatalogs")])
 def test_a_ticket_that_the_server_did_not_give_out(reader, ticket):
     with flight.connect(reader.uri) as client, pytest.raises(pa.ArrowInvalid, match="Flight SQL driver"):
         client.do_get(flight.Ticket(ticket), SIGNED).read_all()
 
 
+@pytest.mark.slow
 def test_a_token_is_made_up_when_none_is_set(tmp_path):
     with started("serve", "--db", tmp_path / "new.duckdb", "--write", "--port", 0) as process:
         token, uri = (process.stdout.readline().split()[-1] for _ in range(2))

@@ -5,9 +5,9 @@ It is grpcio's, because pyarrow's Flight server first reads a message of any siz
 
 import base64
 import hmac
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -45,37 +45,24 @@ class Client:
         self.context.send_initial_metadata([("authorization", header)])
 
 
-Method = Callable[[Client, Iterator[bytes]], Any]
-"""Takes the serialized requests. Returns one serialized response, or an iterable of them."""
+type Method = Callable[[Client, Iterator[bytes]], Iterable[bytes]]
+"""Takes the serialized requests, and returns the serialized responses."""
 
 
-def listen(config: ServerConfig, unary: Mapping[str, Method], streaming: Mapping[str, Method]) -> tuple[Any, str]:
+def listen(config: ServerConfig, methods: Mapping[str, Method]) -> tuple[Any, str]:
     """Start serving Flight's methods. Returns the gRPC server and its URI."""
 
-    @contextmanager
-    def answering(context: Any) -> Iterator[Client]:
+    def respond(method: Method, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
         try:
-            yield Client(context, config.token)
+            # gRPC reports the end of an upload before it reports that the client died. Reading twice waits for it.
+            yield from method(Client(context, config.token), chain(requests, requests))
         except Exception as error:
             status = status_of(error)
             context.abort(grpc.StatusCode[status.code], str(status))
 
-    def handler(method: Method, is_unary: bool) -> Any:
-        def respond(requests: Iterator[bytes], context: Any) -> bytes:
-            with answering(context) as client:
-                return method(client, requests)
-
-        def stream(requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
-            with answering(context) as client:
-                # gRPC reports the end of an upload before it reports that the client died. Reading twice waits for it.
-                yield from method(client, chain(requests, requests))
-
-        # gRPC reads a unary request before it calls the handler, so every request is declared a stream.
-        return (
-            grpc.stream_unary_rpc_method_handler(respond) if is_unary else grpc.stream_stream_rpc_method_handler(stream)
-        )
-
-    handlers = {name: handler(method, name in unary) for name, method in {**unary, **streaming}.items()}
+    # gRPC reads a unary request before it calls the handler, so every method is declared to stream. On the wire, a
+    # unary request or response is a stream of one message.
+    handlers = {name: grpc.stream_stream_rpc_method_handler(partial(respond, each)) for name, each in methods.items()}
     server = grpc.server(
         ThreadPoolExecutor(THREADS, "call"),
         [grpc.method_handlers_generic_handler("arrow.flight.protocol.FlightService", handlers)],

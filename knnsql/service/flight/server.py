@@ -5,7 +5,7 @@ streams. Anything else runs at the first call, since a driver need not fetch, an
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from itertools import chain
 from typing import Any
 
@@ -13,21 +13,22 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
-from knnsql.service import catalog, execution, ipc, rules, sql_info, transport
-from knnsql.service.calls import Call
+from knnsql.service import execution
 from knnsql.service.config import ServerConfig
+from knnsql.service.flight import catalog, ipc, sql_info, transport
+from knnsql.service.flight.ingest import ingest
+from knnsql.service.flight.messages import decode, encode, pack, unpack
+from knnsql.service.flight.results import ResultStore
+from knnsql.service.flight.transport import Client
 from knnsql.service.pool import CursorPool
-from knnsql.service.protocol import decode, encode, pack, unpack
-from knnsql.service.results import ResultStore
 from knnsql.service.sandbox import lock_down
 from knnsql.service.status import StatusError
-from knnsql.service.transport import Client
 from knnsql.store import statements
 
 REQUEST_BYTES = 2 * 2**20
 """A statement with its parameters. It travels back in tickets, which must fit in a client's 4 MiB."""
 
-_METADATA = {*catalog.ANSWERS, "CommandGetSqlInfo", "CommandGetXdbcTypeInfo"}
+_METADATA = {*catalog.COLUMNS, "CommandGetSqlInfo", "CommandGetXdbcTypeInfo"}
 _COMMIT, _ROLLBACK = 1, 2
 _INVALID_NAME, _INVALID_VALUE = 1, 2
 _CLOSED = 1
@@ -50,8 +51,9 @@ class Server:
             "SetSessionOptions": self._set_session_options,
             "CloseSession": self._close_session,
         }
-        unary = {"GetFlightInfo": self._get_flight_info, "GetSchema": self._get_schema}
-        streaming: dict[str, transport.Method] = {
+        methods: dict[str, transport.Method] = {
+            "GetFlightInfo": self._get_flight_info,
+            "GetSchema": self._get_schema,
             "Handshake": self._handshake,
             "ListFlights": lambda client, requests: [],
             "ListActions": lambda client, requests: [encode("ActionType", type=name) for name in self._actions],
@@ -59,7 +61,7 @@ class Server:
             "DoPut": self._do_put,
             "DoAction": self._do_action,
         }
-        self._grpc, self.uri = transport.listen(config, unary, streaming)
+        self._grpc, self.uri = transport.listen(config, methods)
 
     def stop(self, seconds: float = 1.0) -> bool:
         """Stop listening, stop every request and roll back open transactions. Returns whether all ended in time."""
@@ -70,7 +72,7 @@ class Server:
         client.send_bearer()
         return []
 
-    def _get_flight_info(self, client: Client, requests: Iterator[bytes]) -> bytes:
+    def _get_flight_info(self, client: Client, requests: Iterator[bytes]) -> Iterator[bytes]:
         descriptor = decode("FlightDescriptor", next(requests, b""))
         kind, request = _unpack(descriptor.command)
         if kind in _METADATA:
@@ -84,13 +86,15 @@ class Server:
             schema, ticket = _schema_bytes(result.schema), encode("Handle", result_id=self._results.put(result))
         endpoints = [{"ticket": {"ticket": pack("TicketStatementQuery", handle=ticket)}}]
         totals = {"total_records": -1, "total_bytes": -1}
-        return encode("FlightInfo", schema=schema, descriptor=descriptor, endpoints=endpoints, ordered=True, **totals)
+        yield encode("FlightInfo", schema=schema, descriptor=descriptor, endpoints=endpoints, ordered=True, **totals)
 
-    def _get_schema(self, client: Client, requests: Iterator[bytes]) -> bytes:
+    def _get_schema(self, client: Client, requests: Iterator[bytes]) -> Iterator[bytes]:
         kind, request = _unpack(decode("FlightDescriptor", next(requests, b"")).command)
         if kind in _METADATA:
-            return encode("SchemaResult", schema=_schema_bytes(self._metadata(client, kind, request).schema))
-        return encode("SchemaResult", schema=self._schemas(client, self._handle(client, kind, request))[0])
+            schema = _schema_bytes(self._metadata(client, kind, request).schema)
+        else:
+            schema, _ = self._schemas(client, self._handle(client, kind, request))
+        yield encode("SchemaResult", schema=schema)
 
     def _do_get(self, client: Client, requests: Iterator[bytes]) -> Iterator[bytes]:
         handle = self._handle(client, *_unpack(decode("Ticket", next(requests, b"")).ticket))
@@ -98,34 +102,32 @@ class Server:
             result = self._results.take(handle.result_id)
             yield from chain.from_iterable(map(ipc.flight_data, [result.schema, *result.combine_chunks().to_batches()]))
             return
-        with self._call(client, handle) as call:
-            script = execution.parse(call, handle.query, self._config.write)
-            with closing(execution.stream(call, script, ipc.batches_from(handle.parameters))) as items:
+        with self._pool.call(client.context, handle.query, handle.transaction_id) as call:
+            script = execution.parse(call, handle.query)
+            if not statements.is_plain_query(script):
+                raise Error("This ticket is not for a query. Use the ticket that the server gave out.")
+            with closing(execution.stream(call, script[0], ipc.batches_from(handle.parameters))) as items:
                 yield from chain.from_iterable(map(ipc.flight_data, items))
 
     def _do_put(self, client: Client, requests: Iterator[bytes]) -> list[bytes]:
         first = decode("FlightData", next(requests, b""))
         kind, request = _unpack(first.descriptor.command)
-        upload = ipc.Upload(chain([first], (decode("FlightData", message) for message in requests)))
+        upload = chain([first], (decode("FlightData", message) for message in requests))
         if kind == "CommandPreparedStatementQuery":
             handle = self._handle(client, kind, request)
-            handle.parameters = _parameter_bytes(upload.open())
+            handle.parameters = _parameter_bytes(ipc.read_upload(upload))
             _check_size(handle.ByteSize())
             result = encode("DoPutPreparedStatementResult", handle=handle.SerializeToString())
             return [encode("PutResult", app_metadata=result)]
         if kind == "CommandStatementIngest":
             transaction_id = request.transaction_id or client.transaction_id  # ADBC leaves it out of an ingest.
             with self._pool.call(client.context, f"ingest into {request.table}", transaction_id) as call:
-                if not self._config.write:
-                    raise rules.needs_write("to ingest rows")
-                self._pool.may_write(call)
-                execution.ingest(call, request, upload.open())
+                ingest(call, request, upload)
         else:
             handle = self._handle(client, kind, request)
-            with self._call(client, handle) as call:
-                script = execution.parse(call, handle.query, self._config.write)
-                self._pool.may_write(call)
-                execution.execute(call, script, upload.open() if script[0].named_parameters else ())
+            with self._pool.call(client.context, handle.query, handle.transaction_id) as call:
+                script = execution.parse(call, handle.query)
+                execution.execute(call, script, ipc.read_upload(upload) if script[0].named_parameters else ())
         return [encode("PutResult", app_metadata=encode("DoPutUpdateResult", record_count=call.rows))]
 
     def _do_action(self, client: Client, requests: Iterator[bytes]) -> list[bytes]:
@@ -186,39 +188,33 @@ class Server:
             raise Error("The SQL is not valid UTF-8. Send it in that encoding.")
         return handle
 
-    def _call(self, client: Client, handle: Any) -> AbstractContextManager[Call]:
-        return self._pool.call(client.context, handle.query, handle.transaction_id)
-
     def _run_unless_query(self, client: Client, handle: Any) -> pa.Table | None:
         """A request's result, or None if it is a single query that can wait until it is fetched."""
-        with self._call(client, handle) as call:
-            script = execution.parse(call, handle.query, self._config.write)
+        with self._pool.call(client.context, handle.query, handle.transaction_id, quiet=True) as call:
+            script = execution.parse(call, handle.query)
             parameters = ipc.batches_from(handle.parameters)
             if script[0].named_parameters and not handle.parameters:
                 raise Error("The statement has parameters, but no values came with it. Prepare it and bind them.")
             if statements.is_plain_query(script) and (not handle.parameters or sum(map(len, parameters)) == 1):
-                call.logged = False
                 return None
-            self._pool.may_write(call)
             return execution.execute(call, script, parameters)
 
     def _schemas(self, client: Client, handle: Any) -> tuple[bytes, bytes]:
         """A statement's columns and parameters. DuckDB does not tell the parameters' types, and takes any."""
-        with self._pool.call(client.context, handle.query) as call:
-            call.logged = False
-            script = execution.parse(call, handle.query, self._config.write)
+        with self._pool.call(client.context, handle.query, quiet=True) as call:
+            script = execution.parse(call, handle.query)
         # Binding may fail for lack of the parameters' values, and that must not abort the client's transaction.
         is_complete = statements.is_plain_query(script) and not script[0].named_parameters
-        with self._pool.call(client.context, handle.query, handle.transaction_id if is_complete else b"") as call:
-            call.logged = False
+        transaction_id = handle.transaction_id if is_complete else b""
+        with self._pool.call(client.context, handle.query, transaction_id, quiet=True) as call:
             columns = execution.result_schema(call, script, strict=is_complete)
         names = sorted(script[0].named_parameters, key=lambda name: (int(name) if name.isdigit() else 0, name))
         return _schema_bytes(columns), _schema_bytes(pa.schema([(name, pa.string()) for name in names]))
 
     def _metadata(self, client: Client, kind: str, request: Any) -> pa.Table:
         """These commands name no transaction, but a client expects to see the tables that its own has made."""
-        with self._pool.call(client.context, kind, client.transaction_id if kind in catalog.ANSWERS else b"") as call:
-            call.logged = False
+        transaction_id = client.transaction_id if kind in catalog.COLUMNS else b""
+        with self._pool.call(client.context, kind, transaction_id, quiet=True) as call:
             if kind == "CommandGetSqlInfo":
                 return sql_info.sql_info(call.cursor, request, self._config)
             if kind == "CommandGetXdbcTypeInfo":
@@ -236,11 +232,14 @@ def _schema_bytes(schema: pa.Schema) -> bytes:
 
 
 def _parameter_bytes(reader: pa.RecordBatchReader) -> bytes:
-    batches, size = [], 0
-    for batch in reader:
-        batches.append(batch)
-        _check_size(size := size + batch.nbytes)
-    return ipc.table_bytes(pa.Table.from_batches(batches)) if batches and reader.schema.names else b""
+    """Parameters in Arrow's stream format, for a handle to hold, or nothing if the client sent none."""
+    sink, batches = pa.BufferOutputStream(), 0
+    with pa.ipc.new_stream(sink, reader.schema) as writer:
+        for batch in reader:
+            writer.write_batch(batch)
+            batches += 1
+            _check_size(sink.tell())
+    return sink.getvalue().to_pybytes() if batches and reader.schema.names else b""
 
 
 def _check_size(size: int) -> None:

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 import knnsql
-from knnsql.service.results import ResultStore
+from knnsql.service.flight.results import ResultStore
 
 
 def test_the_oldest_results_make_room_and_each_is_fetched_once():

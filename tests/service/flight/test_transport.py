@@ -10,7 +10,7 @@ from adbc_driver_flightsql import DatabaseOptions, dbapi
 from programs import TOKEN, make_bank, serving
 from pyarrow import flight
 
-from .clients import MAIN_QUERY, SIGNED, command, logged, refused
+from ..clients import MAIN_QUERY, SIGNED, command, logged, refused
 
 
 def test_a_missing_or_wrong_token(reader):
@@ -36,6 +36,7 @@ def test_a_password_is_exchanged_for_a_bearer_token(reader):
         assert client.authenticate_basic_token("me", TOKEN) == (b"authorization", f"Bearer {TOKEN}".encode())
 
 
+@pytest.mark.slow
 def test_a_query_over_tls(tmp_path):
     authority = trustme.CA()
     certificate = authority.issue_cert("127.0.0.1")
@@ -68,6 +69,7 @@ def test_a_large_message_without_the_token_is_not_read(tmp_path):
         assert peak_mib(server) - before < 30
 
 
+@pytest.mark.slow
 def test_an_upload_with_a_batch_over_the_limit_stores_nothing(writer):
     huge = pa.record_batch({"n": pa.repeat(0, 9 * 2**20)})
     ingest = command("CommandStatementIngest", table="huge", definition={"if_not_exist": 1})

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+lazy from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory
+lazy from google.protobuf.message import DecodeError
+
 from knnsql.errors import Error, require
 
 require("google.protobuf", "serve")
-
-from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory  # noqa: E402
-from google.protobuf.message import DecodeError  # noqa: E402
 
 _PACKAGE = "arrow.flight.protocol.sql"
 _TABLE = ["string catalog", "string db_schema", "string table"]

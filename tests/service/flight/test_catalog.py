@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from .clients import MAIN_QUERY, ask
+from ..clients import MAIN_QUERY, ask
 
 
 def test_tables_and_columns_are_listed(reader):

@@ -6,7 +6,7 @@ import pytest
 from adbc_driver_flightsql import dbapi
 
 import knnsql
-from knnsql.service import rules
+from knnsql.service import permissions
 from knnsql.store import statements
 
 from .clients import refused
@@ -63,13 +63,13 @@ def test_reading_statements_of_every_kind_are_allowed(reader):
 )
 def test_the_rules_see_through_explain(sql, write):
     with pytest.raises(knnsql.Error, match="one request|refuses"):
-        rules.check(duckdb.extract_statements(sql), write)
+        permissions.check(duckdb.extract_statements(sql), write)
 
 
 def test_names_that_look_like_refused_words_are_allowed():
-    rules.check(duckdb.extract_statements("CREATE TABLE vault(secret int)"), True)
+    permissions.check(duckdb.extract_statements("CREATE TABLE vault(secret int)"), True)
     for sql in ("FROM range(1) python_users(x)", "SELECT 1 AS copy, 'a' SIMILAR TO 'a'"):
-        rules.check(script := duckdb.extract_statements(sql), False)
+        permissions.check(script := duckdb.extract_statements(sql), False)
         assert statements.is_plain_query(script)
 
 

@@ -1,4 +1,4 @@
-"""Arrow record batches to and from FlightData messages, and to and from the bytes in a handle."""
+"""Arrow record batches to and from FlightData messages, and from the bytes in a handle."""
 
 import io
 import struct
@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from knnsql.service import protocol
+from knnsql.service.flight.messages import encode
 
 BATCH_BYTES = 2 * 2**20
 """Half of the 4 MiB that a gRPC client accepts in one message by default."""
@@ -21,42 +21,35 @@ def flight_data(item: pa.Schema | pa.RecordBatch) -> Iterator[bytes]:
         yield from flight_data(item.slice(len(item) // 2))
         return
     message = pa.ipc.read_message(item.serialize())
-    header, body = protocol.encode("FlightData", header=message.metadata.to_pybytes()), message.body or b""
+    header, body = encode("FlightData", header=message.metadata.to_pybytes()), message.body or b""
     # The body is appended by hand, with its length as a five-byte varint, because protobuf would copy it three times.
     length = bytes(len(body) >> shift & 0x7F | (0x80 if shift < 28 else 0) for shift in range(0, 35, 7))
     yield b"".join([header, _BODY_TAG, length, body])
 
 
-class Upload:
-    """A client's FlightData messages as a file in Arrow's stream format, which pyarrow can read."""
+def read_upload(messages: Iterable[Any]) -> pa.RecordBatchReader:
+    """The batches in a client's FlightData messages, each validated. An upload without even a schema has none."""
+    reader = pa.ipc.open_stream(_UploadFile(messages))
+    return pa.RecordBatchReader.from_batches(reader.schema, map(_validated, reader))
+
+
+class _UploadFile:
+    """FlightData messages as a file in Arrow's stream format, which pyarrow can read."""
 
     closed = False
 
     def __init__(self, messages: Iterable[Any]) -> None:
         self._parts = (io.BytesIO(part) for message in messages if message.header for part in _framed(message))
-        self._part = io.BytesIO()
+        self._part = next(self._parts, None) or io.BytesIO(pa.schema([]).serialize())
 
     def read(self, size: int) -> bytes:
         while not (content := self._part.read(size)) and size and (part := next(self._parts, None)):
             self._part = part
         return content
 
-    def open(self) -> pa.RecordBatchReader:
-        """The batches, each validated. An upload without even a schema has none."""
-        self._part = next(self._parts, None) or io.BytesIO(pa.schema([]).serialize())
-        reader = pa.ipc.open_stream(self)
-        return pa.RecordBatchReader.from_batches(reader.schema, map(_validated, reader))
-
-
-def table_bytes(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue().to_pybytes()
-
 
 def batches_from(content: bytes) -> list[pa.RecordBatch]:
-    """The reverse of `table_bytes`, for bytes that a client may have changed."""
+    """The batches in a handle, which a client may have changed."""
     return list(map(_validated, pa.ipc.open_stream(content))) if content else []
 
 

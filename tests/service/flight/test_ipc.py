@@ -5,7 +5,7 @@ import pytest
 from adbc_driver_flightsql import DatabaseOptions
 from pyarrow import flight
 
-from .clients import SIGNED, command
+from ..clients import SIGNED, command
 
 
 def test_wide_rows_fit_a_client_with_grpc_s_default_message_size(writer):
@@ -14,6 +14,7 @@ def test_wide_rows_fit_a_client_with_grpc_s_default_message_size(writer):
     assert [number for number, _ in rows] == list(range(4000))
 
 
+@pytest.mark.slow
 def test_a_large_table_is_ingested_in_batches(cursor):
     table = pa.table({"text": ["x" * 500] * 40_000})
     assert cursor.adbc_ingest("large", table.to_reader(max_chunksize=10_000)) == 40_000
