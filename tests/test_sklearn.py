@@ -51,6 +51,7 @@ def loans(size, seed):
 
 
 @parametrize_with_checks([KNNClassifier(), KNNRegressor()], expected_failed_checks=lambda _: EXPECTED_FAILURES)
+@pytest.mark.slow
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

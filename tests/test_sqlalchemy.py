@@ -109,6 +109,7 @@ def test_a_change_to_a_model_never_commits_other_changes(engine, write):
         ("SELECT knn_classify(6, 1 + i // 299999 * 9) FROM range(300000) t(i)", "k is 10, but model 'size' has 2"),
     ],
 )
+@pytest.mark.slow
 def test_errors_are_in_our_words(engine, sql, start):
     with engine.connect() as con, pytest.raises(sa.exc.DBAPIError) as raised:
         con.execute(text(sql)).all()

@@ -65,6 +65,7 @@ def test_regression_agrees_with_scikit_learn(con):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_each_form_of_csv_serves_as_examples_and_as_queries(con, form):
     Path("form.csv").write_bytes(FORMS[form].encode())
     knnsql.fit(con, "f", "form.csv", label="city", features=["rate", "joined"], k=1, missing="null")
@@ -193,6 +194,7 @@ BAD = {
 
 @pytest.mark.parametrize("output", ["out.parquet", "out.csv"])
 @pytest.mark.parametrize("name", BAD)
+@pytest.mark.slow
 def test_a_bad_input_leaves_the_earlier_output(con, name, output):
     Path(name).write_text(BAD[name][0])
     Path(output).write_text("earlier")

@@ -16,6 +16,7 @@ TRAIN = "--train", "borrowers.csv", "--label", "overdue"
 pytestmark = pytest.mark.usefixtures("folder")
 
 
+@pytest.mark.slow
 def test_empty_rows_are_counted_even_when_quiet():
     save("in.csv", "age,income\n42,34\n,\n25,80\n")
     done = run("score", "in.csv", "-o", "out.csv", *TRAIN, "-q", "--summary", "run.json")

@@ -75,6 +75,7 @@ def test_a_result_that_is_left_unread_does_not_harm_its_transaction(writer):
     assert writer.rows("FROM unharmed") == [(1,)]
 
 
+@pytest.mark.slow
 def test_an_upload_that_is_cancelled_is_never_taken_for_complete(writer):
     batch = pa.record_batch({"n": [1]})
     ingest = messages.pack("CommandStatementIngest", table="cut", definition={"if_not_exist": 1, "if_exists": 2})

@@ -9,6 +9,7 @@ import knnsql
 from knnsql.service.config import ServerConfig
 
 
+@pytest.mark.slow
 def test_a_port_in_use(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

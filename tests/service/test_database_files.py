@@ -22,6 +22,7 @@ def is_locked(path):
 @pytest.mark.parametrize(
     "function", ["read_blob", "read_text", "read_csv", "read_parquet", "read_duckdb", "knn_predict"]
 )
+@pytest.mark.slow
 def test_the_database_and_its_log_cannot_be_read(reader, writer, home, function):
     writer.rows("CREATE OR REPLACE TABLE in_the_log AS SELECT 1")
     for server, name in (reader, "read.duckdb"), (writer, "write.duckdb"), (writer, "write.duckdb.wal"):
