@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("tiny_model")
 
 
 @pytest.mark.parametrize("separator", ",;")
-def test_carried_columns_keep_their_spelling(con, separator):
+def test_copied_columns_keep_their_spelling(con, separator):
     save("a.csv", "x,version,land,price,n\n1,1.10,NA,1.10,1.5\n3,1.1,7,2.25,2\n".replace(",", separator))
     score(con, "a.csv", "o.parquet")
     assert con.sql("SELECT version, land, price, n FROM 'o.parquet'").fetchall() == [
