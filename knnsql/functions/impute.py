@@ -24,7 +24,7 @@ from knnsql.store.checksums import NUMBER, numbered
 from knnsql.store.quoting import identifier
 from knnsql.store.sources import INTEGERS, NUMBERS, TEXTS, is_date
 from knnsql.unsupervised.fillable import Fillable, sorted_codes
-from knnsql.unsupervised.imputation import POWERS, Imputer
+from knnsql.unsupervised.imputation import WEIGHTINGS, Imputer
 
 
 def _is_fillable(kind: DuckDBPyType) -> bool:
@@ -118,7 +118,7 @@ def _fills(
     fills, counts = {}, {}
     for column in targets:
         name = column.feature.name
-        found = imputer.values(spread.index(column.feature), column.is_gap, options.k, options.weights)
+        found = imputer.values(spread.index(column.feature), column.is_gap, options)
         fills[name] = column.decoded(found, kinds[name].id in INTEGERS)
         counts[name] = len(found) - fills[name].null_count
         if left := int(column.is_gap.sum()) - counts[name]:
@@ -139,7 +139,7 @@ def bind_impute(statement: Statement, given: dict[str, Any]) -> Binder[str]:
     if named["k"] is not None:
         checked_k("k", named["k"])
     if named["weights"] is not None:
-        one_of(*POWERS)("weights", named["weights"])
+        one_of(*WEIGHTINGS)("weights", named["weights"])
     options = Options.checked(named)
     defaults.check_without_label({"significance": named["significance"]})
     source = statement.source_sql(given["source"], given["reading"], codes_of(options), None)

@@ -118,14 +118,20 @@ def measure_and_cut(
 _cut_kernel, _measure_kernel = Kernel(_cut), Kernel(measure_and_cut)
 
 
+def cut_at_kth(queries: Queries, counts: np.ndarray, measured: Neighbors) -> Neighbors:
+    """The neighbours among candidates that already have their distances. It rearranges them in place."""
+    offsets, point, distances = measured
+    kept = _cut_kernel(len(point), offsets, point, distances, counts, queries)
+    return Neighbors(offsets, point[:kept], distances[:kept])
+
+
 def rerank(space: Space, queries: Queries, proposal: Neighbors) -> Neighbors:
     """The neighbours among a proposal, which must hold every point within a relative TIE of the k-th distance."""
     offsets, point, distances = proposal
     if len(distances) == len(point):
-        kept = _cut_kernel(len(point), offsets, point, distances, space.counts, queries)
-    else:
-        distances = np.empty(len(point))
-        kept = _measure_kernel.fast(space, queries, offsets, point, distances)
+        return cut_at_kth(queries, space.counts, proposal)
+    distances = np.empty(len(point))
+    kept = _measure_kernel.fast(space, queries, offsets, point, distances)
     return Neighbors(offsets, point[:kept], distances[:kept])
 
 

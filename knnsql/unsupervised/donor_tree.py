@@ -1,13 +1,13 @@
-"""Exact search among rows with gaps, by a distance over the columns that two rows share.
+"""Exact search for donors, the rows that fill a gap, by a distance over the columns that two rows share.
 
     d²(q, x) ∝ Σ min((w·(q − x))², cap) / Σ mass, both sums over the columns that q and x both have
 
 That is no metric, so the usual index cannot serve it. This k-d tree splits first on whether a column is there, and
 then on values. If all of a node's rows have the columns A, and some have the columns U, then for each of its rows
 
-    d² ≥ Σ over q's columns in A of min((w·gap)², cap) / Σ over q's columns in U of mass
+    d² ≥ Σ over q's columns in A of min((w·outside)², cap) / Σ over q's columns in U of mass
 
-where gap is how far q lies outside the node's box: the numerator can only grow, and the denominator only shrink.
+where `outside` is how far q lies outside the node's box: the numerator can only grow, and the denominator only shrink.
 """
 
 from typing import NamedTuple
@@ -17,11 +17,10 @@ import numpy as np
 from knnsql.parallel import Workers
 from knnsql.search.helpers import helper, larger, smaller
 from knnsql.search.kernels import Kernel
-from knnsql.search.neighbors import TIE
+from knnsql.search.neighbors import TIE, Neighbors
 
 LEAF = 96
-# Squared distances within this factor tie. A radius is a little wider, for the rounding of a bound.
-TIED = (1 + TIE) ** 2
+# A squared radius is wider by this factor: by two TIEs for a tie, and by one for the rounding of a bound.
 _WIDER = 1 + 3 * TIE
 
 
@@ -33,7 +32,7 @@ class Measure(NamedTuple):
     masses: np.ndarray
 
 
-class GapTree(NamedTuple):
+class DonorTree(NamedTuple):
     """Node g is the root of group g. A node's second child follows its first."""
 
     columns: np.ndarray  # columns × rows in the tree's order, with NaN for a gap
@@ -47,18 +46,14 @@ class Scratch(NamedTuple):
     """What one thread's searches work in."""
 
     best: np.ndarray  # the k least squared distances, in order
-    found: np.ndarray
-    squares: np.ndarray  # of the rows in `found`
-    waiting: np.ndarray
+    waiting: np.ndarray  # a stack of nodes to visit
     bounds: np.ndarray  # of the nodes in `waiting`
-    totals: np.ndarray
-    masses: np.ndarray
+    totals: np.ndarray  # the numerator, for each row of a leaf
+    masses: np.ndarray  # the denominator
 
     @classmethod
-    def of(cls, tree: GapTree, k: int, depth: int) -> Scratch:
-        rows = tree.columns.shape[1]
-        found, waiting = np.empty(rows, np.int64), np.empty(depth + 2, np.int64)
-        return cls(np.empty(k), found, np.empty(rows), waiting, np.empty(depth + 2), np.empty(LEAF), np.empty(LEAF))
+    def of(cls, k: int, depth: int) -> Scratch:
+        return cls(np.empty(k), np.empty(depth + 2, np.int64), np.empty(depth + 2), np.empty(LEAF), np.empty(LEAF))
 
 
 @helper
@@ -109,7 +104,7 @@ def _grow(columns: np.ndarray, measure: Measure, order: np.ndarray, nodes: np.nd
 
 
 @Kernel
-def _measure_boxes(tree: GapTree) -> None:
+def _measure_boxes(tree: DonorTree) -> None:
     for node in range(len(tree.nodes) - 1, -1, -1):
         child = tree.nodes[node, 2]
         for j in range(len(tree.columns)):
@@ -129,7 +124,7 @@ def _measure_boxes(tree: GapTree) -> None:
 
 def build(
     columns: np.ndarray, measure: Measure, starts: np.ndarray, workers: Workers
-) -> tuple[GapTree, np.ndarray, int]:
+) -> tuple[DonorTree, np.ndarray, int]:
     """The tree, the place that each of its rows came from, and its depth. It rearranges `columns` within each group."""
     order, nodes = np.arange(columns.shape[1]), np.zeros((2 * columns.shape[1], 3), np.int64)
     first, count, depth = 0, len(starts) - 1, 0
@@ -138,27 +133,27 @@ def build(
         workers.check()
         first, count, depth = count, _grow(columns.size, columns, measure, order, nodes, first, count), depth + 1
     shape = count, len(columns)
-    tree = GapTree(columns, nodes[:count].copy(), np.empty(shape), np.empty(shape), np.empty(shape, bool))
+    tree = DonorTree(columns, nodes[:count].copy(), np.empty(shape), np.empty(shape), np.empty(shape, bool))
     _measure_boxes(columns.size, tree)
     return tree, order, depth
 
 
 @helper
-def _bound(tree: GapTree, measure: Measure, query: np.ndarray, column: int, node: int) -> float:
+def _bound(tree: DonorTree, measure: Measure, query: np.ndarray, column: int, node: int) -> float:
     """Infinite if none of the node's rows has the column, or shares one with the query."""
     total, mass = 0.0, 0.0
     if tree.has[node, column]:
         for j in range(len(query)):
             if query[j] == query[j] and tree.has[node, j]:
-                gap = larger(larger(tree.low[node, j] - query[j], query[j] - tree.high[node, j]), 0.0)
-                gap *= measure.weights[j]
-                total, mass = total + smaller(gap * gap, measure.caps[j]), mass + measure.masses[j]
+                outside = larger(larger(tree.low[node, j] - query[j], query[j] - tree.high[node, j]), 0.0)
+                outside *= measure.weights[j]
+                total, mass = total + smaller(outside * outside, measure.caps[j]), mass + measure.masses[j]
     return total / mass if mass else np.inf
 
 
 @helper
 def _measure_rows(
-    tree: GapTree, measure: Measure, query: np.ndarray, node: int, start: int, stop: int, scratch: Scratch
+    tree: DonorTree, measure: Measure, query: np.ndarray, node: int, start: int, stop: int, scratch: Scratch
 ) -> float:
     """Both sums for some rows of a leaf. The mass of the columns that all of them have is left out, and returned."""
     totals, masses, shared = scratch.totals, scratch.masses, 0.0
@@ -174,13 +169,13 @@ def _measure_rows(
         if tree.low[node, j] > -np.inf:
             shared += mass
             for i in range(len(values)):
-                gap = (values[i] - value) * weight
-                totals[i] += smaller(gap * gap, cap)
+                difference = (values[i] - value) * weight
+                totals[i] += smaller(difference * difference, cap)
         else:
             for i in range(len(values)):
-                gap = (values[i] - value) * weight
-                totals[i] += smaller(gap * gap, cap) if gap == gap else 0.0
-                masses[i] += mass if gap == gap else 0.0
+                difference = (values[i] - value) * weight
+                totals[i] += smaller(difference * difference, cap) if difference == difference else 0.0
+                masses[i] += mass if difference == difference else 0.0
     return shared
 
 
@@ -203,12 +198,21 @@ def _insert(best: np.ndarray, square: float) -> None:
 
 
 @helper
-def nearest(tree: GapTree, measure: Measure, query: np.ndarray, column: int, root: int, scratch: Scratch) -> int:
-    """Find the k nearest rows that have the column, all that tie with the last, and perhaps more. Returns how many."""
+def _add_nearest(
+    tree: DonorTree,
+    measure: Measure,
+    query: np.ndarray,
+    column: int,
+    root: int,
+    scratch: Scratch,
+    out: Neighbors,
+    end: int,
+) -> int:
+    """Add one query's donors to `out` at `end`, with squared distances. Returns the new end."""
     best, waiting, bounds = scratch.best, scratch.waiting, scratch.bounds
     for i in range(len(best)):
         best[i] = np.inf
-    count, top, radius = 0, 1, np.inf
+    top, radius = 1, np.inf
     waiting[0], bounds[0] = root, _bound(tree, measure, query, column, root)
     while top:
         top -= 1
@@ -233,9 +237,31 @@ def nearest(tree: GapTree, measure: Measure, query: np.ndarray, column: int, roo
                 mass = shared + masses[i]
                 if mass > 0 and totals[i] <= radius * mass and wanted[i] == wanted[i]:
                     square = totals[i] / mass
-                    scratch.found[count], scratch.squares[count] = start + i, square
-                    count += 1
+                    out.point[end], out.distance[end] = start + i, square
+                    end += 1
                     if square < best[-1]:
                         _insert(best, square)
                         radius = best[-1] * _WIDER
-    return count
+    return end
+
+
+@Kernel
+def find_donors(
+    tree: DonorTree,
+    measure: Measure,
+    queries: np.ndarray,
+    groups: np.ndarray,
+    column: int,
+    scratch: Scratch,
+    out: Neighbors,
+) -> int:
+    """Each query's k nearest rows that have the column, all that tie with the last, and perhaps more, unsorted.
+
+    Distances are squared. It stops when `out` has no room for every row, and returns the number of queries done.
+    """
+    out.offsets[0] = 0
+    for i in range(len(groups)):
+        if out.offsets[i] + tree.columns.shape[1] > len(out.point):
+            return i
+        out.offsets[i + 1] = _add_nearest(tree, measure, queries[i], column, groups[i], scratch, out, out.offsets[i])
+    return len(groups)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from knnsql.neighbors import columns as convert
 from knnsql.neighbors.arrays import flags, from_numpy, view
 from knnsql.neighbors.encoding import Encoding
-from knnsql.neighbors.features import Feature
+from knnsql.neighbors.features import ANY_CATEGORY, ANY_NUMBER, Feature
 from knnsql.search.neighbors import TIE
 
 
@@ -32,8 +32,8 @@ class Fillable(NamedTuple):
         encoding.zones[0] = getattr(kind, "tz", None)
         matrix = encoding.transform([array])
         encoding.gaps(matrix)  # refuses a huge number
-        is_dated = pa.types.is_temporal(kind)
-        is_gap = flags(convert.without_marks(array, marks).is_null()) if is_dated else np.isnan(matrix).any(axis=1)
+        is_temporal = pa.types.is_temporal(kind)
+        is_gap = flags(convert.without_marks(array, marks).is_null()) if is_temporal else np.isnan(matrix).any(axis=1)
         return cls(feature, kind, np.where(np.isfinite(matrix), matrix, np.nan).T, is_gap)
 
     def decoded(self, found: np.ndarray, is_integer: bool) -> pa.Array:
@@ -64,7 +64,7 @@ def _rounded(values: np.ndarray) -> np.ndarray:
 
 def sorted_codes(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """Each row's category as a code in sort order, or NaN. Of a category's spellings, the first stands for it."""
-    values, index = convert.distinct_values(array, Feature("", "category"))
+    values, index = convert.distinct_values(array, ANY_CATEGORY)
     rows = np.empty(len(values), np.int64)
     rows[index] = np.arange(len(index))
     distinct = array.take(from_numpy(rows))
@@ -72,7 +72,7 @@ def sorted_codes(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     keys, firsts, codes = dict[str, int](), list[int](), np.full(len(values), np.nan)
     sortable = distinct.indices if is_enum else distinct
     if pa.types.is_interval(array.type):  # Arrow cannot sort these
-        sortable = from_numpy(convert.numbers(distinct, Feature("", "number")))
+        sortable = from_numpy(convert.numbers(distinct, ANY_NUMBER))
     for at in view(pc.sort_indices(sortable)).tolist():
         if (key := convert.category_key(values[at])) is not None:
             if key not in keys:

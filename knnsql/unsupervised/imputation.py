@@ -4,103 +4,42 @@ Only values that were there are used, so one filled gap never feeds another. Row
 on their values alone, so that the table's order changes no bit of a sum.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from knnsql.model import vote
 from knnsql.neighbors.arrays import distinct_rows, stable_order, starts_of
 from knnsql.neighbors.columns import DAY
+from knnsql.neighbors.encoding import content_order
+from knnsql.neighbors.entries import NO_COUNTS
 from knnsql.neighbors.features import Feature
 from knnsql.neighbors.scaling import robust_scale
+from knnsql.options import KERNELS, WEIGHTS, Options
 from knnsql.parallel import Workers
-from knnsql.search.helpers import helper
-from knnsql.search.kernels import Kernel
-from knnsql.search.neighbors import TIE
-from knnsql.unsupervised.donor_tree import TIED, GapTree, Measure, Scratch, build, nearest
+from knnsql.search.neighbors import Neighbors, Queries, cut_at_kth
+from knnsql.unsupervised.donor_tree import Measure, Scratch, build, find_donors
 
-# A neighbour's weight is its squared distance to minus this power.
-POWERS = {"uniform": 0.0, "distance": 0.5, "inverse_square": 1.0}
+# The others need the tie group after the k-th place, which the search for donors does not find.
+WEIGHTINGS = tuple(weights for weights in WEIGHTS if weights not in KERNELS)
 # The values that one call may compare if the tree prunes nothing, so that Ctrl-C is noticed soon.
 _MOST_COMPARED = 1 << 28
+# The most donors held at once, besides those of the last query.
+_MOST_HELD = 1 << 16
 
 
-class _Gaps(NamedTuple):
-    """Rows that lack one column. `values` takes the answers."""
-
-    queries: np.ndarray
-    groups: np.ndarray
-    values: np.ndarray
-
-
-@helper
-def _weigh(scratch: Scratch, count: int, power: float, votes: np.ndarray) -> int:
-    """Keep only the voters, each with its vote. The tie group at the k-th place shares the places that are left."""
-    best, places, first, nearer = scratch.best, min(len(scratch.best), count), scratch.best[0], 0
-    for i in range(places):
-        if best[i] > first * TIED:
-            first, nearer = best[i], i
-    voters = 0
-    for i in range(count):
-        if scratch.squares[i] <= first * TIED:
-            scratch.found[voters], scratch.squares[voters] = scratch.found[i], min(scratch.squares[i], first)
-            voters += 1
-    for i in range(voters):
-        square = scratch.squares[i]
-        votes[i] = 1.0 if square < first else (places - nearer) / (voters - nearer)
-        if power and square > 0:
-            votes[i] *= (best[0] / square) ** power
-    return voters
-
-
-@helper
-def _mean(values: np.ndarray, found: np.ndarray, votes: np.ndarray) -> float:
-    """Taken about one of the values, so that equal ones give exactly that."""
-    origin, total, weight = values[found[0]], 0.0, 0.0
-    for i in range(len(found)):
-        total, weight = total + votes[i] * (values[found[i]] - origin), weight + votes[i]
-    return origin + total / weight
-
-
-@helper
-def _winner(codes: np.ndarray, found: np.ndarray, squares: np.ndarray, votes: np.ndarray, totals: np.ndarray) -> float:
-    """A draw goes to the category with the nearest voter, and then to the lowest code. `totals` stays all zeros."""
-    most, least, winner = 0.0, np.inf, np.inf
-    for i in range(len(found)):
-        totals[int(codes[found[i]])] += votes[i]
-        most = max(most, totals[int(codes[found[i]])])
-    for i in range(len(found)):
-        if totals[int(codes[found[i]])] * (1 + TIE) >= most:
-            least = min(least, squares[i])
-    for i in range(len(found)):
-        if totals[int(codes[found[i]])] * (1 + TIE) >= most and squares[i] <= least * TIED:
-            winner = min(winner, codes[found[i]])
-    for i in range(len(found)):
-        totals[int(codes[found[i]])] = 0.0
-    return winner
-
-
-@Kernel
-def _fill(
-    tree: GapTree,
-    measure: Measure,
-    gaps: _Gaps,
-    column: int,
-    power: float,
-    scratch: Scratch,
-    votes: np.ndarray,
-    totals: np.ndarray,
-) -> None:
-    """`totals` has an item for each category, and none if the column holds numbers."""
-    for i in range(len(gaps.values)):
-        count = nearest(tree, measure, gaps.queries[i], column, gaps.groups[i], scratch)
-        found = scratch.found[: _weigh(scratch, count, power, votes)]
-        if not count:
-            gaps.values[i] = np.nan
-        elif len(totals):
-            gaps.values[i] = _winner(tree.columns[column], found, scratch.squares, votes, totals)
-        else:
-            gaps.values[i] = _mean(tree.columns[column], found, votes)
+def _vote(donors: Neighbors, values: np.ndarray, categories: int, options: Options) -> np.ndarray:
+    """Each query's winning code or, with no categories, its mean. It is NaN with no donor."""
+    voters = vote.Voters(donors.offsets, donors.distance, values[donors.point], NO_COUNTS, np.empty(0), np.empty(0))
+    ks, rules = np.array([options.k], np.int64), vote.Rules.of(options)
+    if categories:
+        tally = vote.classify(voters._replace(outcome=voters.outcome.astype(np.int32)), ks, rules, np.ones(categories))
+        return np.where(tally.prediction < 0, np.nan, tally.prediction)
+    # The mean is taken about the nearest donor's value, so that a timestamp keeps its last digits.
+    origin = np.append(voters.outcome, np.nan)[voters.offsets[:-1]]
+    return (
+        origin + vote.regress(voters._replace(outcome=voters.outcome - voters.per_entry(origin)), ks, rules).prediction
+    )
 
 
 def _scale(feature: Feature, column: np.ndarray, robust_ratio: float) -> float:
@@ -114,16 +53,6 @@ def _scale(feature: Feature, column: np.ndarray, robust_ratio: float) -> float:
         return span
     deviation, robust = float(((values - values[0]) / span).std()) * span, robust_scale(values)[1]
     return robust if robust and (feature.scale == "robust" or deviation > robust_ratio * robust) else deviation
-
-
-def _canonical_order(columns: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """By group, and then by a hash of the row."""
-    hashes = np.zeros(len(groups), np.uint64)
-    for column in columns:
-        hashes = (hashes ^ column.view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
-        hashes ^= hashes >> np.uint64(32)
-    order = np.argsort(hashes)
-    return order[stable_order(groups[order])]
 
 
 class Imputer:
@@ -141,7 +70,9 @@ class Imputer:
         Only the features in `significance` are compared. `groups` counts from 0 and skips no number. A z-score gives
         way to the robust scale where the deviation is over `robust_ratio` times that.
         """
-        self.features, self.workers, order = features, workers, _canonical_order(columns, groups)
+        self.features, self.workers = features, workers
+        order = content_order(columns.T, [None] * len(columns))
+        order = order[stable_order(groups[order])]
         columns, self.groups = np.ascontiguousarray(columns.take(order, axis=1)), groups[order].astype(np.int64)
         scales = np.array([_scale(f, column, robust_ratio) for f, column in zip(features, columns, strict=True)])
         masses = np.array([float(significance.get(feature.name, 0)) for feature in features]) * np.isfinite(scales)
@@ -151,23 +82,37 @@ class Imputer:
         self.tree, moved, self.depth = build(columns, self.measure, starts_of(np.bincount(groups)), workers)
         self.rows = order[moved]
 
-    def values(self, column: int, is_gap: np.ndarray, k: int, weights: str) -> np.ndarray:
+    def values(self, column: int, is_gap: np.ndarray, options: Options) -> np.ndarray:
         """For each row, what fills its gap in a column. It is NaN where there is no gap, or no row to fill it from."""
         tree, at = self.tree, np.flatnonzero(is_gap[self.rows])
         queries = np.where(self.measure.masses > 0, tree.columns[:, at].T, np.nan)
         # Rows that are alike get one search, for they may each have very many neighbours.
         distinct, index = distinct_rows(np.column_stack([queries, self.groups[at]]))
-        gaps = _Gaps(distinct[:, :-1].copy(), distinct[:, -1].astype(np.int64), np.empty(len(distinct)))
-        categories = int(np.nanmax(tree.columns[column])) + 1 if self.features[column].kind == "category" else 0
+        queries, groups = distinct[:, :-1].copy(), distinct[:, -1].astype(np.int64)
+        values = tree.columns[column]
+        categories = int(np.nanmax(values)) + 1 if self.features[column].kind == "category" else 0
         steps = min(len(self.rows), 2000) * len(self.features)
 
-        def piece(some: slice) -> None:
-            part, scratch = _Gaps(*(array[some] for array in gaps)), Scratch.of(tree, k, self.depth)
-            votes, totals = np.empty(len(self.rows)), np.zeros(categories)
-            _fill(steps * len(part.values), tree, self.measure, part, column, POWERS[weights], scratch, votes, totals)
+        def piece(some: slice) -> np.ndarray:
+            blocks = self._donors(Queries(queries[some], options.k), groups[some], column, steps)
+            return np.concatenate([_vote(donors, values, categories, options) for donors in blocks])
 
         most = min(1024, max(1, _MOST_COMPARED // tree.columns.size))
-        self.workers.map(piece, self.workers.spans(len(distinct), steps * 1e-9, most))
+        found = np.concatenate(self.workers.map(piece, self.workers.spans(len(distinct), steps * 1e-9, most)))
         filled = np.full(len(self.rows), np.nan)
-        filled[self.rows[at]] = gaps.values[index]
+        filled[self.rows[at]] = found[index]
         return filled
+
+    def _donors(self, queries: Queries, groups: np.ndarray, column: int, steps: int) -> Iterator[Neighbors]:
+        """The queries' donors, in blocks. Distances are scaled up to all the columns, as in scikit-learn."""
+        scratch, room = Scratch.of(queries.k, self.depth), len(self.rows) + _MOST_HELD
+        while len(groups):
+            out = Neighbors(np.empty(len(groups) + 1, np.int64), np.empty(room, np.int32), np.empty(room))
+            done = find_donors(
+                steps * len(groups), self.tree, self.measure, queries.points, groups, column, scratch, out
+            )
+            distances = np.sqrt(out.distance[: out.offsets[done]]) * np.sqrt(self.measure.masses.sum())
+            yield cut_at_kth(
+                queries, NO_COUNTS, Neighbors(out.offsets[: done + 1], out.point[: len(distances)], distances)
+            )
+            queries, groups = queries.take(slice(done, None)), groups[done:]

@@ -58,7 +58,7 @@ class _Neighborhoods(NamedTuple):
     listing: Listing
     cut: np.ndarray  # the distance of the k-th
 
-    def means(self, values: np.ndarray, at_least_distance: bool) -> np.ndarray:
+    def means(self, values: np.ndarray, at_least_distance: bool = False) -> np.ndarray:
         out = np.empty(len(self.rows))
         _means(len(self.listing.entry), self.listing, self.cut, values, at_least_distance, out)
         return out
@@ -76,7 +76,9 @@ class OutlierFactor:
         query = Query(matrix if entry_of is None else matrix[examples], k, radius, examples)
         blocks = self._search(query, workers)
         self.k_distance = self._k_distance(query, blocks, workers)
-        reach = _gather(blocks, len(examples), lambda block: block.means(self.k_distance, True), workers)
+        reach = _gather(
+            blocks, len(examples), lambda block: block.means(self.k_distance, at_least_distance=True), workers
+        )
         with np.errstate(divide="ignore"):
             self.density = np.where(reach > 0, 1 / reach, np.nan)
         lof = self._lof(blocks, reach, workers)
@@ -86,7 +88,9 @@ class OutlierFactor:
         """The scores of rows that are not among the examples."""
         query = Query(matrix, self.k, self.radius)
         blocks = self._search(query, workers)
-        reach = _gather(blocks, len(matrix), lambda block: block.means(self.k_distance, True), workers)
+        reach = _gather(
+            blocks, len(matrix), lambda block: block.means(self.k_distance, at_least_distance=True), workers
+        )
         return Scores(self._k_distance(query, blocks, workers), self._lof(blocks, reach, workers))
 
     def _search(self, query: Query, workers: Workers) -> list[_Neighborhoods]:
@@ -121,7 +125,7 @@ class OutlierFactor:
         return k_distance
 
     def _lof(self, blocks: list[_Neighborhoods], reach: np.ndarray, workers: Workers) -> np.ndarray:
-        lof = _gather(blocks, len(reach), lambda block: block.means(self.density, False), workers) * reach
+        lof = _gather(blocks, len(reach), lambda block: block.means(self.density), workers) * reach
         # All that it can reach is in one place, or none of its neighbours has a density to compare with.
         return np.where((reach == 0) | (np.isnan(lof) & ~np.isnan(reach)), 1.0, lof)
 

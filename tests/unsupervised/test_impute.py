@@ -10,7 +10,7 @@ import pytest
 from sklearn.impute import KNNImputer
 from small import column, refused
 
-from knnsql.unsupervised import donor_tree
+from knnsql.unsupervised import donor_tree, imputation
 
 
 def gappy(rng, rows, width, share=0.15):
@@ -118,6 +118,25 @@ def test_a_column_keeps_its_type(con, kind, one, two, expected):
     assert con.sql("FROM knn_impute('t')").types == con.table("t").types
     wanted = column(con, f"unnest(['{one}', '{expected}', '{two}'])::{kind}::VARCHAR")
     assert column(con, '"a ""y"""::VARCHAR FROM knn_impute(\'t\')') == wanted
+
+
+def test_exponential_weights_use_the_distance_rescaled_to_all_features(con):
+    # The last row has one of three features, so a difference of 1 is a distance of √3.
+    rows = "(1, 0, 10::DOUBLE), (2, 1, 20), (0, NULL, NULL)"
+    found = values(con, "a, b, y", rows, "k := 2, scale := 'none', weights := 'exponential'")
+    assert found[2][2] == pytest.approx(np.average([10, 20], weights=np.exp(-np.sqrt(3) * np.array([1, 2]))))
+
+
+def test_the_mean_of_timestamps_is_exact_to_the_microsecond(con):
+    rows = ", ".join(f"({x}, TIMESTAMP '2024-01-01 00:00:00.{2 * x + 1:06}')" for x in range(40))
+    assert values(con, "x, at_time", f"{rows}, (0, NULL)", "k := 40")[-1][1].microsecond == 40
+
+
+def test_donors_that_are_held_in_several_blocks_give_the_same_values(con, monkeypatch):
+    rows = table(gappy(np.random.default_rng(0), 40, 3))
+    expected = imputed(con, rows)
+    monkeypatch.setattr(imputation, "_MOST_HELD", 0)
+    assert imputed(con, rows) == expected
 
 
 def test_features_say_what_is_compared_and_exclude_what_is_left_alone(con):
