@@ -1,3 +1,3 @@
-"""Splits, scores, calibration and all that a model chooses or learns from its examples."""
+"""Splits, scores, calibration and what a model chooses from its examples: k, weights and significance."""
 
 DEFAULT_MAX_K = 50

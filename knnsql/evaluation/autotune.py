@@ -15,13 +15,14 @@ from knnsql.learned.metric import Learned
 from knnsql.model.model import Model, check_label
 from knnsql.notices import log
 from knnsql.parallel import Workers
+lazy from knnsql.learned.fit import learn
 
 # Of more examples than this, a sample is judged, each still by all the others.
 MOST_JUDGED = 100_000
 # The k under which significance is learned when k is still to be chosen.
 LEARNING_K = 10
 
-Progress = Callable[[float], None]
+type Progress = Callable[[float], None]
 
 
 def validation_of(model: Model, method: Method, workers: Workers, test: TestSet | None = None) -> Validation:
@@ -71,8 +72,6 @@ def _choose(model: Model, workers: Workers, progress: Progress) -> Model:
 
 
 def _learned(model: Model, workers: Workers, progress: Progress) -> Model:
-    from knnsql.learned.fit import learn
-
     assert isinstance(model.metric, Learned)
     definition, examples, width = model.definition, model.examples, model.metric.distance.width
     given_k = None if "k" in definition.chosen or model.options.k == "all" else model.options.k

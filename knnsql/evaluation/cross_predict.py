@@ -45,9 +45,7 @@ def cross_predict(validation: Validation, k: int | None, coverage: float | None)
     test = validation.test
     others = np.flatnonzero(~(labelled(outcome) if test else model.rows.has_label(model.definition)))
     batch = Batch((test or model.rows).matrix[others], model.ks(k))
-    columns = [
-        *results.predict(model, batch, validation.workers, calibration).values(),
-        pa.nulls(len(others), results.REAL),
-    ]
+    columns = list(results.predict(model, batch, validation.workers, calibration).values())
+    columns.append(pa.nulls(len(others), results.REAL))
     parts = [(validation.source_rows(rows), held_out), (others, pa.StructArray.from_arrays(columns, kind.names))]
     return dict(zip(kind.names, in_row_order(parts, size, kind).flatten(), strict=True))

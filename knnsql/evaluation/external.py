@@ -97,9 +97,10 @@ def _key(text: str, kind: pa.DataType) -> str | None:
     if text.lower().lstrip("-") in ("nan", "inf"):
         return None
     if (value := as_decimal(text)) is None or (pa.types.is_integer(kind) and value % 1):
+        wanted = "whole numbers" if pa.types.is_integer(kind) else "numbers"
         raise Error(
-            f"The test source has the label {text!r}, but the model's classes are "
-            f"{'whole ' * pa.types.is_integer(kind)}numbers. Correct it, or make it NULL."
+            f"The test source has the label {text!r}, but the model's classes are {wanted}. "
+            "Correct it, or make it NULL."
         )
     return category_key(value)
 

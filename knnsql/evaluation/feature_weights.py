@@ -76,7 +76,7 @@ class _Search:
         self.values, self.losses = values, losses
         return True
 
-    def times_by(self, feature: int, factor: float) -> np.ndarray:
+    def multiplied(self, feature: int, factor: float) -> np.ndarray:
         values = self.values.copy()
         values[feature] = factor and np.clip(values[feature] * factor, 1 / LIMIT, LIMIT)
         return values
@@ -84,11 +84,10 @@ class _Search:
     def standardising(self) -> np.ndarray:
         """The powers of two that put unscaled numbers on one scale."""
         metric, features = self.model.metric, self.model.definition.features
-        deviation = statistics(
-            metric.scaler.imputed(self.model.examples.matrix[:, : metric.distance.width]), self.workers
-        ).deviation
+        matrix = metric.scaler.imputed(self.model.examples.matrix[:, : metric.distance.width])
+        deviation = statistics(matrix, self.workers).deviation
         values = np.ones(len(features))
-        for j, (feature, at) in enumerate(zip(features, self.model.encoding.slices, strict=False)):
+        for j, (feature, at) in enumerate(zip(features, metric.distance.slices, strict=True)):
             spread = deviation[at].mean() / (DAY if feature.kind == "date" else 1)
             if feature.scale == "none" and feature.kind != "category" and spread > 0:
                 power = 1 if metric.power == np.inf else metric.power
@@ -108,10 +107,10 @@ def learn(model: Model, k: int, objective: str, workers: Workers) -> dict[str, f
             break
         for j in range(len(names)):
             for factor in factors:
-                if search.step(search.times_by(j, factor)):
-                    while search.step(search.times_by(j, factor)):
+                if search.step(search.multiplied(j, factor)):
+                    while search.step(search.multiplied(j, factor)):
                         pass
                     break
     for j in np.argsort(search.values, kind="stable").tolist():
-        search.step(search.times_by(j, 0), simpler=search.values[j] * 16 <= search.values.max())
+        search.step(search.multiplied(j, 0), simpler=search.values[j] * 16 <= search.values.max())
     return dict(zip(names, search.values.tolist(), strict=True))

@@ -39,16 +39,16 @@ def _scored(validation: Validation | None, objective: str, k: int | None) -> _Sc
     found = found._replace(weight=found.weight * scores.class_factors(validation, found.actual))
     if objective == "auc":
         return _Scored(scores.auc(validation, found, k))
-    classes = len(validation.classes) if validation.has_classes else 0
+    score = scores.score(objective, found, validation.class_count)
     if objective == "balanced_error":
-        return _Scored(scores.score(objective, found, classes))
+        return _Scored(score)
     by_row = np.zeros((2, len(validation.outcome)))
-    by_row[:, found.rows] = scores.losses(objective, found, classes), found.weight / found.times
+    by_row[:, found.rows] = scores.losses(objective, found, validation.class_count), found.weight / found.times
     rows, stand_ins, times = validation.represented()
     losses, weights = np.zeros((2, validation.source_size))
     losses[validation.source_rows(rows)], weights[validation.source_rows(rows)] = by_row[:, stand_ins]
     weights[validation.source_rows(rows)] *= times
-    return _Scored(scores.score(objective, found, classes), losses, weights)
+    return _Scored(score, losses, weights)
 
 
 def _standard_error(whole: _Scored, without: _Scored) -> float | None:

@@ -1,7 +1,7 @@
 """Voters for rows whose labels are held out: rows that are not examples, or examples without themselves."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from knnsql.model.vote import Voters
 from knnsql.neighbors.arrays import distinct_rows, starts_of
 from knnsql.neighbors.entries import Groups
 from knnsql.parallel import Workers
-
-Result = TypeVar("Result")
 
 
 class HeldOut(NamedTuple):
@@ -25,7 +23,7 @@ class HeldOut(NamedTuple):
     times: np.ndarray  # how many rows each stands for, as a sample or as a duplicate
 
 
-class Ask(NamedTuple):
+class Request(NamedTuple):
     """What is wanted of each block of held-out rows."""
 
     use: Callable[[HeldOut], object]
@@ -34,17 +32,17 @@ class Ask(NamedTuple):
     next_group: bool = False
 
 
-def predict_held_out(model: Model, batch: Batch, rows: np.ndarray, times: np.ndarray, ask: Ask) -> list:
+def predict_held_out(model: Model, batch: Batch, rows: np.ndarray, times: np.ndarray, request: Request) -> list:
     """The batch holds these rows. One that lacks a number or an eligible example is in no block."""
-    predictor = model.predictor(ask.workers)
+    predictor = model.predictor(request.workers)
 
     def use(some: np.ndarray, voters: Voters) -> list:
         if model.definition.has_conditions and not (answered := voters.examples() > 0).all():
             kept = np.flatnonzero(voters.per_entry(answered))
             some, voters = some[answered], voters.take(kept, starts_of(np.diff(voters.offsets)[answered]))
-        return [ask.use(HeldOut(predictor, voters, ask.k, rows[some], times[some]))] if len(some) else []
+        return [request.use(HeldOut(predictor, voters, request.k, rows[some], times[some]))] if len(some) else []
 
-    return [result for results in predictor.map(use, batch, ask.workers, ask.next_group) for result in results]
+    return [*results for results in predictor.map(use, batch, request.workers, request.next_group)]
 
 
 def representatives(model: Model, rows: np.ndarray, groups: Groups, workers: Workers) -> tuple[np.ndarray, np.ndarray]:
@@ -59,16 +57,18 @@ def representatives(model: Model, rows: np.ndarray, groups: Groups, workers: Wor
     return chosen, kind_of
 
 
-def leave_one_out(model: Model, rows: np.ndarray, times: np.ndarray, groups: Groups, ask: Ask) -> list:
+def leave_one_out(model: Model, rows: np.ndarray, times: np.ndarray, groups: Groups, request: Request) -> list:
     """Predict examples from the other examples, or from those of other groups, under the whole table's scaling."""
-    rows, kind_of = representatives(model, rows, groups, ask.workers)
-    times, matrix, ks = np.bincount(kind_of, times), model.examples.matrix, np.array([ask.k])
+    rows, kind_of = representatives(model, rows, groups, request.workers)
+    times, matrix, ks = np.bincount(kind_of, times), model.examples.matrix, np.array([request.k])
     group, results = rows if groups.group_of is None else groups.group_of[rows], []
     # Searching past a group costs the square of its size, so a large one gets an index of the others.
     large = groups.sizes(group) > max(16, len(matrix) ** 0.5)
     for one in np.unique(group[large]):
         if len(others := np.flatnonzero(groups.group_of != one)):
             own = group == one
-            results += predict_held_out(model.subset(others), Batch(matrix[rows[own]], ks), rows[own], times[own], ask)
+            results += predict_held_out(
+                model.subset(others), Batch(matrix[rows[own]], ks), rows[own], times[own], request
+            )
     rows, times, group = rows[~large], times[~large], group[~large]
-    return results + predict_held_out(model, Batch(matrix.take(rows, axis=0), ks, group, groups), rows, times, ask)
+    return results + predict_held_out(model, Batch(matrix.take(rows, axis=0), ks, group, groups), rows, times, request)

@@ -79,4 +79,4 @@ class Method(NamedTuple):
             text += f" in order of {self.order_by!r}"
         elif self.group_by and self.name == "holdout":
             text += " of the groups"
-        return text + f" with each {self.group_by!r} kept together" * bool(self.group_by)
+        return f"{text} with each {self.group_by!r} kept together" if self.group_by else text

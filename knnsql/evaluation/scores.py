@@ -16,6 +16,7 @@ SPARE = 32
 # Which probabilities to hold, besides those of one class: each row's of its actual class, or all of them.
 OWN, ALL = -1, -2
 HOLD = {"auc": ALL, "brier": OWN}
+_EMPTY = np.empty(0, np.int32)
 
 
 class Predictions(NamedTuple):
@@ -29,35 +30,22 @@ class Predictions(NamedTuple):
     voter_count: np.ndarray
     times: np.ndarray  # how many rows it stands for
     weight: np.ndarray  # that, times any row weight and class weight
-    own: np.ndarray  # the probability of its actual class
-    squares: np.ndarray  # the squared errors of its probabilities, summed over the classes
-    sizes: np.ndarray  # how many of the held probabilities are its
-    code: np.ndarray
-    probability: np.ndarray
+    own: np.ndarray = _EMPTY  # the probability of its actual class
+    squares: np.ndarray = _EMPTY  # the squared errors of its probabilities, summed over the classes
+    sizes: np.ndarray = _EMPTY  # how many of the held probabilities are its
+    code: np.ndarray = _EMPTY
+    probability: np.ndarray = _EMPTY
 
     @classmethod
     def of(
         cls, validation: Validation, block: HeldOut, k: int, hold: int | None = None, weights: str | None = None
     ) -> Predictions:
         """A block's vote at one k. `hold` is a class, OWN or ALL; with None there are only predictions."""
-        voters, actual, none = block.voters, validation.outcome[block.rows], np.empty(0, np.int32)
+        voters, actual = block.voters, validation.outcome[block.rows]
         tally, row_weights = block.predictor.tally(voters, np.array([k]), weights), validation.row_weights
         weight = block.times if row_weights is None else block.times * row_weights[block.rows]
-        found = cls(
-            block.rows,
-            actual,
-            tally.prediction,
-            tally.support,
-            tally.nearest,
-            tally.voter_count,
-            block.times,
-            weight,
-            none,
-            none,
-            none,
-            none,
-            none,
-        )
+        vote = tally.prediction, tally.support, tally.nearest, tally.voter_count
+        found = cls(block.rows, actual, *vote, block.times, weight)
         if hold is None or not validation.has_classes:
             return found
         voted = np.flatnonzero(tally.parts > 0)
@@ -145,7 +133,7 @@ def auc(validation: Validation, found: Predictions, k: int | None, weights: str 
 
     It is NaN when the rows are all of one class.
     """
-    classes = len(validation.classes)
+    classes = validation.class_count
     sizes = np.bincount(found.actual, found.weight, classes)
     present = np.flatnonzero(sizes)
     if len(present) < 2:
@@ -180,7 +168,7 @@ def _outranked(validation: Validation, found: Predictions, k: int | None, weight
 
     A second search sets each block's probabilities against the rows' own, so that none has to be held.
     """
-    classes = len(validation.classes)
+    classes = validation.class_count
     keys = found.actual + 1j * found.own  # complex numbers sort by class, and then by probability
     order = np.argsort(keys)
     keys, below = keys[order], np.concatenate([[0], np.cumsum(found.weight[order])])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from knnsql.errors import Error
+from knnsql.errors import Error, counted
 
 
 def _shuffled_by_outcome(outcome: np.ndarray, seed: int) -> np.ndarray:
@@ -32,8 +32,8 @@ def _typical(outcome: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return code[np.lexsort((sizes[code], -counts, group))][np.diff(group, prepend=-1) > 0]
 
 
-def _too_few(count: int, groups: np.ndarray | None) -> str:
-    return f"{count:,} {'usable example' if groups is None else 'group'}{'s' * (count != 1)}"
+def _counted_units(count: int, groups: np.ndarray | None) -> str:
+    return counted(count, "usable example" if groups is None else "group")
 
 
 def folds(outcome: np.ndarray, groups: np.ndarray | None, count: int, seed: int) -> list[np.ndarray]:
@@ -41,7 +41,7 @@ def folds(outcome: np.ndarray, groups: np.ndarray | None, count: int, seed: int)
     unit_of, order = _units(outcome, groups, seed)
     if count > len(order):
         raise Error(
-            f"folds is {count:,}, but the model has only {_too_few(len(order), groups)}. "
+            f"folds is {count:,}, but the model has only {_counted_units(len(order), groups)}. "
             "Choose fewer folds, or add examples."
         )
     fold = np.empty(len(order), np.int64)
@@ -57,7 +57,7 @@ def holdout(outcome: np.ndarray, groups: np.ndarray | None, train_fraction: floa
     if not 0 < held < len(order):
         raise Error(
             f"train_fraction is {train_fraction:g}, which leaves nothing to {'train' if held else 'test'} on among "
-            f"{_too_few(len(order), groups)}. Choose a fraction nearer 0.5, or add examples."
+            f"{_counted_units(len(order), groups)}. Choose a fraction nearer 0.5, or add examples."
         )
     return np.flatnonzero(np.isin(unit_of, order[_evenly(len(order), held)]))
 

@@ -10,7 +10,7 @@ from knnsql.evaluation.scores import Predictions, auc, levels_of, score
 from knnsql.evaluation.validation import Validation
 
 # A metric, its label if it has one, and its value. It is a plain tuple, as there are three for every label.
-Figure = tuple[str, str | None, float | None]
+type Figure = tuple[str, str | None, float | None]
 
 
 class Cell(NamedTuple):
@@ -43,19 +43,13 @@ def evaluate(validation: Validation, found: Predictions, k: int | None, **more: 
     """`more` are further overall scores."""
     rows, baseline = round(found.times.sum()), guessing(validation, found)
     if validation.has_classes:
-        classes = len(validation.classes)
-        error = score("error", found, classes)
-        scores = {"error": error, "accuracy": 1 - error, "baseline_error": baseline["error"]}
-        scores |= {objective: defined(score(objective, found, classes)) for objective in ("balanced_error", "brier")}
+        own = _of_classes(found, validation.class_count)
+        scores = {"error": own["error"], "accuracy": own["accuracy"], "baseline_error": baseline["error"]} | own
         scores["auc"] = defined(auc(validation, found, k))
     else:
         scores = _of_values(found) | {"baseline_mse": baseline["mse"]}
-    overall = {
-        "rows": rows,
-        "unscored": validation.unscored(rows),
-        **scores,
-        **{name: defined(value) for name, value in more.items()},
-    }
+    scores |= {name: defined(value) for name, value in more.items()}
+    overall = {"rows": rows, "unscored": validation.unscored(rows), **scores}
     figures: list[Figure] = [(metric, None, value) for metric, value in overall.items()]
     return figures + (_by_class(validation.classes, found) if validation.has_classes else [])
 
@@ -67,9 +61,8 @@ def guesses(validation: Validation, found: Predictions) -> Predictions:
     for own, trained in validation.training_parts(found.rows):
         known, weight = outcomes[trained], None if weights is None else weights[trained]
         if validation.has_classes:
-            shares = np.bincount(known, weight, len(validation.classes)) / (
-                len(known) if weight is None else weight.sum()
-            )
+            total = len(known) if weight is None else weight.sum()
+            shares = np.bincount(known, weight, validation.class_count) / total
             predicted[own], squares[own] = shares.argmax(), 1 + shares @ shares - 2 * shares[found.actual[own]]
         else:
             predicted[own] = np.average(known, weights=weight)
@@ -81,11 +74,12 @@ def guessing(validation: Validation, found: Predictions) -> dict[str, float | No
     guessed = guesses(validation, found)
     if not validation.has_classes:
         return _of_values(guessed)
-    error, balanced, brier = (
-        score(name, guessed, len(validation.classes)) for name in ("error", "balanced_error", "brier")
-    )
-    area = 0.5 if np.ptp(found.actual) else None
-    return {"error": error, "accuracy": 1 - error, "balanced_error": balanced, "brier": brier, "auc": area}
+    return _of_classes(guessed, validation.class_count) | {"auc": 0.5 if np.ptp(found.actual) else None}
+
+
+def _of_classes(found: Predictions, classes: int) -> dict[str, float | None]:
+    error, balanced, brier = (score(name, found, classes) for name in ("error", "balanced_error", "brier"))
+    return {"error": error, "accuracy": 1 - error, "balanced_error": defined(balanced), "brier": defined(brier)}
 
 
 def _of_values(found: Predictions) -> dict[str, float | None]:
@@ -147,17 +141,8 @@ def thresholds(found: Predictions, positive: int) -> list[Threshold]:
         for side in (found.actual == positive, found.actual != positive)
     )
     rates = ((counts / counts[0]).tolist() if counts[0] else [None] * len(levels) for counts in (hits, alarms))
-    flagged = np.bincount(level, found.times)[::-1].cumsum()[::-1]
-    return list(
-        map(
-            Threshold,
-            levels.tolist(),
-            map(round, flagged.tolist()),
-            (hits / (hits + alarms)).tolist(),
-            *rates,
-            strict=False,
-        )
-    )
+    flagged = map(round, np.bincount(level, found.times)[::-1].cumsum()[::-1].tolist())
+    return list(map(Threshold, levels.tolist(), flagged, (hits / (hits + alarms)).tolist(), *rates, strict=True))
 
 
 def best_possible_error(nearest_error: float, classes: int) -> tuple[float, float]:

@@ -48,14 +48,13 @@ def _trimmed(voters: Voters, ks: Sequence[int], next_group: bool) -> Iterator[Vo
 
 def scored(validation: Validation, objective: str, candidates: Sequence[tuple[int, str]]) -> list[float]:
     """The score of each k and weighting, which come in order of k."""
-    classes = len(validation.classes) if validation.has_classes else 0
+    classes = validation.class_count
     turn = max(1, MOST_HELD // (len(validation.outcome) * (4 + min(classes, candidates[-1][0] + scores.SPARE))))
     if objective == "auc" and len(candidates) > turn:
         turns = [candidates[at : at + turn] for at in range(0, len(candidates), turn)]
-        return [score for some in turns for score in scored(validation.portion(1 / len(turns)), objective, some)]
-    preload_jit(
-        2 * min(len(validation.outcome), validation.most or len(validation.outcome)) * sum(k for k, _ in candidates)
-    )
+        return [*scored(validation.portion(1 / len(turns)), objective, some) for some in turns]
+    judged = min(len(validation.outcome), validation.most or len(validation.outcome))
+    preload_jit(2 * judged * sum(k for k, _ in candidates))
     backwards, next_group = candidates[::-1], any(weights in KERNELS for _, weights in candidates)
     totals = np.zeros((len(candidates), 2, classes if objective == "balanced_error" else 1), np.longdouble)
     lock, hold = threading.Lock(), scores.HOLD.get(objective)
@@ -101,9 +100,8 @@ def tune(
 ) -> list[Candidate]:
     """Of equal scores the best has the smallest k, odd if there are two classes, and then the plainest weights."""
     options = validation.model.options
-    weightings = weightings or (
-        WEIGHTS if options.metric == "learned" or options.weights in WEIGHTS[3:] else WEIGHTS[:3]
-    )
+    tries_all = options.metric == "learned" or options.weights in WEIGHTS[3:]
+    weightings = weightings or (WEIGHTS if tries_all else WEIGHTS[:3])
     ks = range(1, max(1, min(max_k, validation.largest_k)) + 1)
     candidates = [(k, weights) for k in ks if only is None or k in only for weights in weightings]
     found = scored(validation, objective, candidates)

@@ -11,12 +11,12 @@ import pyarrow as pa
 from knnsql.errors import Error, counted
 from knnsql.evaluation import splits
 from knnsql.evaluation.external import TestSet, labelled
-from knnsql.evaluation.leave_one_out import Ask, HeldOut, Result, leave_one_out, predict_held_out, representatives
+from knnsql.evaluation.leave_one_out import HeldOut, Request, leave_one_out, predict_held_out, representatives
 from knnsql.evaluation.method import Method
 from knnsql.model.definition import Definition
 from knnsql.model.model import Model
 from knnsql.model.predictors import Batch
-from knnsql.neighbors.columns import is_number, numbers
+from knnsql.neighbors.columns import is_dated, is_number, numbers
 from knnsql.neighbors.entries import Groups
 from knnsql.neighbors.features import Feature
 from knnsql.neighbors.ids import Ids
@@ -24,7 +24,7 @@ from knnsql.parallel import Workers
 from knnsql.search.neighbors import ALL
 
 # Makes a model's choices again, from its own examples. It is `autotune.chosen_again`, which itself runs validations.
-Chooser = Callable[[Model, Workers], Model]
+type Chooser = Callable[[Model, Workers], Model]
 
 
 class NothingToJudge(Error):
@@ -77,6 +77,11 @@ class Validation:
     def classes(self) -> list[str]:
         return self.model.labels.texts.to_pylist() + (self.test.unseen if self.test else [])
 
+    @property
+    def class_count(self) -> int:
+        """0 in regression."""
+        return len(self.classes) if self.has_classes else 0
+
     @cached_property
     def outcome(self) -> np.ndarray:
         """The true class or value of each row that a block may name."""
@@ -106,7 +111,7 @@ class Validation:
         if name == self.model.options.before:
             return self.model.examples.matrix[:, -1]
         column = self.model.column(name)
-        is_date = pa.types.is_date(column.type) or pa.types.is_timestamp(column.type)
+        is_date = is_dated(column.type)
         if not (is_date or is_number(column.type)):
             raise Error(f"order_by is {name!r}, which is neither a date nor a number. Cast it, or name another column.")
         return numbers(column, Feature(name, "date" if is_date else "number"), getattr(column.type, "tz", None))
@@ -162,7 +167,7 @@ class Validation:
         chosen, kind_of = representatives(self.model, rows, self.groups, self.workers)
         return rows, chosen[kind_of], times
 
-    def run(self, k: int | None, use: Callable[[HeldOut], Result], next_group: bool = False) -> list[Result]:
+    def run[Result](self, k: int | None, use: Callable[[HeldOut], Result], next_group: bool = False) -> list[Result]:
         """What `use` makes of each block of held-out rows. With no k, each trained model uses its own."""
         total, results = sum(len(split.held_out) for split in self.splits), list[Any]()
 
@@ -175,21 +180,19 @@ class Validation:
             if (model := self._trained(number)) is None:
                 continue
             wanted = k or (ALL if model.options.k == "all" else model.options.k)
-            self._check(
-                wanted, min(self.largest_k, len(model.examples)) if k or not self.refits else len(model.examples)
-            )
-            ask = Ask(counting, wanted, self.workers, next_group)
+            size = len(model.examples)
+            self._check_k(wanted, min(self.largest_k, size) if k or not self.refits else size)
+            request = Request(counting, wanted, self.workers, next_group)
             if self.method.name == "loo":
-                results += leave_one_out(model, *self._sample, self.groups, ask)
+                results += leave_one_out(model, *self._sample, self.groups, request)
                 continue
-            matrix, same_row = (
-                (self.test.matrix, self.test.same_row) if self.test else (self.model.examples.matrix, None)
-            )
+            matrix = (self.test or self.model.examples).matrix
+            same_row = self.test.same_row if self.test else None
             excluded = None if same_row is None else model.example_at(same_row[rows])
             batch = Batch(matrix.take(rows, axis=0), np.array([wanted]), excluded)
-            results += predict_held_out(model, batch, rows, np.ones(len(rows)), ask)
+            results += predict_held_out(model, batch, rows, np.ones(len(rows)), request)
         if not results:
-            eligible = " and an eligible example" * self.model.definition.has_conditions
+            eligible = " and an eligible example" if self.model.definition.has_conditions else ""
             way_out = "a looser same, before or within" if eligible else "missing := 'impute'"
             raise NothingToJudge(
                 f"None of the {len(self.outcome):,} rows to judge has both a label and all its numbers{eligible}. "
@@ -208,7 +211,7 @@ class Validation:
             model = model.redefined(self._chosen[number], self.workers)
         return self._change(model) if self._change else model
 
-    def _check(self, k: int, usable: int) -> None:
+    def _check_k(self, k: int, usable: int) -> None:
         if k > usable and not self.model.definition.has_conditions:
             raise Error(
                 f"k is {k:,}, but under {self} a row is judged by only {counted(usable, 'example')}. "

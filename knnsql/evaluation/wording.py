@@ -16,6 +16,7 @@ NAMES = {
     "mse": "mean squared error",
     "mae": "mean absolute error",
 }
+_CHANCE = " On this many rows, that could be chance."
 
 
 def amount(value: float | None) -> str:
@@ -38,7 +39,7 @@ def shown(metric: str, value: float | None) -> str:
 
 def objective_name(validation: Validation, objective: str) -> str:
     weighted = validation.model.options.class_weights is not None and objective in ("error", "brier")
-    return "class-weighted " * weighted + NAMES[objective]
+    return f"class-weighted {NAMES[objective]}" if weighted else NAMES[objective]
 
 
 def direction(objective: str) -> str:
@@ -80,7 +81,7 @@ def _against_cheapest_rule(validation: Validation, found: Predictions, threshold
         return False, f"{given} is no better than {rule}."
     # A paired test, at two standard errors.
     clear = bool(gain**2 > 4 * (shares**2 / found.times) @ (guess - own - gain) ** 2)
-    doubt = "" if clear else " On this many rows, that could be chance."
+    doubt = "" if clear else _CHANCE
     return clear, f"{given} costs {percent(gain / (shares @ guess))} less than {rule}.{doubt}"
 
 
@@ -93,21 +94,21 @@ def against_baseline(
     own, baseline = (scores[name + ("error" if validation.has_classes else "mse")] or 0.0 for name in ("", "baseline_"))
     guess = "always guessing the " + ("commonest class" if validation.has_classes else "average")
     auc = scores.get("auc") or 0.0
-    ranks = f" It does rank the rows (AUC {auc:.2f}), so a threshold may still serve." * (auc >= 0.7)
+    ranks = f" It does rank the rows (AUC {auc:.2f}), so a threshold may still serve." if auc >= 0.7 else ""
     if own >= baseline:
         return False, f"The model is no better than {guess}.{ranks}"
-    chance, guessed = " On this many rows, that could be chance.", guesses(validation, found).predicted
+    guessed = guesses(validation, found).predicted
     if not validation.has_classes:
         # A paired test of the squared errors, at two standard errors. They are relative so that none overflows.
         misses = ((found.actual - answer) ** 2 / baseline for answer in (guessed, found.predicted))
         gain, rows = 1 - own / baseline, found.times.sum()
         variance = np.average((np.subtract(*misses) - gain) ** 2, weights=found.weight)
         clear, smaller = bool(gain**2 * (rows - 1) > 4 * variance), percent(1 - (own / baseline) ** 0.5)
-        return clear, f"The model's typical miss is {smaller} smaller than that of {guess}.{chance * (not clear)}"
+        return clear, f"The model's typical miss is {smaller} smaller than that of {guess}.{'' if clear else _CHANCE}"
     # McNemar's test, at two standard errors: only the rows where just one of the two is right count.
     decisive = (found.weight**2 / found.times)[(found.predicted == found.actual) != (found.actual == guessed)].sum()
     clear = bool((baseline - own) * found.weight.sum() > 2 * decisive**0.5)
-    doubt = "" if clear else chance + ranks
+    doubt = "" if clear else _CHANCE + ranks
     if clear and auc and validation.model.options.objective == "auc":
         doubt = f" Its objective is to rank the rows, and there its AUC is {auc:.2f}, against 0.5."
     return clear, f"The model makes {percent(1 - own / baseline)} fewer mistakes than {guess}.{doubt}"

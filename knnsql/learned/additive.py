@@ -7,11 +7,12 @@ says nothing about the label is shrunk to nothing.
 
 import functools
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from knnsql.learned.distance import Curve, locate
+from knnsql.learned.distance import Curve, interpolate, locate
 from knnsql.learned.sample import Sample
 from knnsql.parallel import Workers
 from knnsql.search.kernels import Kernel
@@ -39,7 +40,7 @@ class Basis(NamedTuple):
     size: int  # knots or levels, and one for a missing or unseen value
 
     def at_rows(self, b: np.ndarray) -> np.ndarray:
-        return b.take(self.left, axis=-1) * (1 - self.share) + b.take(self.left + 1, axis=-1, mode="clip") * self.share
+        return interpolate(b, self.left, self.share)
 
 
 def fit_additive(sample: Sample, workers: Workers) -> tuple[tuple[Curve, ...], np.ndarray]:
@@ -69,7 +70,7 @@ def fit_additive(sample: Sample, workers: Workers) -> tuple[tuple[Curve, ...], n
         workers.check()
         effects[j] = _fit_levels(sample, bases[j], scores)
         scores += bases[j].at_rows(effects[j])
-    return tuple(map(_curve, bases, sample.categories, effects, strict=False)), scores.mean(axis=1)
+    return tuple(map(_curve, bases, sample.categories, effects, strict=True)), scores.mean(axis=1)
 
 
 def _basis(column: np.ndarray, texts: Sequence[str | None] | None, count: int) -> Basis:
@@ -108,9 +109,9 @@ def _add_gram(index: np.ndarray, value: np.ndarray, curvature: np.ndarray, gram:
 def _fit_jointly(sample: Sample, bases: list[Basis], offset: np.ndarray, workers: Workers) -> list[np.ndarray]:
     """Newton steps b += (XᵀHX + Σ λ_j P_j)⁻¹ gradient, each followed by λ_j = noise · freedom_j / b_jᵀ P_j b_j."""
     starts = np.cumsum([0, *(basis.size for basis in bases)])
-    parts, size = list(map(slice, starts, starts[1:], strict=False)), starts[-1] + 1
+    parts, size = [slice(*ends) for ends in pairwise(starts)], starts[-1] + 1
     entries = []
-    for start, (_, left, share, count) in zip(starts, bases, strict=False):
+    for start, (_, left, share, count) in zip(starts[:-1], bases, strict=True):
         entries.append((start + left, 1 - share))
         if share.any():
             entries.append((start + np.minimum(left + 1, count - 1), share))
@@ -151,10 +152,10 @@ def _fit_jointly(sample: Sample, bases: list[Basis], offset: np.ndarray, workers
 
 def _dispersion(sample: Sample, scores: np.ndarray) -> float:
     """The variance of the residuals over the one that the link implies."""
+    if sample.link == "logit":
+        return 1.0
     gradient, curvature = sample.derivatives(scores)
-    return (
-        1.0 if sample.link == "logit" else float(np.mean(gradient**2 / sample.row_weights) / curvature.mean()) + 1e-12
-    )
+    return float(np.mean(gradient**2 / sample.row_weights) / curvature.mean()) + 1e-12
 
 
 def _fit_lines(sample: Sample, bases: list[Basis], offset: np.ndarray, workers: Workers) -> list[np.ndarray]:

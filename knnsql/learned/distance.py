@@ -4,7 +4,7 @@ With d columns and r outputs (one, unless there are three classes or more), the 
 
     for each column    its quantile, its value scaled to [0, 1], and its effect on the label
     r additive scores  Σ effects
-    r boosted scores   intercept + carried · additive score + Σ trees
+    r boosted scores   intercept + a share of the additive score + Σ trees
     one warped score   an increasing function of the first boosted score, such as the probability
 
 Each is multiplied by its weight, and those of weight 0 are left out. There is only interpolation, arithmetic in a
@@ -44,13 +44,21 @@ class Curve(NamedTuple):
         known = {text: i for i, text in enumerate(self.levels)}
         return np.array([*(known.get(text, len(known)) for text in texts or ()), len(known)])
 
+    def to_json(self) -> dict[str, Any]:
+        levels = None if self.levels is None else list(self.levels)
+        return {"knots": self.knots.tolist(), "levels": levels, "table": self.table.tolist()}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Curve:
+        levels = None if data["levels"] is None else tuple(data["levels"])
+        return cls(np.array(data["knots"], float), levels, np.array(data["table"], float))
+
     def read(self, values: np.ndarray, lookup: np.ndarray | None) -> np.ndarray:
         """Every row of the table at each of the n values: (OUTPUTS + r, n)."""
         if lookup is not None:
             codes = np.where((values >= 0) & (values < len(lookup)), values, -1)
             return self.table.take(lookup[codes.astype(np.intp)], axis=1)
-        left, share = locate(self.knots, values)
-        return self.table.take(left, axis=1) * (1 - share) + self.table.take(left + 1, axis=1, mode="clip") * share
+        return interpolate(self.table, *locate(self.knots, values))
 
 
 def locate(knots: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -59,6 +67,10 @@ def locate(knots: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarra
     at[np.isnan(values)] = len(knots)
     left = at.astype(np.intp)
     return left, at - left
+
+
+def interpolate(table: np.ndarray, left: np.ndarray, share: np.ndarray) -> np.ndarray:
+    return table.take(left, axis=-1) * (1 - share) + table.take(left + 1, axis=-1, mode="clip") * share
 
 
 class BoostedTrees(NamedTuple):
@@ -95,22 +107,12 @@ def _add_leaves(
                 total[i] += values[leaf[i] - np.uint8(2**DEPTH)]
 
 
-class ColumnSummary(NamedTuple):
-    """What was learned about one column. An effect has one value for each output, on the scale of `link`."""
-
-    weight: float  # its share of the coordinates' variance; the shares sum to 1
-    knots: list[float] | None
-    levels: list[str | None] | None
-    effects: list[list[float]]  # at each knot or level
-    otherwise: list[float]  # of a missing number or an unseen category
-
-
 @dataclass(frozen=True, eq=False)
 class LearnedDistance:
     curves: tuple[Curve, ...]
     link: str  # the scores' scale: 'logit', 'log' or 'identity'
     intercept: np.ndarray  # (r,)
-    carried: float  # the factor on the additive score that the trees start from
+    additive_share: float  # of the additive score, that the trees start from; stored as "carried"
     trees: BoostedTrees
     warp: np.ndarray  # (2, knots): scores, and their warped values
     weights: np.ndarray  # of every candidate coordinate
@@ -127,7 +129,7 @@ class LearnedDistance:
     def _transform(self, lookups: list[np.ndarray | None], matrix: np.ndarray) -> np.ndarray:
         kept, first_score = np.flatnonzero(self.weights), OWN * len(self.curves)
         own, bins, additive = read_curves(self.curves, lookups, matrix, self.weights[:first_score] != 0)
-        boosted = self.intercept[:, None] + self.carried * additive + self.trees.predict(bins)
+        boosted = self.intercept[:, None] + self.additive_share * additive + self.trees.predict(bins)
         scores = np.vstack([additive, boosted, np.interp(boosted[0], *self.warp)])
         coordinates = np.vstack([own, scores[self.weights[first_score:] != 0]])
         return np.multiply(coordinates.T, self.weights[kept], order="C")
@@ -140,43 +142,20 @@ class LearnedDistance:
         every = [(j,) for j in range(d) for _ in range(OWN)] + [additive] * r + [boosted] * (r + 1)
         return [every[i] for i in np.flatnonzero(self.weights)]
 
-    def describe(self) -> list[ColumnSummary]:
-        return [
-            ColumnSummary(
-                weight=share,
-                knots=knots.tolist() if levels is None else None,
-                levels=None if levels is None else list(levels),
-                effects=table[OUTPUTS:, :-1].T.tolist(),
-                otherwise=table[OUTPUTS:, -1].tolist(),
-            )
-            for (knots, levels, table), share in zip(self.curves, self.shares.tolist(), strict=True)
-        ]
-
     def to_json(self) -> dict[str, Any]:
-        curves = [
-            {"knots": knots.tolist(), "levels": None if levels is None else list(levels), "table": table.tolist()}
-            for knots, levels, table in self.curves
-        ]
+        curves = [curve.to_json() for curve in self.curves]
         trees = {name: np.asarray(value).tolist() for name, value in self.trees._asdict().items()}
         arrays = {name: getattr(self, name).tolist() for name in _ARRAYS}
-        return {"curves": curves, "link": self.link, "carried": self.carried, "trees": trees, **arrays}
+        return {"curves": curves, "link": self.link, "carried": self.additive_share, "trees": trees, **arrays}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> LearnedDistance:
-        curves = tuple(
-            Curve(
-                np.array(c["knots"], float),
-                None if c["levels"] is None else tuple(c["levels"]),
-                np.array(c["table"], float),
-            )
-            for c in data["curves"]
-        )
-        stored = data["trees"]
+        curves, stored = tuple(map(Curve.from_json, data["curves"])), data["trees"]
         columns, cuts = (np.array(stored[name], np.int64).reshape(-1, 2**DEPTH) for name in ("columns", "cuts"))
         leaves = np.array(stored["leaves"], np.int64).reshape(len(cuts), len(data["intercept"]), 2**DEPTH)
         arrays = {name: np.array(data[name], float) for name in _ARRAYS}
         trees = BoostedTrees(columns, cuts, leaves, stored["unit"])
-        return cls(curves, data["link"], carried=data["carried"], trees=trees, **arrays)
+        return cls(curves, data["link"], additive_share=data["carried"], trees=trees, **arrays)
 
 
 # The fields that are stored as plain lists of floats.

@@ -72,8 +72,8 @@ class Effects(NamedTuple):
         """None unless the distance is learned. Of two classes, the effects are on `watched`."""
         if not isinstance(metric, Learned):
             return None
-        shares = (float(metric.learned.shares[at].sum()) for at in metric.distance.encoding.slices)
-        weights = sorted(zip(metric.distance.names, shares, strict=False), key=lambda pair: -pair[1])
+        shares = (float(metric.learned.shares[at].sum()) for at in metric.distance.slices)
+        weights = sorted(zip(metric.distance.names, shares, strict=True), key=lambda pair: -pair[1])
         return cls(metric, Scale.of(metric, watched), dict(weights))
 
     @property
@@ -81,7 +81,7 @@ class Effects(NamedTuple):
         return [name for name, weight in self.weights.items() if weight >= LEAST_WEIGHT][:MOST_SHOWN]
 
     def columns(self, name: str) -> slice:
-        return self.metric.distance.encoding.slices[self.metric.distance.names.index(name)]
+        return self.metric.distance.slices[self.metric.distance.names.index(name)]
 
     def curve(self, column: int) -> Curve:
         return self.metric.learned.curves[column]

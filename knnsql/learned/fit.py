@@ -1,7 +1,6 @@
 """The steps of learning: scores on each fold, the number of trees, the weights and k, then scores on all the rows."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,16 +23,11 @@ MOST_TREES, MOST_LEAVES = 300, 40_000
 TREES_AT_ONCE, LEAST_GAIN = 20, 0.004
 # The trees start from this share of the additive score. From all of it they cannot undo its errors where columns
 # interact, and from none they must rebuild smooth curves out of steps.
-CARRIED = 0.5
+ADDITIVE_SHARE = 0.5
 # The root mean square spread of the starting coordinates: wide enough for exp(-d) to tell near from far.
 START_SPREAD = 8.0
 # Enough knots for the warped score to follow a logistic curve closely.
 WARP_KNOTS = 33
-
-
-class Learned(NamedTuple):
-    distance: LearnedDistance
-    k: int
 
 
 class ScoreModel:
@@ -47,7 +41,7 @@ class ScoreModel:
 
     def base(self, additive: np.ndarray) -> np.ndarray:
         """The scores that the trees start from."""
-        return self.intercept[:, None] + CARRIED * additive
+        return self.intercept[:, None] + ADDITIVE_SHARE * additive
 
     def read(self, rows: Sample) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows' own coordinates, bins and additive scores."""
@@ -80,7 +74,7 @@ def learn(
     row_weights: np.ndarray | None = None,
     k: int | None = None,
     progress: Callable[[float], None] = lambda share: None,
-) -> Learned:
+) -> tuple[LearnedDistance, int]:
     """A distance, and k unless it is given, for a vote weighted by exp(-d).
 
     `outcome` holds class codes, or values if `classes` is 0. The order of the rows and of the categories' codes
@@ -111,14 +105,14 @@ def learn(
         curves=final.curves,
         link=sample.link,
         intercept=final.intercept,
-        carried=CARRIED,
+        additive_share=ADDITIVE_SHARE,
         trees=final.booster.trees(0, trees),
         warp=final.warp(),
         weights=weights,
         shares=_shares(final, (points * weights).var(axis=0)),
     )
     progress(1.0)
-    return Learned(distance, k)
+    return distance, k
 
 
 def _folds(sample: Sample, workers: Workers, progress: Callable[[float], None]) -> tuple[list[Fold], int]:

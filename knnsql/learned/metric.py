@@ -22,9 +22,8 @@ class Learned(Metric):
 
     def _only_weights_follow(self, encoding: Encoding) -> bool:
         """A category that is new to the table may be one that was learned, and so move a query."""
-        pairs = zip(
-            encoding.vocabularies, self.distance.encoding.vocabularies[: len(self.distance.features)], strict=False
-        )
+        count = len(self.distance.features)
+        pairs = zip(encoding.vocabularies[:count], self.distance.encoding.vocabularies[:count], strict=True)
         return all(len(new.codes) == len(old.codes) for new, old in pairs)
 
     def inputs(self, matrix: np.ndarray) -> np.ndarray:
@@ -48,7 +47,5 @@ class Learned(Metric):
             (own[columns[0]] if len(columns) == 1 else shared)[:] += term
         claims = ((x != a) & ~(np.isnan(x) & np.isnan(a))) * (self.learned.shares[:, None] + 1e-12)
         own += shared * claims / np.maximum(claims.sum(axis=0), 1e-300)
-        by_feature = np.add.reduceat(
-            own, [at.start for at in self.distance.encoding.slices[: len(self.distance.features)]]
-        )
+        by_feature = np.add.reduceat(own, [at.start for at in self.distance.slices])
         return by_feature / np.maximum(by_feature.sum(axis=0), 1e-300)

@@ -1,6 +1,6 @@
 """The coordinates' weights and k, chosen by the squared error of the vote on held-out rows.
 
-    d² = Σ exp(t_j) gap_j²        vote = Σ w exp(-d) y / Σ w exp(-d), over the k nearest
+    d² = Σ exp(t_j) (q_j − x_j)²        vote = Σ w exp(-d) y / Σ w exp(-d), over the k nearest
 
 As in neighbourhood components analysis, t follows the gradient with the neighbours fixed, and then they are searched
 for again. The examples' coordinates come from a model that saw their labels and the queries' from one that did not,
@@ -88,16 +88,16 @@ class HeldOutVote:
         """Each query's loss, never 0, with the weights times `scale`. That leaves the neighbours as they are."""
         return self.vote(scale * self.distances[:, :k])[0] + 1e-12
 
-    def gaps(self, kept: np.ndarray, shared: int) -> np.ndarray:
-        """(pairs, groups) weighted squared gaps. The first `shared` of the kept coordinates form one group."""
-        blocks, step = [], 32  # queries whose gaps fit the cache
+    def squares(self, kept: np.ndarray, shared: int) -> np.ndarray:
+        """(pairs, groups) weighted squared differences. The first `shared` of the kept coordinates form one group."""
+        blocks, step = [], 32  # queries whose differences fit the cache
         for fold, found in zip(self.folds, self.found, strict=True):
             points, queries = (_weighted(p, self.weights).astype(np.float32) for p in (fold.points, fold.query_points))
             for start in range(0, len(found), step):
-                gaps = points.take(found[start : start + step], axis=0)
-                gaps -= queries[start : start + step, None]
-                gaps = np.square(gaps, out=gaps).reshape(-1, len(kept))
-                blocks.append(np.c_[gaps[:, :shared].sum(axis=1), gaps[:, shared:]] if shared else gaps)
+                differences = points.take(found[start : start + step], axis=0)
+                differences -= queries[start : start + step, None]
+                squares = np.square(differences, out=differences).reshape(-1, len(kept))
+                blocks.append(np.c_[squares[:, :shared].sum(axis=1), squares[:, shared:]] if shared else squares)
         return np.vstack(blocks)
 
 
@@ -197,24 +197,24 @@ def _descend(attempt: Attempt, start: np.ndarray, shared: int, workers: Workers)
     shared = int(np.sum(kept < shared))
     group = np.maximum(np.arange(len(kept)) - max(shared - 1, 0), 0)
     firsts = kept[np.unique(group, return_index=True)[1]]
-    gaps = vote.gaps(kept, shared)
+    squares = vote.squares(kept, shared)
     t, origin = (2 * np.log(weights[firsts] / vote.weights[firsts]) for weights in (attempt.weights, start))
     steps, previous = np.full(len(t), 0.5), np.zeros(len(t))
     losses = vote.losses()
     precision = _effective_size(losses) / losses.sum()
     for _ in range(STEPS):
         workers.check()
-        distances = np.sqrt(gaps @ np.exp(t).astype(np.float32) + 1e-8).reshape(vote.distances.shape)
+        distances = np.sqrt(squares @ np.exp(t).astype(np.float32) + 1e-8).reshape(vote.distances.shape)
         slope = vote.vote(distances)[1]
-        gradient = (slope / distances).ravel() @ gaps * np.exp(t) * precision + PRIOR * (t - origin)
+        gradient = (slope / distances).ravel() @ squares * np.exp(t) * precision + PRIOR * (t - origin)
         # Rprop's usual factors: a step grows while the gradient keeps its sign, and is halved when that flips.
         agreement = gradient * previous
         steps = np.minimum(steps * np.select([agreement > 0, agreement < 0], [1.2, 0.5], 1.0), 1.0)
         previous = np.where(agreement < 0, 0, gradient)
         t -= steps * np.sign(previous)
-    # A coordinate that dominates has small gaps between neighbours too, so its variance must also be negligible.
+    # A coordinate that dominates has small differences between neighbours too, so its variance must also be negligible.
     variances = np.bincount(group, _weighted(vote.folds[0].points, vote.weights).var(axis=0))
-    dropped = _negligible(gaps.mean(axis=0) * np.exp(t)) & _negligible(variances * np.exp(t))
+    dropped = _negligible(squares.mean(axis=0) * np.exp(t)) & _negligible(variances * np.exp(t))
     weights = np.zeros(len(start))
     weights[kept] = vote.weights[kept] * (np.exp(t / 2) * ~dropped)[group]
     return weights

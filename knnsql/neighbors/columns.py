@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from knnsql.errors import Error
 from knnsql.names import tidied
 from knnsql.neighbors.arrays import PLAIN, flags, from_numpy, view
-from knnsql.neighbors.features import Feature
+from knnsql.neighbors.features import ANY_CATEGORY, ANY_NUMBER, Feature
 
 # Dates are held as whole microseconds, so that subtracting two is exact. Scaling turns them into days.
 DAY = 86_400_000_000
@@ -37,6 +37,10 @@ def is_list(kind: pa.DataType) -> bool:
 
 def is_number(kind: pa.DataType) -> bool:
     return kind.id in PLAIN or pa.types.is_decimal(kind)
+
+
+def is_dated(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_date(kind) or pa.types.is_timestamp(kind))
 
 
 def _example(array: pa.Array) -> str:
@@ -67,16 +71,15 @@ def _microseconds(array: pa.Array) -> np.ndarray:
 
 def _on_the_same_clock(array: pa.Array, zone: str | None) -> pa.Array:
     """As DuckDB compares them: a timestamp without a zone is local time."""
-    if not (pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)):
+    if not is_dated(array.type):
         return array
     given = getattr(array.type, "tz", None)
     if bool(given) == bool(zone) or (given or zone) in ("UTC", "Etc/UTC"):
         return array
     if given:
         return pc.local_timestamp(array)
-    return pc.assume_timezone(
-        array.cast(pa.timestamp("us"), safe=False), zone, ambiguous="latest", nonexistent="latest"
-    )
+    local = array.cast(pa.timestamp("us"), safe=False)
+    return pc.assume_timezone(local, zone, ambiguous="latest", nonexistent="latest")
 
 
 def numbers(array: pa.Array, feature: Feature, zone: str | None = None) -> np.ndarray:
@@ -86,7 +89,7 @@ def numbers(array: pa.Array, feature: Feature, zone: str | None = None) -> np.nd
         return view(array)
     if array.null_count == len(array):
         return np.full(len(array), np.nan)
-    dated = pa.types.is_date(kind) or pa.types.is_timestamp(kind)
+    dated = is_dated(kind)
     if dated != (feature.kind == "date") and (dated or is_number(kind) or pa.types.is_boolean(kind)):
         raise Error(
             f"{feature.name!r} is a {feature.kind}, but it was given a {'date' if dated else 'number'}, such as "
@@ -157,7 +160,7 @@ def distinct_values(array: pa.Array, feature: Feature) -> tuple[list[object], np
     values = encoded.dictionary
     if pa.types.is_timestamp(values.type):
         values = values.cast(pa.timestamp("us"), safe=False)
-    if pa.types.is_date(values.type) or pa.types.is_timestamp(values.type) or pa.types.is_float32(values.type):
+    if is_dated(values.type) or pa.types.is_float32(values.type):
         texts = values.cast(pa.string())
         values = texts.cast(pa.float64()) if pa.types.is_float32(values.type) else texts
     return values.to_pylist(), view(encoded.indices)
@@ -175,13 +178,11 @@ def without_marks(array: pa.Array, marks: Sequence[str]) -> pa.Array:
         return array
     values = np.array([float(number) for mark in marks if (number := as_decimal(mark)) is not None])
     if is_number(array.type):
-        given = numbers(array, Feature("", "number"))
+        given = numbers(array, ANY_NUMBER)
         marked = np.isin(given, values.astype(np.float32) if given.dtype == np.float32 else values)
     else:
-        keys, (distinct, index) = (
-            {*map(category_key, [*marks, *values])},
-            distinct_values(array, Feature("", "category")),
-        )
+        keys = {*map(category_key, [*marks, *values])}
+        distinct, index = distinct_values(array, ANY_CATEGORY)
         marked = np.array([category_key(value) in keys for value in distinct])[index]
     return array.take(from_numpy(np.arange(len(array)), ~marked)) if marked.any() else array
 

@@ -44,12 +44,8 @@ def _as_matrix(lists: pa.Array) -> np.ndarray | None:
         return None
     values, offsets = lists.values, view(lists.offsets)
     length = int(offsets[1] - offsets[0])
-    if (
-        values.null_count
-        or values.type.id not in COPIED_TYPES
-        or not 0 < length <= MAX_FEATURES
-        or not _has_step(len(offsets), offsets, length)
-    ):
+    is_plain = not values.null_count and values.type.id in COPIED_TYPES and 0 < length <= MAX_FEATURES
+    if not is_plain or not _has_step(len(offsets), offsets, length):
         return None
     matrix = view(values)[offsets[0] : offsets[-1]].reshape(-1, length)
     return matrix if matrix.dtype.kind == "f" else matrix.astype(np.float64)

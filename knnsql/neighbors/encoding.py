@@ -135,13 +135,8 @@ class Encoding:
         matrix = np.empty((len(columns[0]), len(self.feature_of)))
         is_large = len(matrix) > SMALL_ROWS and is_jit_loaded()
         for j, column in enumerate(columns):
-            if (
-                is_large
-                and self.is_plain[j]
-                and isinstance(column, pa.Array)
-                and column.type.id in COPIED_TYPES
-                and not column.null_count
-            ):
+            is_copied = is_large and self.is_plain[j] and isinstance(column, pa.Array)
+            if is_copied and column.type.id in COPIED_TYPES and not column.null_count:
                 copy_column.fast(view(column), matrix, self.slices[j].start)
                 continue
             unseen = self._fill(matrix, j, column, learn=False)
@@ -216,11 +211,11 @@ class Encoding:
                 return not _count_unusual.fast(rows.reshape(-1))
             return float(np.einsum("ij,ij->", rows, rows)) < MAX_MAGNITUDE**2 / 2
 
-        if (
-            all(workers.map(is_ordinary, [matrix[rows] for rows in row_chunks(matrix)]))
-            if workers
-            else is_ordinary(matrix)
-        ):
+        if workers:
+            all_ordinary = all(workers.map(is_ordinary, [matrix[rows] for rows in row_chunks(matrix)]))
+        else:
+            all_ordinary = is_ordinary(matrix)
+        if all_ordinary:
             return None
         finite = np.isfinite(matrix)
         if matrix.dtype == np.float64 and len(large := np.argwhere(finite & (np.abs(matrix) > MAX_MAGNITUDE))):

@@ -32,7 +32,13 @@ class Listing(NamedTuple):
 
 @helper
 def list_entries(
-    found: Neighbors, first: int, starts: np.ndarray, most: int, offsets: np.ndarray, entry: np.ndarray, far: np.ndarray
+    found: Neighbors,
+    first: int,
+    starts: np.ndarray,
+    most: int,
+    offsets: np.ndarray,
+    entry: np.ndarray,
+    distance: np.ndarray,
 ) -> int:
     """Up to `most` entries of each point, for as many queries from `first` as there is room for."""
     size = offsets[0] = 0
@@ -43,7 +49,7 @@ def list_entries(
             if size + stop - start > len(entry):
                 return i - first
             for one in range(start, stop):
-                entry[size], far[size] = one, found.distance[at]
+                entry[size], distance[size] = one, found.distance[at]
                 size += 1
         offsets[i - first + 1] = size
     return len(found.offsets) - 1 - first
@@ -102,11 +108,11 @@ class Entries:
         most, done = min(most or self.longest, self.longest), 0
         room = max(1, min(len(found.point) * most, BLOCK_ENTRIES))
         while done < queries:
-            offsets, entry, far = np.empty(queries - done + 1, np.int64), np.empty(room, np.int32), np.empty(room)
-            count = _list_entries(room // 4, found, done, self.starts, most, offsets, entry, far)
+            offsets, entry, distance = np.empty(queries - done + 1, np.int64), np.empty(room, np.int32), np.empty(room)
+            count = _list_entries(room // 4, found, done, self.starts, most, offsets, entry, distance)
             if count:
                 size = offsets[count]
-                yield slice(done, done + count), self._listing(offsets[: count + 1], entry[:size], far[:size])
+                yield slice(done, done + count), self._listing(offsets[: count + 1], entry[:size], distance[:size])
             else:
                 room *= 4
             done += count
@@ -172,15 +178,15 @@ class Groups:
 def _rank(listing: Listing, k: int, with_ties: bool, offsets: np.ndarray, kept: np.ndarray, rank: np.ndarray) -> None:
     size = offsets[0] = 0
     for i in range(len(offsets) - 1):
-        taken, last = 0, -1.0
+        ranked, last = 0, -1.0
         for at in range(listing.offsets[i], listing.offsets[i + 1]):
             if len(listing.counts) and not listing.counts[at]:
                 continue
             tied = with_ties and listing.distance[at] == last
-            if taken >= k and not tied:
+            if ranked >= k and not tied:
                 break
-            kept[size], rank[size] = at, rank[size - 1] if tied else taken + 1
-            size, taken, last = size + 1, taken + 1, listing.distance[at]
+            kept[size], rank[size] = at, rank[size - 1] if tied else ranked + 1
+            size, ranked, last = size + 1, ranked + 1, listing.distance[at]
         offsets[i + 1] = size
 
 

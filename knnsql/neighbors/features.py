@@ -21,6 +21,10 @@ class Feature:
         return self.length or 1
 
 
+# For reading a column that is no feature.
+ANY_NUMBER, ANY_CATEGORY = Feature("", "number"), Feature("", "category")
+
+
 def per_column(features: Sequence[Feature], values: Any) -> np.ndarray:
     """One value for each feature, repeated for each of its columns in a matrix."""
     return np.repeat(values, [feature.width for feature in features])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +17,6 @@ from knnsql.parallel import Workers
 from knnsql.search.index import Index
 from knnsql.search.neighbors import ALL, NO_WINDOWS, Neighbors, Queries
 from knnsql.search.space import FAR, pair_distances
-
-Result = TypeVar("Result")
 
 # Queries in one piece of a large batch: small enough that threads finish together.
 PIECE = 8192
@@ -105,7 +103,9 @@ class NeighborIndex:
         points = points if points.flags.writeable else points.copy()  # numba would compile a read-only array apart
         return rows, Queries(points, query.k, metric.searched(query.radius), windows)
 
-    def map(self, use: Callable[[Block], Result], query: Query, entries: Entries, workers: Workers) -> list[Result]:
+    def map[Result](
+        self, use: Callable[[Block], Result], query: Query, entries: Entries, workers: Workers
+    ) -> list[Result]:
         """Search on all free threads, and return what `use` makes of each block. A row with no point is in none."""
         rows, queries = self.prepared(query)
         if not len(rows):
@@ -115,7 +115,7 @@ class NeighborIndex:
             return [use(block) for block in self._blocks(query, rows[some], queries.take(some), entries, workers)]
 
         pieces = workers.spans(len(rows), self.searcher.prepare(len(rows), workers), PIECE)
-        return [result for results in workers.map(piece, pieces) for result in results]
+        return [*results for results in workers.map(piece, pieces)]
 
     def answer(
         self,

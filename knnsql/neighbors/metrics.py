@@ -33,6 +33,11 @@ class Distance(NamedTuple):
         return [feature.name for feature in self.features]
 
     @property
+    def slices(self) -> list[slice]:
+        """Each feature's columns in a matrix."""
+        return self.encoding.slices[: len(self.features)]
+
+    @property
     def width(self) -> int:
         """How many columns of a matrix are features."""
         return sum(feature.width for feature in self.features)
@@ -98,9 +103,8 @@ class Metric:
         widest = differences.max(axis=0)
         terms = (differences / np.where(widest > 0, widest, 1)) ** self.power
         if len(terms) > len(self.distance.features):
-            terms = np.array(
-                [terms[self.scaler.feature_of == j].sum(axis=0) for j in range(len(self.distance.features))]
-            )
+            feature_of = self.scaler.feature_of
+            terms = np.array([terms[feature_of == j].sum(axis=0) for j in range(len(self.distance.features))])
         return terms / np.maximum(terms.sum(axis=0), 1)
 
 

@@ -86,16 +86,14 @@ class Scaler:
         self.categories = np.r_[per_column(features, [f.kind == "category" for f in features]), flags].astype(bool)
 
         self._scaling = per_column(features, [feature.scale for feature in features])
-        self._units = per_column(features, [DAY if feature.kind == "date" else 1.0 for feature in features]).astype(
-            float
-        )
+        self._units = per_column(features, [float(DAY) if feature.kind == "date" else 1.0 for feature in features])
         factors = np.array([float(significance.get(feature.name, 1)) for feature in features])[self.feature_of]
         self._factors = factors ** (1 / power if power < np.inf else 1)
         robust = np.flatnonzero(self._scaling == "robust").tolist()
         self._robust = dict(zip(robust, workers.map(robust_scale, [matrix[:, j] for j in robust]), strict=True))
-        self._settle(statistics(self.imputed(matrix), workers) if (self._scaling != "none").any() else None)
+        self._set_scales(statistics(self.imputed(matrix), workers) if (self._scaling != "none").any() else None)
 
-    def _settle(self, measured: Statistics | None) -> None:
+    def _set_scales(self, measured: Statistics | None) -> None:
         self.statistics, scaling, flags = measured, self._scaling, np.ones(len(self.flagged))
         origin, scale = np.zeros(len(scaling)), self._units
         if measured:
@@ -119,7 +117,7 @@ class Scaler:
         if self.statistics:
             parts = np.array([self.statistics, statistics(more, workers)]).transpose(1, 0, 2)
             sizes, origin = np.array([[count], [len(more)]]), self.statistics.mean
-            other._settle(_merged(parts[0], parts[1], parts[2] - origin, parts[3] * np.sqrt(sizes), sizes, origin))
+            other._set_scales(_merged(parts[0], parts[1], parts[2] - origin, parts[3] * np.sqrt(sizes), sizes, origin))
         return other
 
     def stretch_from(self, other: Scaler) -> float:

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
-from knnsql.learned.distance import DEPTH, NO_CUT, LearnedDistance
+from knnsql.learned.distance import DEPTH, NO_CUT, OUTPUTS, LearnedDistance
 
 CATEGORIES = [None, ["red", None, "blue", "green"]]
 
@@ -54,11 +54,12 @@ def test_no_rows_give_no_coordinates(distance):
     assert distance.transform(np.empty((0, 2)), CATEGORIES).shape == (0, 5)
 
 
-def test_sources_and_description(distance):
+def test_sources_and_effects(distance):
     assert distance.sources() == [(0,), (1,), (0, 1), (0, 1), (0, 1)]
-    assert distance.describe() == [
-        (0.75, [0, 10, 40], None, [[-1], [0], [3]], [7]),
-        (0.25, None, ["blue", "red", None], [[-2], [2], [1]], [0]),
+    assert distance.shares.tolist() == [0.75, 0.25]
+    assert [(knots.tolist(), levels, table[OUTPUTS:].tolist()) for knots, levels, table in distance.curves] == [
+        ([0, 10, 40], None, [[-1, 0, 3, 7]]),
+        ([], ("blue", "red", None), [[-2, 2, 1, 0]]),
     ]
 
 

@@ -11,7 +11,7 @@ from small import column, fitted, one, refused
 
 import knnsql
 from knnsql import api
-from knnsql.evaluation import learning
+from knnsql.evaluation import autotune
 
 SIZE = 300
 
@@ -123,8 +123,8 @@ def test_an_unseen_category_or_a_huge_number_gets_an_answer_among_the_labels(lea
 
 @pytest.mark.slow
 def test_folds_learn_again_and_leave_one_out_warns(learned, monkeypatch, caplog):
-    sizes, learn = [], learning.learn
-    monkeypatch.setattr(learning, "learn", lambda rows, *rest: sizes.append(len(rows)) or learn(rows, *rest))
+    sizes, learn = [], autotune.learn
+    monkeypatch.setattr(autotune, "learn", lambda rows, *rest: sizes.append(len(rows)) or learn(rows, *rest))
     importance = learned.execute("SELECT feature, importance, standard_error FROM knn_importance()").fetchall()
     assert sizes == [SIZE * 4 // 5] * 5
     assert [importance[0][0], importance[-1][0]] == ["x", "noise"]

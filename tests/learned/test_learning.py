@@ -9,7 +9,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.neighbors import KNeighborsRegressor
 
 from knnsql.errors import Error
-from knnsql.learned.distance import LearnedDistance
+from knnsql.learned.distance import OUTPUTS, LearnedDistance
 from knnsql.learned.fit import learn
 from knnsql.parallel import Interrupted, Workers
 
@@ -95,7 +95,7 @@ def test_row_weights_say_which_rows_to_fit():
     y = np.where(first, x[:, 0], x[:, 1])
     for weights, column in ((first + 1e-3, 0), (1.0 * ~first, 1)):
         distance, _ = learn(x, [None, None], y, 0, Workers(), weights)
-        assert distance.describe()[column].weight > 0.8
+        assert distance.shares[column] > 0.8
 
 
 @pytest.mark.parametrize("classes", [0, 2, 3, 15])
@@ -104,20 +104,21 @@ def test_order_codes_threads_and_storage_change_nothing(classes):
     distance, k = learn(x, categories, y, classes, Workers())
     order = np.random.default_rng(1).permutation(len(x))
     recoded, texts = np.c_[x[:, :3], 4 - x[:, 3]], [None, None, None, ["unused", "a", "b", None, "d"]]
-    again = learn(recoded[order], texts, y[order], classes, Workers(3))
-    assert (again.distance.to_json(), again.k) == (distance.to_json(), k)
+    again, again_k = learn(recoded[order], texts, y[order], classes, Workers(3))
+    assert (again.to_json(), again_k) == (distance.to_json(), k)
 
     transform = LearnedDistance.from_json(json.loads(json.dumps(distance.to_json(), allow_nan=False))).bind(texts)
     assert np.array_equal(np.vstack([transform(row[None]) for row in recoded]), distance.transform(x, categories))
 
 
-def test_the_description_recovers_a_curve():
+def test_the_effects_recover_a_curve():
     rng = np.random.default_rng(0)
     x = rng.uniform(-2, 2, size=(600, 2))
     y = np.sin(2 * x[:, 0]) + 0.1 * rng.normal(size=600)
-    signal, noise = learn(x, [None, None], y, 0, Workers()).distance.describe()
-    assert np.ravel(signal.effects) * y.std() + y.mean() == pytest.approx(np.sin(2 * np.array(signal.knots)), abs=0.1)
-    assert noise.weight < 0.1 and signal.weight + noise.weight == pytest.approx(1)
+    distance, _ = learn(x, [None, None], y, 0, Workers())
+    knots, _, table = distance.curves[0]
+    assert table[OUTPUTS, :-1] * y.std() + y.mean() == pytest.approx(np.sin(2 * knots), abs=0.1)
+    assert distance.shares[1] < 0.1 and distance.shares.sum() == pytest.approx(1)
 
 
 @pytest.mark.parametrize("n", [1, 2, 5, 16, 60])
@@ -146,7 +147,7 @@ def test_awkward_tables_give_a_sound_model(n, label, constant):
 
 def test_a_given_k_is_kept_and_progress_rises_to_one():
     shares = []
-    assert learn(*mixed(100, 2), 2, Workers(), k=7, progress=shares.append).k == 7
+    assert learn(*mixed(100, 2), 2, Workers(), k=7, progress=shares.append)[1] == 7
     assert shares == sorted(shares) and shares[-1] == 1
 
 
