@@ -12,7 +12,6 @@ from duckdb import DuckDBPyConnection
 from knnsql.errors import Error, words_of
 from knnsql.functions import fit as fit_function
 from knnsql.functions import registration
-from knnsql.functions.binding import template
 from knnsql.functions.session import Session
 from knnsql.functions.snapshot import snapshot_of
 from knnsql.functions.statement import Statement
@@ -69,7 +68,7 @@ def statement_of(con: DuckDBPyConnection) -> Iterator[Statement]:
         if not session.statement.context.has_clock:  # then only a second statement shows an open transaction
             con.execute("SELECT knn__statement()").fetchall()
         statement: Statement = session.statement
-        statement.is_held, statement.notices = True, current_notices() or statement.notices
+        statement.is_run_by_python, statement.notices = True, current_notices() or statement.notices
         try:
             with statement.notices.collecting():
                 yield statement
@@ -120,9 +119,7 @@ def snapshot(con: DuckDBPyConnection, model: str | None = None) -> Model:
 def models(con: DuckDBPyConnection) -> pa.Table:
     """A row for each stored model."""
     with statement_of(con) as statement, statement.lock:
-        catalog = statement.catalog()
-        rows = catalog.table if catalog.rows else catalog.no_rows()
-        return statement.side.sql(template("models").substitute(models=rows)).to_arrow_table()
+        return statement.side.sql(statement.catalog().listing()).to_arrow_table()
 
 
 def interrupt(con: DuckDBPyConnection) -> None:

@@ -1,10 +1,10 @@
 """The one error that knnsql raises, and the phrases that its messages share."""
 
-import difflib
 import re
 from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
+lazy import difflib
 
 
 class Error(Exception):
@@ -57,7 +57,7 @@ def words_of(error: BaseException) -> str:
         if wrong:
             return str(unknown("option", wrong, taken, call[1]))
         first = "the features or a row" if needed == ["f1"] else listed(needed)
-        takes = [first] * bool(first) + [f"the options {listed(taken, 40)}"] * bool(taken)
+        takes = filter(None, [first, f"the options {listed(taken, 40)}" if taken else ""])
         return f"{call[1]} takes {', and '.join(takes) or 'no arguments'}. Check the call's names against those."
     return text
 

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 log = logging.getLogger("knnsql")
 
@@ -27,19 +26,13 @@ class Notices:
     @contextmanager
     def collecting(self) -> Iterator[Notices]:
         """Within the block, this thread's warnings come here. Another thread must enter a block of its own."""
-        token = _current.set(self)
-        try:
+        with _current.set(self):
             yield self
-        finally:
-            _current.reset(token)
 
-    def during(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def during[Result](self, function: Callable[..., Result], *arguments: object) -> Result:
         """Call a function while collecting. It is cheap enough for every batch of rows."""
-        token = _current.set(self)
-        try:
+        with _current.set(self):
             return function(*arguments)
-        finally:
-            _current.reset(token)
 
 
 _current: ContextVar[Notices | None] = ContextVar("notices", default=None)

@@ -21,7 +21,7 @@ KERNELS = WEIGHTS[-2:]  # they weigh a distance against that of the next example
 TIES = ("share", "all", "first")
 OBJECTIVES = {"classify": ("error", "balanced_error", "brier", "auc"), "regress": ("mse", "mae")}
 
-Check = Callable[[str, Any], Any]
+type Check = Callable[[str, Any], Any]
 
 
 def number(name: str, value: Any) -> float:
@@ -66,6 +66,9 @@ def one_of(*choices: str) -> Check:
         return str(value).lower()
 
     return check
+
+
+_objective = one_of(*OBJECTIVES["classify"], *OBJECTIVES["regress"])
 
 
 def _name(name: str, value: Any) -> str:
@@ -183,7 +186,7 @@ class Options:
     task: str = _choice("What the model does", "auto", "classify", "regress")
     objective: str | None = _option(
         None,
-        one_of(*OBJECTIVES["classify"], *OBJECTIVES["regress"]),
+        _objective,
         "one",
         "What tuning improves: error, balanced_error, brier or auc for classes; mse or mae for regression.",
     )
@@ -222,7 +225,7 @@ IMPUTE_NAMES = ("k", "features", "exclude", "same", "categorical", "scale", "sig
 
 
 def checked_objective(task: str, given: object) -> str:
-    objective: str = one_of(*OBJECTIVES["classify"], *OBJECTIVES["regress"])("objective", given)
+    objective: str = _objective("objective", given)
     if objective not in OBJECTIVES[task]:
         raise Error(
             f"The objective {objective!r} does not suit the task {task!r}. Choose from {', '.join(OBJECTIVES[task])}."

@@ -133,7 +133,7 @@ def _warn_of_units(model: Model) -> None:
                 (f, options.within / scaler.weights[at.start] / (DAY if f.kind == "date" else 1))
                 for f, at in scaled[:3]
             ]
-        units = ", or ".join(f"{step:.4g}{' days' * (f.kind == 'date')} in {f.name!r}" for f, step in steps)
+        units = ", or ".join(f"{step:.4g}{' days' if f.kind == 'date' else ''} in {f.name!r}" for f, step in steps)
         warn(
             f"The features are scaled, so within := {options.within:g} is not in their own units: it allows a "
             f"difference of {units}. For their own units, add scale := 'none'."

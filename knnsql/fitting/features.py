@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
-from string import Template
+from string.templatelib import Template
 from typing import Any
 
 import pyarrow as pa
@@ -19,8 +19,8 @@ from knnsql.neighbors.features import Feature
 from knnsql.neighbors.metrics import find_axes
 from knnsql.options import Options, check_width
 from knnsql.store.memory import check_size
-from knnsql.store.quoting import identifier, literal
-from knnsql.store.sources import INTEGERS, NUMBERS, TEXTS, element_of, from_clause, is_date, is_list
+from knnsql.store.quoting import Sql, identifier, sql
+from knnsql.store.sources import INTEGERS, NUMBERS, TEXTS, element_of, is_date, is_list, value_of
 
 # With fewer rows than this, distinct values are no sign of an identifier.
 IDENTIFIER_ROWS = 20
@@ -31,6 +31,7 @@ IDENTIFIER_SPREAD = 1.25
 # What pandas, Polars and R call the row numbers that they save. The second kind could also be a real feature's name.
 _ROW_NUMBERS = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|row[._ ]?names")
 _PERHAPS_ROW_NUMBERS = re.compile(r"index|level_0|row_nr|column0+|c0|\.\.\.1|")
+_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _BY_NAME, _UNIQUE, _DISTINCT = "an identifier by its name", "an identifier: all unique", "text that hardly repeats"
 
 
@@ -42,7 +43,7 @@ class Columns:
     """The columns of a table or a query, which follows FROM as `source`."""
 
     def __init__(
-        self, con: DuckDBPyConnection, source: str, kinds: dict[str, DuckDBPyType], has_rowids: bool = False
+        self, con: DuckDBPyConnection, source: Sql, kinds: dict[str, DuckDBPyType], has_rowids: bool = False
     ) -> None:
         """`has_rowids` says that it is a committed base table, whose rowids start at 0."""
         self.con, self.source, self.kinds, self.has_rowids = con, source, kinds, has_rowids
@@ -50,24 +51,19 @@ class Columns:
     @cached_property
     def _first(self) -> Any:
         """A value, or some repeats, in the first rows settle most columns without a scan."""
-        plain = ", ".join(identifier(name) for name, kind in self.kinds.items() if not is_list(kind))
+        plain = [identifier(name) for name, kind in self.kinds.items() if not is_list(kind)]
         # A LIMIT takes twice as long. Any rows will do, so it is no matter if some have been deleted.
-        first = "WHERE rowid < 500" if self.has_rowids and not find("rowid", self.kinds) else "LIMIT 500"
-        return self.con.sql(f"SELECT {plain or 0} FROM {self.source} {first}").to_arrow_table(500)
+        first = t"WHERE rowid < 500" if self.has_rowids and not find("rowid", self.kinds) else t"LIMIT 500"
+        return self.con.sql(sql(t"SELECT {plain or [0]:list} FROM {self.source} {first}")).to_arrow_table(500)
 
-    def aggregated(self, names: Collection[str], *aggregates: str) -> dict[str, list[float]]:
-        """Each aggregate's value for each column. In an aggregate, $column is the column and $$ is a dollar sign."""
-        each = Template(f"[{', '.join(aggregates)}]::DOUBLE[]")
-        lists = (each.substitute(column=identifier(name)) for name in names)
-        values = self.con.execute(f"SELECT {', '.join(lists)} FROM {self.source}").fetchall()[0] if names else []
+    def aggregated(self, names: Collection[str], aggregates: Callable[[Sql], Template]) -> dict[str, list[float]]:
+        """For each column, the values of the SQL that `aggregates` writes for it, with commas between."""
+        lists = (t"[{aggregates(identifier(name))}]::DOUBLE[]" for name in names)
+        values = self.con.execute(sql(t"SELECT {lists:list} FROM {self.source}")).fetchall()[0] if names else []
         return dict(zip(names, values, strict=True))
 
     def list_length(self, name: str) -> int | None:
-        column = identifier(name)
-        lengths = self.con.execute(
-            f"SELECT len({column}) FROM {self.source} WHERE len({column}) > 0 LIMIT 1"
-        ).fetchall()
-        return lengths[0][0] if lengths else None
+        return value_of(self.con, t"SELECT len({name:id}) FROM {self.source} WHERE len({name:id}) > 0 LIMIT 1")
 
     def _first_values(self, name: str) -> list[Any]:
         return [value for value in self._first[name].to_pylist() if value is not None and value == value]
@@ -83,8 +79,8 @@ class Columns:
         plain = [name for name in names if not is_list(self.kinds[name])]
         floats = [name for name in plain if self.kinds[name].id in ("float", "double")]
         blank = [name for name in plain if self._is_blank_at_first(name)]
-        counts = self.aggregated([name for name in blank if name not in floats], "count($column)")
-        counts |= self.aggregated([name for name in blank if name in floats], "count(nullif($column, 'nan'))")
+        counts = self.aggregated([name for name in blank if name not in floats], lambda c: t"count({c})")
+        counts |= self.aggregated([name for name in blank if name in floats], lambda c: t"count(nullif({c}, 'nan'))")
         lists = [name for name in names if name not in plain and self.list_length(name) is None]
         return lists + [name for name, (count,) in counts.items() if not count]
 
@@ -95,16 +91,15 @@ class Columns:
         others = [name for name in names if name not in reasons]
         integers = {name: self._first_values(name) for name in others if self.kinds[name].id in INTEGERS}
         unique_at_first = [name for name, values in integers.items() if len(set(values)) == len(values)]
-        span = "max($column)::DOUBLE - min($column)::DOUBLE + 1"
-        spans = self.aggregated(unique_at_first, "count($column)", span)
+        spans = self.aggregated(unique_at_first, lambda c: t"count({c}), max({c})::DOUBLE - min({c})::DOUBLE + 1")
         saved = [name for name in spans if _PERHAPS_ROW_NUMBERS.fullmatch(folded(name))]
         dense = [name for name, (count, size) in spans.items() if count and size <= count * IDENTIFIER_SPREAD]
         # Text may repeat in the first rows and hardly at all later, so its estimate is of all the rows.
         texts = [name for name in others if self.kinds[name].id in TEXTS]
-        estimates = self.aggregated(texts, "count($column)", "approx_count_distinct($column)")
+        estimates = self.aggregated(texts, lambda c: t"count({c}), approx_count_distinct({c})")
         varied = [name for name, (count, distinct) in estimates.items() if distinct >= DISTINCT_SHARE / 2 * count]
-        suspects = dict.fromkeys(varied + saved + dense)
-        for name, (count, distinct) in self.aggregated(suspects, "count($column)", "count(DISTINCT $column)").items():
+        suspects = self.aggregated(dict.fromkeys(varied + saved + dense), lambda c: t"count({c}), count(DISTINCT {c})")
+        for name, (count, distinct) in suspects.items():
             if name in saved and count == distinct:
                 reasons[name] = "the row numbers of a data frame"
             elif count >= IDENTIFIER_ROWS and count == distinct:
@@ -117,18 +112,20 @@ class Columns:
         """The one identifier whose values are unique. Of several, one with "id" in its name."""
         names = [name for name, reason in identifiers.items() if reason != _DISTINCT and not is_list(self.kinds[name])]
         names = [name for name in names if len(set(map(str, self._first_values(name)))) == len(self._first)]
-        unique = [
-            n for n, (repeats,) in self.aggregated(names, "count(*) - count(DISTINCT $column)").items() if not repeats
-        ]
+        repeats = self.aggregated(names, lambda c: t"count(*) - count(DISTINCT {c})")
+        unique = [name for name, (count,) in repeats.items() if not count]
         unique = [name for name in unique if words(name)[-1:] == ["id"]] or unique
         return unique[0] if len(unique) == 1 else None
 
     def are_marked_numbers(self, names: Collection[str], marks: Collection[str]) -> list[str]:
         """The columns that are text only because of their marks for gaps."""
         texts = [name for name in names if marks and self.kinds[name].id == "varchar"]
-        unmarked = f"NOT list_contains({literal(list(marks)).replace('$', '$$')}, trim($column))"
-        is_number = r"regexp_full_match(trim($column), '[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?')"
-        counts = self.aggregated(texts, f"count_if({unmarked})", f"count_if({unmarked} AND {is_number})")
+
+        def values_and_numbers(column: Sql) -> Template:
+            unmarked = t"NOT list_contains({list(marks)}, trim({column}))"
+            return t"count_if({unmarked}), count_if({unmarked} AND regexp_full_match(trim({column}), {_NUMBER}))"
+
+        counts = self.aggregated(texts, values_and_numbers)
         return [name for name, (values, numbers) in counts.items() if values and values == numbers]
 
 
@@ -139,16 +136,16 @@ def likely_features(names: Collection[str], options: Options) -> list[str]:
     return [name for name in named or names if name not in others and not is_named_as_identifier(name)]
 
 
-def check_room(con: DuckDBPyConnection, source: Table | str, kinds: dict[str, DuckDBPyType], options: Options) -> None:
+def check_room(columns: Columns, options: Options, is_copied: bool) -> None:
     """Refuse a view or query that is too wide or too long, before its rows are hashed or copied."""
-    names, columns = likely_features(kinds, options), Columns(con, from_clause(source), kinds)
+    names = likely_features(columns.kinds, options)
     check_width(len(names))
-    lists = [name for name in names if is_list(kinds[name])]
+    lists = [name for name in names if is_list(columns.kinds[name])]
     spread = sum(columns.list_length(name) or 0 for name in lists)
     check_width(spread)
     # Any other column may yet be left out as an identifier or as empty, but a copy holds it all the same.
-    plain = 0 if isinstance(source, Table) else len(names) - len(lists)
-    check_size(con, source, max(spread + plain, 1), is_table=False)
+    plain = len(names) - len(lists) if is_copied else 0
+    check_size(columns.con, columns.source, max(spread + plain, 1))
 
 
 def _kind(name: str, kind: DuckDBPyType) -> Any:
@@ -222,11 +219,8 @@ def _choose_features(
     if len(set(names)) < len(names):
         raise Error(f"The feature {max(names, key=names.count)!r} is named twice. Name it once, and use significance.")
     if not names:
-        raise Error(
-            f"The model has no features. It needs a column of {where}"
-            + f" besides the label {label!r}" * bool(label)
-            + "."
-        )
+        besides = f" besides the label {label!r}" if label else ""
+        raise Error(f"The model has no features. It needs a column of {where}{besides}.")
     check_width(len(names))
 
     optional = [name for name in names if name not in asked_for]

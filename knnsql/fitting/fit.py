@@ -1,6 +1,7 @@
 """Fit: settle a definition, check it against its examples and store it, all in one transaction."""
 
 from collections.abc import Callable, Collection, Mapping
+from string.templatelib import Template
 from typing import Any, NamedTuple
 
 from duckdb import DuckDBPyConnection
@@ -16,13 +17,14 @@ from knnsql.search.space import MetricFunction
 from knnsql.store import checksums, sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.loading import Loader
-from knnsql.store.quoting import identifier, literal
+from knnsql.store.quoting import Sql, identifier, sql
 from knnsql.store.transactions import transaction
+lazy from knnsql.evaluation.autotune import chosen_at_fit
 
 # How the comment starts by which fit knows a table that it made, and so may replace.
 COPY_MARK = "Examples copied by knnsql"
-# The hash in that comment's checksum. The second is that of the copies that came with format 1.
-_COPY_HASHES = ("hash(hash(*COLUMNS(*)))", "hash(*COLUMNS(*))")
+# The hash in that comment's checksum, in the copies that came with format 1.
+_FORMAT_1_HASH = t"hash(*COLUMNS(*))"
 COMMIT_FIRST = "COMMIT first. In SQL, this error has aborted the open transaction: ROLLBACK, and redo its changes."
 
 
@@ -36,7 +38,7 @@ class Followed(NamedTuple):
 class Copied(NamedTuple):
     """A query whose rows are copied, and those of its columns that a data frame holds as categories."""
 
-    query: str
+    query: Sql
     categories: Collection[str] = ()
 
 
@@ -85,7 +87,7 @@ def fit(
         if isinstance(source, Followed):
             _refuse_unseen(con, source)
         table = source.table if isinstance(source, Followed) else _copy(catalog, request, source.query, options)
-        kinds, is_table = sources.column_types(con, f"FROM {identifier(*table)}"), sources.is_base_table(con, table)
+        kinds, is_table = sources.columns_of(con, identifier(*table)), sources.is_base_table(con, table)
         columns = features.Columns(con, identifier(*table), kinds, has_rowids=is_table and isinstance(source, Followed))
         declared = source.categories if isinstance(source, Copied) else ()
         definition, ignored = features.define(
@@ -98,8 +100,6 @@ def fit(
         if options.label:
             model = defaults.with_task(model, workers)
         if "auto" in (options.k, options.significance) or (options.metric == "learned" and not function):
-            from knnsql.evaluation.autotune import chosen_at_fit
-
             model = chosen_at_fit(model, request.given, workers, request.progress)
         workers.check()
         catalog.save(model.definition)
@@ -109,11 +109,10 @@ def fit(
 def _refuse_unseen(con: DuckDBPyConnection, source: Followed) -> None:
     if source.checksum is None:
         return
-    query = checksums.of_all_columns(identifier(*source.table))
-    committed = con.execute(query).fetchall()[0][0]
+    committed = _checksum(con, source.table)
     # A view of random() or now() never has the same checksum twice, so its checksum shows nothing.
     if committed != source.checksum and (
-        sources.is_base_table(con, source.table) or not _is_volatile(con, query, committed)
+        sources.is_base_table(con, source.table) or not _is_volatile(con, source.table, committed)
     ):
         raise Error(
             f"{source.table.name!r} is not as this connection sees it: it has uncommitted changes, or changed "
@@ -122,23 +121,28 @@ def _refuse_unseen(con: DuckDBPyConnection, source: Followed) -> None:
         )
 
 
-def _is_volatile(con: DuckDBPyConnection, query: str, checksum: str) -> bool:
+def _checksum(con: DuckDBPyConnection, table: Table, *row_hash: Template) -> str:
+    return sources.value_of(con, t"SELECT {checksums.of_all_columns(identifier(*table), *row_hash)}")
+
+
+def _is_volatile(con: DuckDBPyConnection, table: Table, checksum: str) -> bool:
     with con.cursor() as other:
-        return any(other.execute(query).fetchall()[0][0] != checksum for _ in range(3))
+        return any(_checksum(other, table) != checksum for _ in range(3))
 
 
-def _copy_mark(con: DuckDBPyConnection, table: Table, row_hash: str = _COPY_HASHES[0]) -> str:
+def _copy_mark(con: DuckDBPyConnection, table: Table, *row_hash: Template) -> str:
     """It changes with the rows, so that fit never replaces a copy that has been added to or corrected."""
-    return f"{COPY_MARK}, checksum {con.execute(checksums.summed(row_hash, identifier(*table))).fetchall()[0][0]}"
+    return f"{COPY_MARK}, checksum {_checksum(con, table, *row_hash)}"
 
 
-def _copy(catalog: Catalog, request: Request, query: str, options: Options) -> Table:
+def _copy(catalog: Catalog, request: Request, query: Sql, options: Options) -> Table:
     con, table = catalog.con, Table(request.database, "main", f"{request.name}_examples")
     if sources.exists(con, table):
         _check_replaceable(catalog, request, table)
-    features.check_room(con, query, sources.column_types(con, query), options)
-    con.execute(f"CREATE OR REPLACE TABLE {identifier(*table)} AS {query}")
-    con.execute(f"COMMENT ON TABLE {identifier(*table)} IS {literal(_copy_mark(con, table))}")
+    columns = features.Columns(con, sql(t"({query})"), sources.column_types(con, query))
+    features.check_room(columns, options, is_copied=True)
+    con.execute(sql(t"CREATE OR REPLACE TABLE {table:id} AS {query}"))
+    con.execute(sql(t"COMMENT ON TABLE {table:id} IS {_copy_mark(con, table)}"))
     return table
 
 
@@ -154,7 +158,7 @@ def _check_replaceable(catalog: Catalog, request: Request, table: Table) -> None
         cause = "knnsql did not make it"
     elif others:
         cause = f"model {others[0]!r} uses it"
-    elif all(comment != _copy_mark(catalog.con, table, row_hash) for row_hash in _COPY_HASHES):
+    elif comment != _copy_mark(catalog.con, table) and comment != _copy_mark(catalog.con, table, _FORMAT_1_HASH):
         cause = "its rows have changed since they were copied, which would be lost"
     elif not request.replace:
         cause = "replace := true (--replace) is not given"

@@ -7,12 +7,13 @@ from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, listed
 from knnsql.store.catalog import Catalog
+from knnsql.store.sources import value_of
 
 
 def stored_options(con: DuckDBPyConnection, name: str) -> dict[str, Any]:
     """Empty if there is no such model, or if its row is damaged."""
     try:
-        return asdict(Catalog(con, con.execute("SELECT current_database()").fetchall()[0][0]).definition(name).options)
+        return asdict(Catalog(con, value_of(con, t"SELECT current_database()")).definition(name).options)
     except Error:
         return {}
 

@@ -6,18 +6,19 @@ from typing import Any
 import pyarrow as pa
 from duckdb.sqltypes import DuckDBPyType
 
-from knnsql.errors import Error, listed
-from knnsql.functions.binding import Kinds, struct_type
+from knnsql.errors import Error, counted, listed
+from knnsql.functions.binding import DOUBLE, Kinds, struct_type
 from knnsql.functions.snapshot import Snapshot
 from knnsql.model.definition import Definition
 from knnsql.model.model import match_inputs
 from knnsql.names import find, folded
 from knnsql.neighbors.arrays import fields_of
 from knnsql.store.loading import arrow_type
+from knnsql.store.quoting import Sql
 
 MOST = 16
 # The type of an argument that was not given. No feature can have it.
-ABSENT = "BIT"
+ABSENT = Sql("BIT")
 SEPARATOR = "\x1f"
 # How DuckDB names an argument that is not a plain column: a literal, a parameter or an expression.
 _NOT_A_COLUMN = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?|[#$].*|['(\[{].*|\S+\(.*|CASE .*|SUBQUERY|NULL|true|false|", re.S)
@@ -25,21 +26,21 @@ _NOT_A_COLUMN = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?|[#$].*|['(\[{].*|\S+\(.*|CA
 _WRAPPED_COLUMN = re.compile(r"COALESCE\((.+), \1\)|struct_extract\(.+, '(.+)'\)", re.S)
 
 
-def comparable_type(kind: DuckDBPyType) -> str:
+def comparable_type(kind: DuckDBPyType) -> Sql:
     """The SQL type in which a query's value goes to Arrow."""
-    return "DOUBLE" if kind.id in ("null", '"null"', "uhugeint") else arrow_type(kind, True)
+    return DOUBLE if kind.id in ("null", '"null"', "uhugeint") else arrow_type(kind, True)
 
 
-def given_type(definition: Definition, arguments: Kinds) -> str:
+def given_type(definition: Definition, arguments: Kinds) -> Sql:
     """The type of a call's arguments as they should reach Python. Of a row, only the model's columns do."""
 
-    def narrowed(kind: Any) -> str:
+    def type_for(kind: Any) -> Sql:
         if not str(kind).startswith("STRUCT("):
             return comparable_type(kind)
         fields = dict(kind.children)
-        return struct_type({name: narrowed(fields[name]) for name in match_inputs(definition, fields)})
+        return struct_type({name: type_for(fields[name]) for name in match_inputs(definition, fields)})
 
-    return struct_type({n: narrowed(kind) for n, kind in arguments.items() if n == "f1" or str(kind) != ABSENT})
+    return struct_type({n: type_for(kind) for n, kind in arguments.items() if n == "f1" or str(kind) != ABSENT})
 
 
 class Call:
@@ -49,8 +50,8 @@ class Call:
         self.snapshot, self.names_model = snapshot, names_model
         self.orders: dict[tuple[Any, ...], list[int]] = {}
 
-    def features_and_k(self, names: pa.Array, arguments: pa.Array) -> tuple[list[pa.Array], pa.Array | None, list[int]]:
-        """With each feature's place. `names` has DuckDB's name for each argument. The last of several is k."""
+    def features_and_k(self, names: pa.Array, arguments: pa.Array) -> tuple[list[pa.Array], pa.Array | None]:
+        """`names` has DuckDB's name for each argument. The last of several is k."""
         columns = fields_of(arguments)
         k = columns.pop() if len(columns) > 1 else None
         fields = columns[0].type.names if len(columns) == 1 and isinstance(columns[0], pa.StructArray) else None
@@ -59,7 +60,7 @@ class Call:
         # DuckDB may evaluate equal expressions once, so calls with different arguments can share a handle.
         if (key := (names[0].as_py(), len(columns), *(fields or ()))) not in self.orders:
             self.orders[key] = self._order(names[0].as_py(), fields, len(columns), k is not None)
-        return [columns[i] for i in self.orders[key]], k, self.orders[key]
+        return [columns[i] for i in self.orders[key]], k
 
     def _order(self, names: str, fields: list[str] | None, count: int, has_k: bool) -> list[int]:
         given = [_column_name(name) for name in names.removesuffix(SEPARATOR).split(SEPARATOR)]
@@ -73,11 +74,8 @@ class Call:
             )
         else:
             order = self._by_position([""] * count if fields else (given + [""] * count)[:count], k_name)
-            order = (
-                [order[definition.feature_names.index(name)] for name in definition.input_names]
-                if definition.conditions
-                else order
-            )
+            if definition.conditions:
+                order = [order[definition.feature_names.index(name)] for name in definition.input_names]
         if not _NOT_A_COLUMN.fullmatch(k_name) and folded(k_name) != "k":
             raise Error(
                 f"The last argument is k, the number of neighbours, but it is the column {k_name!r}. "
@@ -97,7 +95,7 @@ class Call:
                     )
         if len(given) != len(wanted):
             raise Error(
-                f"Model {model!r} has {len(wanted)} feature{'s' * (len(wanted) > 1)} ({listed(wanted)}), but the call "
+                f"Model {model!r} has {counted(len(wanted), 'feature')} ({listed(wanted)}), but the call "
                 f"gives {len(given)}{' and then k' if k else ''}. Give each feature and then k, or the table's alias."
             )
         if set(meant) == set(wanted):

@@ -13,10 +13,9 @@
 import functools
 import json
 import threading
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from importlib import resources
-from string import Template
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Generator, Iterable, Mapping
+from string.templatelib import Template
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
@@ -29,56 +28,58 @@ from knnsql.notices import Notices
 from knnsql.options import check_width
 from knnsql.store.checksums import NUMBER
 from knnsql.store.memory import check_count
-from knnsql.store.quoting import identifier, literal
-from knnsql.store.sources import INTEGERS, column_types, element_of
+from knnsql.store.quoting import Sql, identifier, joined, sql
+from knnsql.store.sources import INTEGERS, columns_of, element_of, value_of
 
-Result = TypeVar("Result")
-Kinds = dict[str, DuckDBPyType]
+type Kinds = dict[str, DuckDBPyType]
 
 # Casting a map is slow, so probabilities have a field for each usual type of label, and fill only the one that fits.
 MAP_KEYS = ("VARCHAR", "BIGINT", "INTEGER", "BOOLEAN")
-_NEIGHBOR = "rank BIGINT, distance DOUBLE, example INTEGER"
+VARCHAR, DOUBLE = Sql("VARCHAR"), Sql("DOUBLE")
+_NEIGHBOR = t"rank BIGINT, distance DOUBLE, example INTEGER"
 
 
-def explanation_type(prediction: str, label: str, id: str, features: str) -> str:
-    voter = (
-        f"rank BIGINT, id {id}, label {label}, distance DOUBLE, vote DOUBLE, "
-        f"features {features}, parts MAP(VARCHAR, DOUBLE)"
-    )
-    return f"STRUCT(prediction {prediction}, votes MAP({label}, DOUBLE), voter_count BIGINT, voters STRUCT({voter})[])"
+def struct_type(fields: Mapping[str, Sql | Template | DuckDBPyType]) -> Sql:
+    return sql(t"STRUCT({(t'{name:id} {kind}' for name, kind in fields.items()):list})")
+
+
+def explanation_type(prediction: Sql, label: Sql, id: Sql, features: Sql) -> Sql:
+    voter = t"""STRUCT(rank BIGINT, id {id}, label {label}, distance DOUBLE, vote DOUBLE,
+        features {features}, parts MAP(VARCHAR, DOUBLE))"""
+    return sql(t"STRUCT(prediction {prediction}, votes MAP({label}, DOUBLE), voter_count BIGINT, voters {voter}[])")
 
 
 # DuckDB casts what a UDF returns to its type, and a struct's missing fields become NULL.
 RETURN_TYPES = {
-    "text": "VARCHAR",
-    "double": "DOUBLE",
-    "integer": "BIGINT",
-    "date": "DATE",
-    "timestamp": "TIMESTAMP",
-    "vector": "DOUBLE[]",
-    "probabilities": f"STRUCT({', '.join(f'{identifier(key)} MAP({key}, DOUBLE)' for key in MAP_KEYS)})",
-    "explanation": explanation_type("VARCHAR", "VARCHAR", "VARCHAR", "VARIANT"),
-    "class": "STRUCT(prediction VARCHAR, confidence DOUBLE, nearest_distance DOUBLE, voter_count BIGINT, "
-    "plausible VARCHAR[], label_proba DOUBLE)",
-    "value": "STRUCT(prediction DOUBLE, spread DOUBLE, nearest_distance DOUBLE, voter_count BIGINT, "
-    "prediction_low DOUBLE, prediction_high DOUBLE, residual DOUBLE)",
-    "outlier": "STRUCT(k_distance DOUBLE, lof DOUBLE)",
-    "neighbors": f"STRUCT({_NEIGHBOR})[]",
+    "text": VARCHAR,
+    "double": DOUBLE,
+    "integer": Sql("BIGINT"),
+    "date": Sql("DATE"),
+    "timestamp": Sql("TIMESTAMP"),
+    "vector": Sql("DOUBLE[]"),
+    "probabilities": struct_type({key: t"MAP({Sql(key)}, DOUBLE)" for key in MAP_KEYS}),
+    "explanation": explanation_type(VARCHAR, VARCHAR, VARCHAR, Sql("VARIANT")),
+    "class": Sql("""STRUCT(prediction VARCHAR, confidence DOUBLE, nearest_distance DOUBLE, voter_count BIGINT,
+        plausible VARCHAR[], label_proba DOUBLE)"""),
+    "value": Sql("""STRUCT(prediction DOUBLE, spread DOUBLE, nearest_distance DOUBLE, voter_count BIGINT,
+        prediction_low DOUBLE, prediction_high DOUBLE, residual DOUBLE)"""),
+    "outlier": Sql("STRUCT(k_distance DOUBLE, lof DOUBLE)"),
+    "neighbors": sql(t"STRUCT({_NEIGHBOR})[]"),
 }
-# Neighbours with their ids and labels, for the usual carriers of those.
+# Neighbours with their ids and labels, for the usual types of those.
 RETURN_TYPES |= {
-    f"neighbors_{id}_{label}": f"STRUCT({_NEIGHBOR}, id {RETURN_TYPES[id]}, label {RETURN_TYPES[label]})[]"
+    f"neighbors_{id}_{label}": sql(t"STRUCT({_NEIGHBOR}, id {RETURN_TYPES[id]}, label {RETURN_TYPES[label]})[]")
     for id in ("integer", "text")
     for label in ("integer", "text", "double")
 }
 
 # The names under which a function's SQL knows the rows of its source, and those rows once they are numbered and kept.
 SOURCE, KEPT = identifier("knn source"), identifier("knn rows")
-# The column that holds Python's answer for each row, as the templates name it.
+# The column that holds Python's answer for each row.
 ANSWER = identifier("knn answer")
 
 
-def carrier(kind: DuckDBPyType) -> str:
+def return_type_for(kind: DuckDBPyType) -> str:
     """The return type that holds a value of this type unchanged. Text holds any."""
     if kind.id in INTEGERS - {"ubigint", "hugeint", "uhugeint"}:
         return "integer"
@@ -87,152 +88,141 @@ def carrier(kind: DuckDBPyType) -> str:
     return kind.id if kind.id in ("date", "timestamp") else "text"
 
 
-def struct_type(fields: Mapping[str, object]) -> str:
-    return f"STRUCT({', '.join(f'{identifier(name)} {kind}' for name, kind in fields.items())})"
-
-
-def struct_of(fields: Mapping[str, str]) -> str:
-    return "{" + ", ".join(f"{literal(name)}: {sql}" for name, sql in fields.items()) + "}"
-
-
-@functools.cache
-def template(name: str) -> Template:
-    """A file of the macros folder. What fills its $places must be quoted already."""
-    return Template((resources.files(__package__) / "macros" / f"{name}.sql").read_text("utf-8"))
-
-
 class ColumnsOf(NamedTuple):
     """A binder's question for the columns of what follows FROM. Any other question is an expression."""
 
-    source: str
+    source: Sql
 
 
-Binder = Generator[str | ColumnsOf, Any, Result]
-
-
-class Job[Result](NamedTuple):
-    """Work that waits until the caller's connection has evaluated some scalar subqueries. It is given their values."""
-
-    inputs: list[str]
-    run: Callable[[Sequence[Any]], Result]
-
-
-class Callback:
-    """A Python function that SQL calls by its handle. Its warnings are its statement's."""
-
-    def __init__(self, function: Callable[..., Any], notices: Notices) -> None:
-        self.function, self.notices, self.handle = function, notices, new_handle(self)
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.notices.during(self.function, *arguments)
+type Binder[Result] = Generator[Sql | Template | ColumnsOf, Any, Result]
 
 
 class Deferred[Result]:
-    """A job's result, worked out once however often DuckDB asks."""
+    """Work that is done once, however often DuckDB asks for its result.
 
-    def __init__(self, job: Job[Result]) -> None:
-        self.job, self._lock, self._results = job, threading.Lock(), list[Result]()
+    It waits until the caller's connection has evaluated `inputs`, which are scalar subqueries, and gets their values.
+    """
 
-    def run(self, *values: Any) -> Result:
+    def __init__(self, work: Callable[..., Result], *inputs: Sql) -> None:
+        self.work, self.inputs = work, inputs
+        self._lock, self._results = threading.Lock(), list[Result]()
+
+    def then[Next](self, step: Callable[[Result], Next]) -> Deferred[Next]:
+        """This work and one more step, to use in its place. Only the step's result is kept."""
+        return Deferred(lambda *values: step(self.work(*values)), *self.inputs)
+
+    def result(self, *values: Any) -> Result:
+        """Only the first call needs the values."""
         if not self._results:
             with self._lock:
                 if not self._results:
-                    self._results.append(self.job.run(values))
+                    self._results.append(self.work(*values))
         return self._results[0]
-
-    @property
-    def value(self) -> Result:
-        return self.run()
 
 
 class Bindings:
-    """The callbacks of one statement, and the SQL that calls them."""
+    """The Python functions that one statement calls, and the SQL that calls them."""
 
     def __init__(self, side: DuckDBPyConnection, lock: threading.RLock, notices: Notices) -> None:
         self.side, self.lock, self.notices = side, lock, notices
-        self._callbacks: list[Callback] = []
+        self._callbacks: list[Callable[..., Any]] = []
 
     def handle(self, function: Callable[..., Any]) -> int:
-        self._callbacks.append(callback := Callback(function, self.notices))
-        return callback.handle
+        """The number by which SQL calls a function. Its warnings are this statement's."""
+        self._callbacks.append(callback := functools.partial(self.notices.during, function))
+        return new_handle(callback)
 
     def fields(self, struct: str) -> Kinds:
         with self.lock:
             return dict(self.side.sqltype(struct).children)  # type: ignore[arg-type]
 
-    def bind(self, binder: Binder[str], answer: Any = None) -> str:
+    def bind(self, binder: Binder[Sql], answer: Any = None) -> Sql:
         """The binder's SQL or, while it has a question, SQL that asks that and comes back here."""
         try:
             question = binder.send(answer)
         except StopIteration as done:
-            return str(done.value)
-        answers = list[Any]()
-        resumed = Deferred(Job([], lambda values: self.bind(binder, *values, *answers)))
-        if isinstance(question, str):
-            return f"FROM query(knn__call({self.handle(resumed.run)}, {question}))"
+            return done.value
+        if not isinstance(question, ColumnsOf):
+            resume = self.handle(Deferred(functools.partial(self.bind, binder)).result)
+            return sql(t"FROM query(knn__call({resume}, {question}))")
+        columns = None
 
         def note(row: str) -> str:
-            answers[:] = [self.fields(row)]
+            nonlocal columns
+            columns = self.fields(row)
             return json.dumps("BOOLEAN")
 
-        return template("columns_of").substitute(
-            note=self.handle(note), source=question.source, resume=self.handle(resumed.run)
-        )
+        resume = self.handle(Deferred(lambda: self.bind(binder, columns)).result)
+        probe = t"SELECT {self._null_typed_by(note)} FROM {question.source} AS {SOURCE}"
+        # The first branch has no rows. It is bound first, and only tells Python the columns of the source.
+        return sql(t"""SELECT * EXCLUDE ("knn probe") FROM (
+            SELECT typeof(({probe})) AS "knn probe" WHERE false UNION ALL BY NAME FROM query(knn__call({resume})))""")
 
-    def ask(self, con: DuckDBPyConnection, binder: Binder[Job[Result]]) -> Result:
-        """Run a binder and its job from Python, which can query the connection itself."""
+    def _null_typed_by(self, function: Callable[[str], str]) -> Template:
+        """A NULL whose type, in JSON, the function works out from that of the source's rows."""
+        return t"json_transform('null', knn__call({self.handle(function)}, typeof({SOURCE})))"
+
+    def ask[Result](self, con: DuckDBPyConnection, binder: Binder[Deferred[Result]]) -> Result:
+        """Run a binder and its work from Python, which can query the connection itself."""
         try:
             question = next(binder)
             while True:
                 if isinstance(question, ColumnsOf):
-                    question = binder.send(column_types(con, f"FROM {question.source}"))
+                    question = binder.send(columns_of(con, question.source))
                 else:
-                    question = binder.send(con.execute(f"SELECT {question}").fetchall()[0][0])
+                    question = binder.send(value_of(con, t"SELECT {question}"))
         except StopIteration as done:
-            job: Job[Result] = done.value
-        return job.run(con.execute(f"SELECT {', '.join(job.inputs)}").fetchall()[0] if job.inputs else ())
+            work: Deferred[Result] = done.value
+        return work.result(*con.execute(sql(t"SELECT {work.inputs:list}")).fetchall()[0] if work.inputs else ())
 
-    def once(self, job: Job[str]) -> str:
-        """SQL for a job's text. The job runs when the statement does, and not when it is only planned."""
-        return f"knn__run({', '.join([str(self.handle(Deferred(job).run)), *job.inputs])})"
+    def json_result(self, work: Deferred[Any]) -> Sql:
+        """SQL for the result as JSON. The work is done when the statement runs, and not when it is only planned."""
+        return sql(t"knn__run({[self.handle(work.then(json.dumps).result), *work.inputs]:list})")
 
-    def after(self, work: Deferred[Any], handle: int) -> str:
+    def handle_after(self, work: Deferred[Any], handle: int) -> Sql:
         """SQL for a handle, given once the work is done. With no inputs, that is before any thread starts."""
 
         def finish(*values: Any) -> str:
-            work.run(*values)
+            work.result(*values)
             return str(handle)
 
-        call = f"knn__call({', '.join([str(self.handle(finish)), *work.job.inputs])})::BIGINT"
-        return f"(SELECT {call})" if work.job.inputs else call
+        call = t"knn__call({[self.handle(finish), *work.inputs]:list})::BIGINT"
+        return sql(t"(SELECT {call})" if work.inputs else call)
 
     def per_row(
-        self, returns: str, answer: Callable[..., pa.Array], *arguments: str, after: Deferred[Any] | None = None
-    ) -> str:
+        self, returns: str, answer: Callable[..., pa.Array], *arguments: Sql, after: Deferred[Any] | None = None
+    ) -> Sql:
         """SQL that gives `answer` an Arrow array of each argument, a batch of rows at a time."""
-        handle = self.handle(answer)
-        return f"knn__{returns}({self.after(after, handle) if after else handle}, {', '.join(arguments)})"
+        udf, handle = f"knn__{returns}", self.handle(answer)
+        return sql(t"{udf:id}({self.handle_after(after, handle) if after else handle}, {arguments:list})")
 
-    def taken(
-        self, kind: DuckDBPyType, values: Callable[[], pa.Array], index: str, after: Deferred[Any] | None = None
-    ) -> str:
-        """SQL for the one of these values that is at an index, as this type."""
-        return f"CAST({self.per_row(carrier(kind), lambda at: values().take(at), index, after=after)} AS {kind})"
+    def value_at(self, index: Sql, kind: DuckDBPyType, values: Callable[[], pa.Array | None]) -> Sql:
+        """SQL for the one of these values that is at an index, as this type. With no values, it is NULL."""
 
-    def narrowed(self, choose: Callable[[Kinds], Mapping[str, object]]) -> str:
+        def take(at: pa.Array) -> pa.Array:
+            return pa.nulls(len(at), pa.string()) if (found := values()) is None else found.take(at)
+
+        return sql(t"CAST({self.per_row(return_type_for(kind), take, index)} AS {kind})")
+
+    def source_row(self, choose: Callable[[Kinds], Mapping[str, Sql]]) -> Sql:
         """SQL for a row of the source with only the columns that `choose` returns, cast to the types that it gives."""
-        handle = self.handle(lambda row: json.dumps(struct_type(choose(self.fields(row)))))
-        return f"cast_to_type({SOURCE}, json_transform('null', knn__call({handle}, typeof({SOURCE}))))"
+        chosen = self._null_typed_by(lambda row: json.dumps(struct_type(choose(self.fields(row)))))
+        return sql(t"cast_to_type({SOURCE}, {chosen})")
 
 
 class Collector:
-    """Brings rows to Python through the caller's own statement. `sql` is the input of a job that wants them."""
+    """Brings rows to Python through the caller's own statement, as that evaluates the subquery `sql`."""
 
-    def __init__(self, bindings: Bindings, numbered: str, row: str, features: Iterable[str] = ()) -> None:
+    def __init__(self, bindings: Bindings, numbered: Sql, row: Sql, features: Iterable[str] = ()) -> None:
         """`row` is a struct of the numbered source's columns. Lists among `features` must keep to the limit."""
         self._batches: dict[int, pa.RecordBatch] = {}
         self._features, self._rows, self._bytes = set(features), 0, 0
-        self.sql = f"(SELECT count({bindings.per_row('integer', self._add, NUMBER, row)}) FROM {numbered} AS {SOURCE})"
+        add = bindings.per_row("integer", self._add, NUMBER, row)
+        self.sql = sql(t"(SELECT count({add}) FROM {numbered} AS {SOURCE})")
+
+    def then[Result](self, step: Callable[[pa.Table | None], Result]) -> Deferred[Result]:
+        """Work on the rows, once they are all here."""
+        return Deferred(lambda *_: step(self.table()), self.sql)
 
     def _add(self, numbers: pa.Array, rows: pa.Array) -> pa.Array:
         batch = pa.RecordBatch.from_struct_array(rows)
@@ -250,16 +240,37 @@ class Collector:
         return pa.Table.from_batches([batches[first] for first in sorted(batches)]) if batches else None
 
 
+def with_answers(source: Sql, answer: Sql, selected: Template, is_kept: bool) -> Sql:
+    """A query on the source's rows, each with its ANSWER. A kept source is numbered, and is known as KEPT."""
+    rows = t"SELECT {selected} FROM (SELECT *, {answer} AS {ANSWER} FROM {KEPT if is_kept else source} AS {SOURCE})"
+    # It is read once, so that a row has the same number here as in Python.
+    return sql(t"WITH {KEPT} AS MATERIALIZED {source} {rows}" if is_kept else rows)
+
+
+def with_columns(source: Sql, answer: Sql, columns: Mapping[str, Sql | Template], is_kept: bool = False) -> Sql:
+    """The source's rows, followed by columns that are made from each row's answer."""
+    added = joined(t"{column} AS {name:id}" for name, column in columns.items())
+    return with_answers(
+        source, answer, t"* EXCLUDE ({[NUMBER, ANSWER] if is_kept else [ANSWER]:list}), {added}", is_kept
+    )
+
+
+def from_result(result: Sql, query: Template) -> Sql:
+    """A query on the table "knn done", whose one value is `result`."""
+    # MATERIALIZED, so that the work is done once however the value is read.
+    return sql(t'WITH "knn done" AS MATERIALIZED (SELECT {result} AS result) {query}')
+
+
 def positions(numbers: pa.Array) -> Any:
     """Row numbers, which count from 1, as indices."""
     return view(numbers) - 1
 
 
-def rows_of(columns: Callable[[], Mapping[str, pa.Array]]) -> Callable[[pa.Array], pa.Array]:
+def rows_of(columns: Deferred[dict[str, pa.Array]]) -> Callable[[pa.Array], pa.Array]:
     """An answer that looks up each numbered row in columns that were worked out beforehand."""
 
     def answer(numbers: pa.Array) -> pa.Array:
-        found, at = columns(), from_numpy(positions(numbers))
+        found, at = columns.result(), from_numpy(positions(numbers))
         return pa.StructArray.from_arrays([combine_chunks(column.take(at)) for column in found.values()], list(found))
 
     return answer

@@ -4,25 +4,26 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from knnsql.functions import evaluate, fit, impute, join, scalars, tables
-from knnsql.functions.binding import Binder
+from knnsql.functions.binding import DOUBLE, Binder
 from knnsql.functions.scalars import ScalarFunction
 from knnsql.functions.statement import Statement
 from knnsql.model import explanation, results
 from knnsql.options import IMPUTE_NAMES, NAMES, SEARCH_NAMES
+from knnsql.store.quoting import Sql, sql
 
 
 class TableFunction(NamedTuple):
     """`bind` is given each parameter's constant value, or None, and returns the function's SQL."""
 
-    bind: Callable[[Statement, dict[str, Any]], Binder[str]]
+    bind: Callable[[Statement, dict[str, Any]], Binder[Sql]]
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()  # a call may give these by position too, so new ones go last
 
 
 SCALAR_FUNCTIONS = {
     "classify": ScalarFunction(results.classify, "text", lambda snapshot: snapshot.label_type),
-    "regress": ScalarFunction(results.regress, "double", lambda snapshot: "DOUBLE"),
-    "proba": ScalarFunction(scalars.proba, "probabilities", lambda snapshot: f"MAP({snapshot.label_type}, DOUBLE)"),
+    "regress": ScalarFunction(results.regress, "double", lambda snapshot: DOUBLE),
+    "proba": ScalarFunction(scalars.proba, "probabilities", lambda s: sql(t"MAP({s.label_type}, DOUBLE)")),
     "explain": ScalarFunction(explanation.explain, "explanation", scalars.explain_type),
 }
 

@@ -3,20 +3,29 @@
 Binding only writes the SQL. The work is one call at run time, and a small result comes back as JSON.
 """
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from knnsql.errors import Error
-from knnsql.evaluation import DEFAULT_MAX_K
-from knnsql.evaluation.method import Method
 from knnsql.functions import fit
 from knnsql.functions.arguments import comparable_type
-from knnsql.functions.binding import KEPT, Binder, Collector, Deferred, Job, Kinds, rows_of, template
+from knnsql.functions.binding import (
+    KEPT,
+    VARCHAR,
+    Binder,
+    Collector,
+    Deferred,
+    Kinds,
+    from_result,
+    rows_of,
+    with_columns,
+)
 from knnsql.functions.snapshot import Snapshot, snapshot_of
 from knnsql.functions.statement import Statement
-from knnsql.functions.tables import check_names, prediction_sql, prediction_struct, with_columns
+from knnsql.functions.tables import check_names, prediction_sql, prediction_struct
 from knnsql.model.definition import Definition
 from knnsql.model.model import Model, check_label, match_inputs
 from knnsql.names import find
@@ -24,22 +33,23 @@ from knnsql.options import checked_call_k, checked_coverage, checked_k
 from knnsql.store.catalog import Catalog
 from knnsql.store.checksums import NUMBER, numbered
 from knnsql.store.loading import arrow_type
-from knnsql.store.quoting import identifier
+from knnsql.store.quoting import Sql
 from knnsql.store.transactions import transaction
+lazy from knnsql.evaluation import DEFAULT_MAX_K, calibration, cautions, scores, summaries, tuning
+lazy from knnsql.evaluation.autotune import validation_of
+lazy from knnsql.evaluation.cross_predict import cross_predict, cross_prediction_fields
+lazy from knnsql.evaluation.external import TestSet
+lazy from knnsql.evaluation.importance import default_objective, importance
+lazy from knnsql.evaluation.method import Method
+lazy from knnsql.evaluation.validation import Validation
 
-if TYPE_CHECKING:
-    from knnsql.evaluation.validation import Validation
-
-Rows = Sequence[tuple[Any, ...]]
-
-
-class Plan(NamedTuple):
-    snapshot: Snapshot
-    job: Job[Validation]
-    judged: str  # SQL for the numbered rows that are judged
+type Rows = Sequence[tuple[Any, ...]]
+type RowsFunction = Callable[[Validation, Mapping[str, Any]], Rows]
+# The snapshot, its validation, and SQL for the numbered rows that are judged.
+type Plan = tuple[Snapshot, Deferred[Validation], Sql]
 
 
-def _test_types(definition: Definition, kinds: Kinds, added: Sequence[str]) -> dict[str, str]:
+def _test_types(definition: Definition, kinds: Kinds, added: Sequence[str]) -> dict[str, Sql]:
     """The test source's other columns never reach Python."""
     options = definition.options
     if (label := find(options.label, kinds)) is None:
@@ -51,13 +61,13 @@ def _test_types(definition: Definition, kinds: Kinds, added: Sequence[str]) -> d
     optional = [found for name in (options.id, options.row_weights) if name and (found := find(name, kinds))]
     types = {name: arrow_type(kinds[name], False) for name in optional}
     types |= {name: comparable_type(kinds[name]) for name in match_inputs(definition, kinds, "the test source")}
-    return types | {label: "VARCHAR" if definition.has_classes else comparable_type(kinds[label])}
+    return types | {label: VARCHAR if definition.has_classes else comparable_type(kinds[label])}
 
 
 def plan(statement: Statement, given: Mapping[str, Any], added: Sequence[str] = ()) -> Binder[Plan]:
     """The validation that a function's arguments ask for. With `added` columns, the judged rows are kept as KEPT."""
     snapshot = snapshot_of(statement, given.get("model"))
-    definition, test = snapshot.definition, None
+    definition, workers = snapshot.definition, statement.workers
     check_label(definition)
     method = Method.checked(given, definition)
     if method.columns:
@@ -70,34 +80,26 @@ def plan(statement: Statement, given: Mapping[str, Any], added: Sequence[str] = 
         check_names(snapshot.loader.present, added)
         judged, loading = snapshot.kept_rows()
     else:
-        judged, loading = "", (yield from snapshot.loading())
-    if method.name == "test":
-        judged = numbered(
-            statement.source_sql(given["test"], given.get("reading"), snapshot.wanted(definition.options.label))
-        )
-        row = statement.narrowed(lambda kinds: _test_types(definition, kinds, added))
-        test = Collector(statement, KEPT if added else judged, row)
+        judged, loading = Sql(), (yield from snapshot.loading())
+    if method.name != "test":
+        return snapshot, loading.then(lambda model: validation_of(model, method, workers)), judged
+    source = statement.source_sql(given["test"], given.get("reading"), snapshot.wanted(definition.options.label))
+    row = statement.source_row(lambda kinds: _test_types(definition, kinds, added))
+    test = Collector(statement, KEPT if added else numbered(source), row)
 
-    def run(values: Sequence[Any]) -> Validation:
-        from knnsql.evaluation.autotune import validation_of
-        from knnsql.evaluation.external import TestSet
-
-        model = loading.run(values)
-        if test is None:
-            return validation_of(model, method, statement.workers)
+    def validate(*_: Any) -> Validation:
+        model = loading.work()
         if (rows := test.table()) is None:
             raise Error(f"The test source {given['test']!r} has no rows. Give it some labelled rows.")
-        return validation_of(
-            model, method, statement.workers, TestSet.of(model, rows.combine_chunks(), statement.workers)
-        )
+        return validation_of(model, method, workers, TestSet.of(model, rows.combine_chunks(), workers))
 
-    return Plan(snapshot, Job(loading.inputs + ([test.sql] if test else []), run), judged)
+    return snapshot, Deferred(validate, *loading.inputs, test.sql), numbered(source)
 
 
-def planned_validation(statement: Statement, given: Mapping[str, Any]) -> Binder[Job[tuple[Validation, Snapshot]]]:
+def planned_validation(statement: Statement, given: Mapping[str, Any]) -> Binder[Deferred[tuple[Validation, Snapshot]]]:
     """For Python to run."""
-    snapshot, job, _ = yield from plan(statement, given)
-    return Job(job.inputs, lambda values: (job.run(values), snapshot))
+    snapshot, validating, _ = yield from plan(statement, given)
+    return validating.then(lambda validation: (validation, snapshot))
 
 
 def k_of(model: Model, given: Mapping[str, Any]) -> int | None:
@@ -107,29 +109,21 @@ def k_of(model: Model, given: Mapping[str, Any]) -> int | None:
 
 
 def evaluate_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
-    from knnsql.evaluation import calibration
-
     return calibration.evaluated(validation, k_of(validation.model, given), checked_coverage(given.get("coverage")))[1]
 
 
 def confusion_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
-    from knnsql.evaluation import scores, summaries
-
     summaries.need_classes(validation, "knn_confusion")
     return summaries.confusion(validation, scores.predictions(validation, k_of(validation.model, given), hold=None))
 
 
 def threshold_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
-    from knnsql.evaluation import scores, summaries
-
     summaries.need_classes(validation, "knn_thresholds")
     positive = summaries.positive_class(validation, given.get("positive"))
     return summaries.thresholds(scores.predictions(validation, k_of(validation.model, given), positive), positive)
 
 
 def tune_rows(validation: Validation, given: Mapping[str, Any]) -> Any:
-    from knnsql.evaluation import cautions, scores, tuning
-
     objective = scores.objective_of(validation.model.options, given.get("objective"))
     max_k = DEFAULT_MAX_K if given.get("max_k") is None else checked_k("max_k", given["max_k"])
     candidates = tuning.tune(validation, objective, max_k)
@@ -138,8 +132,6 @@ def tune_rows(validation: Validation, given: Mapping[str, Any]) -> Any:
 
 
 def importance_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
-    from knnsql.evaluation.importance import default_objective, importance
-
     objective = default_objective(validation.model.options, given.get("objective"))
     return importance(validation, objective, k_of(validation.model, given))
 
@@ -147,27 +139,25 @@ def importance_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
 class Scoring(NamedTuple):
     """A function whose rows come from a validation."""
 
-    rows: Callable[[Validation, Mapping[str, Any]], Rows]
+    rows: RowsFunction
     columns: Mapping[str, str | None]  # the SQL type of each, where None is the label's own
 
-    def sql(self, snapshot: Snapshot, given: Mapping[str, Any], rows: str) -> str:
+    def sql(self, snapshot: Snapshot, given: Mapping[str, Any], rows: Sql) -> Sql:
         """The result with its columns' types, from SQL for its rows as JSON."""
         label = snapshot.label_type
         if given.get("test") is not None and label.startswith("ENUM"):  # the source may have a class that it lacks
-            label = "VARCHAR"
+            label = VARCHAR
         columns = (
-            f"CAST(cells[{number}] AS {kind or label}) AS {identifier(name)}"
+            t"CAST(cells[{number}] AS {Sql(kind) if kind else label}) AS {name:id}"
             for number, (name, kind) in enumerate(self.columns.items(), 1)
         )
-        return template("json_rows").substitute(rows=rows, columns=", ".join(columns))
+        cells = t"""SELECT unnest(from_json(result, '[["VARCHAR"]]')) AS cells FROM "knn done" """
+        return from_result(rows, t"SELECT {columns:list} FROM ({cells})")
 
-    def bind(self, statement: Statement, given: dict[str, Any]) -> Binder[str]:
-        snapshot, job, _ = yield from plan(statement, given)
-        return self.sql(
-            snapshot,
-            given,
-            statement.once(Job(job.inputs, lambda values: json.dumps(self.rows(job.run(values), given)))),
-        )
+    def bind(self, statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
+        snapshot, validating, _ = yield from plan(statement, given)
+        rows = validating.then(lambda validation: self.rows(validation, given))
+        return self.sql(snapshot, given, statement.json_result(rows))
 
 
 def _doubles(*names: str) -> dict[str, str | None]:
@@ -186,19 +176,16 @@ IMPORTANCE = Scoring(
 )
 
 
-def bind_cross_predict(statement: Statement, given: dict[str, Any]) -> Binder[str]:
-    from knnsql.evaluation.cross_predict import cross_predict, cross_prediction_fields
-
+def bind_cross_predict(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     definition, coverage = snapshot_of(statement, given["model"]).definition, checked_coverage(given["coverage"])
     fields = list(cross_prediction_fields(definition, coverage is not None))
-    snapshot, job, judged = yield from plan(statement, given, fields)
+    snapshot, validating, judged = yield from plan(statement, given, fields)
 
-    def run(values: Sequence[Any]) -> Any:
-        validation = job.run(values)
+    def predict(validation: Validation) -> dict[str, pa.Array]:
         return prediction_struct(validation.model, cross_predict(validation, k_of(validation.model, given), coverage))
 
-    predicted, returns = Deferred(Job(job.inputs, run)), "class" if definition.has_classes else "value"
-    call = statement.per_row(returns, rows_of(lambda: predicted.value), NUMBER, after=predicted)
+    predicted, returns = validating.then(predict), "class" if definition.has_classes else "value"
+    call = statement.per_row(returns, rows_of(predicted), NUMBER, after=predicted)
     return with_columns(judged, call, prediction_sql(snapshot, fields), is_kept=True)
 
 

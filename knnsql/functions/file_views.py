@@ -6,13 +6,13 @@ from knnsql.errors import Error
 from knnsql.functions.snapshot import snapshot_of
 from knnsql.functions.statement import Statement
 from knnsql.store import files
-from knnsql.store.quoting import identifier
+from knnsql.store.quoting import Sql, sql
 
 
 def create_view(con: duckdb.DuckDBPyConnection, statement: Statement, name: str, path: str, model: str | None) -> None:
     codes = dict.fromkeys(_text_categories(statement, model), "text")
     select = files.select(con, path, statement.session.reading, codes, others=None)
-    con.execute(f"CREATE TEMP VIEW {identifier(name)} AS {select}")
+    con.execute(sql(t"CREATE TEMP VIEW {name:id} AS {Sql(select)}"))
 
 
 def _text_categories(statement: Statement, model: str | None) -> list[str]:
@@ -21,9 +21,5 @@ def _text_categories(statement: Statement, model: str | None) -> list[str]:
         snapshot = snapshot_of(statement, model)
     except Error:
         return []  # There may be no model, and the SQL may need none.
-    options = snapshot.definition.options
-    return [
-        name
-        for name, kind in snapshot.wanted().items()
-        if name in options.categorical + options.same and kind == "text"
-    ]
+    categories = snapshot.definition.options.categorical + snapshot.definition.options.same
+    return [name for name, kind in snapshot.wanted().items() if name in categories and kind == "text"]

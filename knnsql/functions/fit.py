@@ -3,7 +3,8 @@
 import contextlib
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from string.templatelib import Template
 from typing import Any
 
 import duckdb
@@ -13,18 +14,18 @@ from knnsql.errors import Error
 from knnsql.fitting import features
 from knnsql.fitting import fit as fitting
 from knnsql.fitting.fit import Copied, Followed, Request
-from knnsql.functions.binding import Binder, Collector, ColumnsOf, Job, Kinds, struct_of, struct_type, template
+from knnsql.functions.binding import Binder, Collector, ColumnsOf, Deferred, Kinds, from_result, struct_type
+from knnsql.functions.own_changes import plan_of
 from knnsql.functions.statement import Statement
 from knnsql.model.definition import Table
 from knnsql.options import NAMES, flag
-from knnsql.store import checksums, files, memory, sources
+from knnsql.store import checksums, files, frames, memory, sources
 from knnsql.store.catalog import Catalog
-from knnsql.store.quoting import identifier, literal
+from knnsql.store.quoting import Sql, identifier, joined, sql, struct_of
 from knnsql.store.sources import is_query, query_sql
 from knnsql.store.transactions import transaction
 
-Findings = dict[str, Any]
-_ROWS = "knn__rows"
+type Findings = dict[str, Any]
 
 
 @contextlib.contextmanager
@@ -36,8 +37,9 @@ def writing(statement: Statement) -> Iterator[None]:
         except duckdb.InterruptException:
             raise
         except duckdb.Error as error:
-            query = f"FROM duckdb_databases() WHERE readonly AND database_name = {literal(statement.database)}"
-            if statement.side.execute(query).fetchall():
+            if statement.committed(
+                t"(SELECT readonly FROM duckdb_databases() WHERE database_name = {statement.database})"
+            ):
                 raise Error(
                     f"The database {statement.database!r} is read-only, so its models cannot change. "
                     "Open it for writing."
@@ -46,17 +48,6 @@ def writing(statement: Statement) -> Iterator[None]:
         except MemoryError:
             raise Error("The examples do not fit in memory. Fit on a view with fewer rows or features.") from None
         statement.transaction.catalogs.clear()  # a transaction sees its own fit, use or drop
-
-
-@contextlib.contextmanager
-def registered(statement: Statement, rows: object) -> Iterator[str]:
-    """The name under which the side cursor can read a data frame or an Arrow table meanwhile."""
-    with statement.lock:
-        statement.side.register(_ROWS, rows)
-        try:
-            yield _ROWS
-        finally:
-            statement.side.unregister(_ROWS)
 
 
 def _fit(statement: Statement, request: Request, source: Followed | Copied) -> Findings:
@@ -70,10 +61,14 @@ def _fit(statement: Statement, request: Request, source: Followed | Copied) -> F
 
 
 def _fit_rows(
-    statement: Statement, request: Request, rows: object, select: str = "*", categories: Collection[str] = ()
+    statement: Statement,
+    request: Request,
+    rows: object,
+    select: Sql | Template = t"*",
+    categories: Collection[str] = (),
 ) -> Findings:
-    with registered(statement, rows) as name:
-        return _fit(statement, request, Copied(f"SELECT {select} FROM {name}", categories))
+    with statement.registered(rows) as name:
+        return _fit(statement, request, Copied(sql(t"SELECT {select} FROM {name}"), categories))
 
 
 def _fit_files(statement: Statement, request: Request, paths: Any, reading: files.ReadOptions) -> Findings:
@@ -85,18 +80,12 @@ def _fit_files(statement: Statement, request: Request, paths: Any, reading: file
     if options.task == "classify":
         codes[options.label] = "class"
     with statement.lock:
-        return _fit(statement, request, Copied(files.select(statement.side, paths, reading, codes, others=None)))
+        return _fit(statement, request, Copied(Sql(files.select(statement.side, paths, reading, codes, others=None))))
 
 
-def _binds(name: str) -> str:
+def _binds(name: Sql) -> Template:
     """SQL for whether the caller has such a table."""
-    plan = f"json_serialize_plan({literal(f'DESCRIBE {name}')})::VARCHAR"
-    return f"""NOT starts_with({plan}, '{{"error":true,"error_type":"catalog"')"""
-
-
-def _plans_differ(name: str, other: str) -> str:
-    """SQL for whether two names may be different tables to the caller."""
-    return " <> ".join(f"json_serialize_plan({literal(f'FROM {one}')})" for one in (name, other))
+    return t"""NOT starts_with({plan_of(t"DESCRIBE {name}")}, '{{"error":true,"error_type":"catalog"')"""
 
 
 def _may_be_clause(statement: Statement, name: str) -> bool:
@@ -107,34 +96,31 @@ def _may_be_clause(statement: Statement, name: str) -> bool:
 
 def _check_view(statement: Statement, request: Request, view: Table) -> None:
     try:
-        kinds = sources.column_types(statement.side, f"FROM {identifier(*view)}")
+        kinds = sources.columns_of(statement.side, identifier(*view))
     except duckdb.CatalogException as error:
         raise Error(
             f"A model cannot follow the view {view.name!r}: {str(error).splitlines()[0]} A view of examples may "
             "use no temp table, data frame or knn function. Store its rows with CREATE TABLE, and fit on that."
         ) from None
-    features.check_room(statement.side, view, kinds, request.options())
+    features.check_room(features.Columns(statement.side, identifier(*view), kinds), request.options(), is_copied=False)
 
 
 def _following(
     statement: Statement, request: Request, source: str, table: Table, may_differ: bool
-) -> Binder[Job[Findings]]:
+) -> Binder[Deferred[Findings]]:
     with statement.lock:
         if not sources.is_base_table(statement.side, table):
             _check_view(statement, request, table)
     parts = [source] if table.name == source else sources.name_parts(source)
     # Comparing checksums fails under another connection's writes, so it is done only where it can tell something.
     if len(parts) == 1 and not may_differ:
-        may_differ = _may_be_clause(statement, parts[0]) or (
-            yield _plans_differ(identifier(*parts), identifier(*table))
-        )
-    if not may_differ:
-        return Job([], lambda _: _fit(statement, request, Followed(table)))
-    checksum = f"({checksums.of_all_columns(identifier(*parts))})"
-    return Job([checksum], lambda values: _fit(statement, request, Followed(table, values[0])))
+        plans_differ = t"{plan_of(t'FROM {parts[0]:id}')} <> {plan_of(t'FROM {table:id}')}"
+        may_differ = _may_be_clause(statement, parts[0]) or (yield plans_differ)
+    checksum = [checksums.of_all_columns(identifier(*parts))] if may_differ else []
+    return Deferred(lambda seen=None: _fit(statement, request, Followed(table, seen)), *checksum)
 
 
-def _copying(statement: Statement, request: Request, source: str, in_transaction: bool) -> Binder[Job[Findings]]:
+def _copying(statement: Statement, request: Request, source: str, in_transaction: bool) -> Binder[Deferred[Findings]]:
     """A query, a temp table, a data frame or a WITH clause: only the caller sees its rows."""
     parts = sources.name_parts(source)
     rows = query_sql(source) if is_query(source) else identifier(*parts)
@@ -158,22 +144,19 @@ def _copying(statement: Statement, request: Request, source: str, in_transaction
     # Counting is far quicker than collecting. But a name may stand for an Arrow stream, which can be read only once,
     # and the size of lists shows only as they are collected.
     if (is_query(source) or _may_be_clause(statement, parts[0])) and not any(map(sources.is_list, kinds.values())):
-        count = f"SELECT count(*) FROM (SELECT 1 FROM {rows} LIMIT {memory.most_rows(width) + 1})"
-        numbered = f"(FROM {numbered} WHERE (SELECT knn__call({statement.handle(has_room)}, ({count}))::BOOLEAN))"
-    collector = Collector(statement, numbered, row, likely)
-
-    def run(_: Any) -> Findings:
-        table = collector.table() or pa.table({name: pa.nulls(0) for name in kinds})
-        # Arrow has no ENUM or HUGEINT, so the rows get their SQL types back.
-        select = ", ".join(f"{identifier(name)}::{kind} AS {identifier(name)}" for name, kind in kinds.items())
-        return _fit_rows(statement, request, table, select)
-
-    return Job([collector.sql], run)
+        count = t"SELECT count(*) FROM (SELECT 1 FROM {rows} LIMIT {memory.most_rows(width) + 1})"
+        numbered = sql(t"(FROM {numbered} WHERE (SELECT knn__call({statement.handle(has_room)}, ({count}))::BOOLEAN))")
+    # Arrow has no ENUM or HUGEINT, so the rows get their SQL types back.
+    select = joined(t"{name:id}::{kind} AS {name:id}" for name, kind in kinds.items())
+    no_rows = pa.table({name: pa.nulls(0) for name in kinds})
+    return Collector(statement, numbered, row, likely).then(
+        lambda table: _fit_rows(statement, request, table or no_rows, select)
+    )
 
 
 def plan(
     statement: Statement, name: Any, source: Any, given: dict[str, Any], replace: Any, reading: Any
-) -> Binder[Job[Findings]]:
+) -> Binder[Deferred[Findings]]:
     """The source is text, a path, or a data frame that DuckDB can read."""
     kind, reading = (yield from statement.transaction_kind()), statement.reading(reading)
     request = Request(
@@ -187,50 +170,54 @@ def plan(
     )
     request.options()
     if hasattr(source, "__fspath__"):
-        return Job([], lambda _: _fit_files(statement, request, source, reading))
+        return Deferred(lambda: _fit_files(statement, request, source, reading))
     if not isinstance(source, str):
-        from knnsql.store.frames import declared_categories
-
-        return Job([], lambda _: _fit_rows(statement, request, source, categories=declared_categories(source)))
+        return Deferred(lambda: _fit_rows(statement, request, source, categories=frames.declared_categories(source)))
     if table := statement.table_named(source):
         may_differ = kind != "automatic" and table not in statement.transaction.copies
         return (yield from _following(statement, request, source, table, may_differ))
     if files.is_path(source) and not is_query(source):
-        return Job([], lambda _: _fit_files(statement, request, source, reading))
+        return Deferred(lambda: _fit_files(statement, request, source, reading))
     return (yield from _copying(statement, request, source, kind != "automatic"))
 
 
-def bind_fit(statement: Statement, given: dict[str, Any]) -> Binder[str]:
-    options, source = {name: given[name] for name in NAMES}, sources.check_text(given["source"])
-    job = yield from plan(statement, given["name"], source, options, given["replace"] or False, given["reading"])
-    call = statement.once(Job(job.inputs, lambda values: json.dumps(job.run(values))))
-    return template("json_row").substitute(row=call, types=literal(json.dumps(fitting.FINDINGS)))
-
-
-def _changing(statement: Statement, name: object, column: str, drops: bool) -> str:
-    if not isinstance(name, str):
-        raise Error(f"The model's name is {name!r}, but it must be some text, such as 'risk'.")
-
-    def run(_: Any) -> str:
-        with writing(statement):
-            catalog = Catalog(statement.side, statement.database)
-            if drops and statement.transaction.kind == "open":
-                raise fitting.refuse_in_transaction(f"Dropping the model {catalog.row(name).name!r}")
-            with transaction(statement.side):
-                if drops:
-                    statement.shared.keep(statement.database, name, None)
-                return json.dumps({column: catalog.drop(name) if drops else catalog.use(name)})
-
-    return template("json_row").substitute(
-        row=statement.once(Job([], run)), types=literal(json.dumps({column: "VARCHAR"}))
+def _one_row(statement: Statement, row: Deferred[dict[str, Any]], types: Mapping[str, str]) -> Sql:
+    return from_result(
+        statement.json_result(row), t'SELECT unnest(from_json(result, {json.dumps(types)})) FROM "knn done"'
     )
 
 
-def bind_use(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+def bind_fit(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
+    options, source = {name: given[name] for name in NAMES}, sources.check_text(given["source"])
+    found = yield from plan(statement, given["name"], source, options, given["replace"] or False, given["reading"])
+    return _one_row(statement, found, fitting.FINDINGS)
+
+
+def _changing(statement: Statement, name: object, column: str, change: Callable[[Catalog, str], str]) -> Sql:
+    """SQL that changes one model, and returns its name in this column."""
+    if not isinstance(name, str):
+        raise Error(f"The model's name is {name!r}, but it must be some text, such as 'risk'.")
+
+    def run() -> dict[str, str]:
+        with writing(statement):
+            catalog = Catalog(statement.side, statement.database)
+            with transaction(statement.side):
+                return {column: change(catalog, name)}
+
+    return _one_row(statement, Deferred(run), {column: "VARCHAR"})
+
+
+def bind_use(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     yield from ()
-    return _changing(statement, given["name"], "default_model", drops=False)
+    return _changing(statement, given["name"], "default_model", Catalog.use)
 
 
-def bind_drop(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+def bind_drop(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
+    def drop(catalog: Catalog, name: str) -> str:
+        if statement.transaction.kind == "open":
+            raise fitting.refuse_in_transaction(f"Dropping the model {catalog.row(name).name!r}")
+        statement.shared.keep(statement.database, name, None)
+        return catalog.drop(name)
+
     yield from statement.transaction_kind()
-    return _changing(statement, given["name"], "dropped", drops=True)
+    return _changing(statement, given["name"], "dropped", drop)

@@ -1,6 +1,7 @@
 """knn_impute: a source's own rows and columns, with each gap filled from the nearest rows. It needs no model."""
 
 from collections.abc import Mapping, Sequence
+from string.templatelib import Template
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,7 @@ from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.errors import Error, counted, listed
 from knnsql.fitting import defaults, features
-from knnsql.functions.binding import ANSWER, KEPT, Binder, ColumnsOf, Deferred, Job, Kinds, carrier, positions, template
-from knnsql.functions.fit import registered
+from knnsql.functions.binding import ANSWER, KEPT, Binder, ColumnsOf, Kinds, positions, with_answers
 from knnsql.functions.join import codes_of, collected
 from knnsql.functions.statement import Statement
 from knnsql.model.definition import Definition, Table
@@ -21,10 +21,10 @@ from knnsql.neighbors.features import Feature
 from knnsql.notices import warn
 from knnsql.options import IMPUTE_NAMES, Options, checked_k, one_of
 from knnsql.store.checksums import NUMBER, numbered
-from knnsql.store.quoting import identifier
+from knnsql.store.quoting import Sql, identifier
 from knnsql.store.sources import INTEGERS, NUMBERS, TEXTS, is_date
-from knnsql.unsupervised.fillable import Fillable, sorted_codes
-from knnsql.unsupervised.imputation import WEIGHTINGS, Imputer
+lazy from knnsql.unsupervised.fillable import Fillable, sorted_codes
+lazy from knnsql.unsupervised.imputation import WEIGHTINGS, Imputer
 
 
 def _is_fillable(kind: DuckDBPyType) -> bool:
@@ -43,7 +43,7 @@ def _settled(
 ) -> tuple[Definition, list[Feature], dict[str, str]]:
     """What is compared, the other wanted columns that can be filled, and the identifiers with their reasons."""
     given = {**given, "metric": "euclidean"}
-    with registered(statement, table) as rows:
+    with statement.registered(table) as rows:
         columns, where = features.Columns(statement.side, rows, kinds), Table("", "", source)
         identifiers = columns.identifiers(wanted) | {n: "the id" for n in wanted if n.lower() == "id"}
         if empty := columns.empty([name for name in wanted if name not in identifiers]):
@@ -122,19 +122,19 @@ def _fills(
         fills[name] = column.decoded(found, kinds[name].id in INTEGERS)
         counts[name] = len(found) - fills[name].null_count
         if left := int(column.is_gap.sum()) - counts[name]:
+            group, way_out = (" of the same group", ", or leave out same") if options.same else ("", "")
+            unused = f" Identifiers are compared only if features names them: {listed(identifiers)}."
             warn(
-                f"{name!r} keeps {counted(left, 'gap')}: no row{' of the same group' * bool(options.same)} has both "
-                f"that column and a feature to compare. Add features{', or leave out same' * bool(options.same)}."
-                + f" Identifiers are compared only if features names them: {listed(identifiers)}."
-                * bool(identifiers)
+                f"{name!r} keeps {counted(left, 'gap')}: no row{group} has both that column and a feature to compare. "
+                f"Add features{way_out}.{unused if identifiers else ''}"
             )
     if filled := [f"{count:,} in {name!r}" for name, count in counts.items() if count]:
-        rest = f", and more in {counted(len(filled) - 12, 'column')}" * (len(filled) > 12)
+        rest = f", and more in {counted(len(filled) - 12, 'column')}" if len(filled) > 12 else ""
         warn(f"Filled gaps: {', '.join(filled[:12])}{rest}. To leave a column as it is, name it in exclude.")
     return fills
 
 
-def bind_impute(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+def bind_impute(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     named = {name: given[name] for name in IMPUTE_NAMES}
     if named["k"] is not None:
         checked_k("k", named["k"])
@@ -151,19 +151,15 @@ def bind_impute(statement: Statement, given: dict[str, Any]) -> Binder[str]:
     compared = {resolve("column", name, kinds, "the source") for name in (*(options.features or kinds), *options.same)}
     collector = collected(statement, KEPT, kinds, {*wanted, *compared})
 
-    def prepare(_: Any) -> dict[str, pa.Array]:
-        table = collector.table()
+    def prepare(table: pa.Table | None) -> dict[str, pa.Array]:
         return {} if table is None else _fills(statement, given["source"], table.combine_chunks(), kinds, named, wanted)
 
-    ready, columns = Deferred(Job([collector.sql], prepare)), {name: identifier(name) for name in kinds}
-    for name in wanted:
+    def column(name: str) -> Sql | Template:
+        if name not in wanted:
+            return identifier(name)
+        fill = statement.value_at(ANSWER, kinds[name], lambda: fills.result().get(name))
+        return t"coalesce({fill}, {name:id}) AS {name:id}"
 
-        def fill(at: pa.Array, name: str = name) -> pa.Array:
-            return ready.value[name].take(at) if name in ready.value else pa.nulls(len(at), pa.string())
-
-        filled = statement.per_row(carrier(kinds[name]), fill, ANSWER)
-        columns[name] = f"coalesce(CAST({filled} AS {kinds[name]}), {identifier(name)}) AS {identifier(name)}"
-    position = statement.per_row("integer", lambda numbers: from_numpy(positions(numbers)), NUMBER, after=ready)
-    return template("filled_rows").substitute(
-        source=numbered(source), answer=position, columns=", ".join(columns.values())
-    )
+    fills = collector.then(prepare)
+    position = statement.per_row("integer", lambda numbers: from_numpy(positions(numbers)), NUMBER, after=fills)
+    return with_answers(numbered(source), position, t"{[column(name) for name in kinds]:list}", is_kept=True)

@@ -1,6 +1,7 @@
 """knn_join: each row of one source beside its nearest rows in another. Its model lasts for one statement."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,22 +10,11 @@ from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.errors import Error, listed
 from knnsql.fitting import defaults, features
+from knnsql.functions import binding
 from knnsql.functions.arguments import comparable_type
-from knnsql.functions.binding import (
-    KEPT,
-    RETURN_TYPES,
-    Binder,
-    Collector,
-    ColumnsOf,
-    Deferred,
-    Job,
-    Kinds,
-    carrier,
-    struct_of,
-)
-from knnsql.functions.fit import registered
+from knnsql.functions.binding import KEPT, RETURN_TYPES, Binder, Collector, ColumnsOf, Kinds, return_type_for
 from knnsql.functions.statement import Statement
-from knnsql.functions.tables import batch_of, check_names, neighbor_sql, with_columns
+from knnsql.functions.tables import batch_of, check_names, neighbor_sql
 from knnsql.model import results
 from knnsql.model.definition import Table
 from knnsql.model.examples import Rows
@@ -36,8 +26,8 @@ from knnsql.notices import log
 from knnsql.options import SEARCH_NAMES, Options, flag
 from knnsql.search.neighbors import ALL
 from knnsql.store.checksums import NUMBER, numbered
-from knnsql.store.loading import among_examples, arrow_type
-from knnsql.store.quoting import identifier
+from knnsql.store.loading import among_examples, arrow_type, column_as
+from knnsql.store.quoting import Sql, identifier, struct_of
 from knnsql.store.sources import NUMBERS, TEXTS, element_of, is_date, is_list
 
 PREFIX = "neighbor_"
@@ -47,9 +37,8 @@ _PAIRED = ("features", "same", "before")
 
 def codes_of(options: Options) -> dict[str, str]:
     """The kinds that keep the spellings of a file's ids and codes."""
-    return dict.fromkeys(filter(None, [options.id]), "id") | dict.fromkeys(
-        options.categorical + options.same, "category"
-    )
+    codes = {options.id: "id"} if options.id else {}
+    return codes | dict.fromkeys(options.categorical + options.same, "category")
 
 
 def _has_any_type(kind: DuckDBPyType) -> bool:
@@ -58,7 +47,7 @@ def _has_any_type(kind: DuckDBPyType) -> bool:
     return kind.id in ("union", "variant") or any(map(_has_any_type, nested))
 
 
-def check_carried(kinds: Kinds) -> None:
+def check_returnable(kinds: Kinds) -> None:
     """A value of a rarer type travels as text, which does not say which member of a UNION or VARIANT it was."""
     for name, kind in kinds.items():
         if _has_any_type(kind):
@@ -68,13 +57,13 @@ def check_carried(kinds: Kinds) -> None:
             )
 
 
-def collected(statement: Statement, rows: str, kinds: Kinds, compared: Collection[str]) -> Collector:
+def collected(statement: Statement, rows: Sql, kinds: Kinds, compared: Collection[str]) -> Collector:
     """Columns that may be compared come as they are, and the others in a type that can bring them back."""
     casts = {
-        name: arrow_type(kind, True) if name in compared else RETURN_TYPES[carrier(kind)]
+        name: arrow_type(kind, True) if name in compared else RETURN_TYPES[return_type_for(kind)]
         for name, kind in kinds.items()
     }
-    columns = {name: identifier(name) + f"::{cast}" * (cast != str(kinds[name])) for name, cast in casts.items()}
+    columns = {name: column_as(name, kinds[name], cast) for name, cast in casts.items()}
     return Collector(statement, rows, struct_of(columns), compared)
 
 
@@ -88,7 +77,7 @@ def model_of(
 ) -> Model:
     """A model with no label that is not stored, with the defaults of a fit. `name` is the source's, for messages."""
     function = statement.shared.metric(Options.checked(options).metric)
-    with registered(statement, table) as source:
+    with statement.registered(table) as source:
         columns = features.Columns(statement.side, source, kinds)
         definition, _ = features.define(columns, name, Table("", "", name), options, bool(function), candidates)
     if definition.options.metric == "haversine" and options.get("metric") is None:
@@ -119,16 +108,15 @@ def _pairs(option: str, value: Any, source: Kinds, examples: Kinds) -> dict[str,
 
 def _family(kind: DuckDBPyType) -> str:
     element = element_of(kind)
-    return "a list of " * is_list(kind) + (
-        "dates" if is_date(element) else "numbers" if element.id in NUMBERS else "other"
-    )
+    family = "dates" if is_date(element) else "numbers" if element.id in NUMBERS else "other"
+    return f"a list of {family}" if is_list(kind) else family
 
 
 def _check_comparable(pairs: Mapping[str, str], source: Kinds, examples: Kinds, categories: Collection[str]) -> None:
     """Text may spell a category of any type."""
     for name, own in pairs.items():
         kinds = examples[name], source[own]
-        adaptable = {"boolean", "null", '"null"', *["varchar", "enum"] * (name in categories)}
+        adaptable = {"boolean", "null", '"null"', *(["varchar", "enum"] if name in categories else [])}
         if _family(kinds[0]) != _family(kinds[1]) and not {element_of(kind).id for kind in kinds} & adaptable:
             raise Error(
                 f"{own!r} is {kinds[1]} in the source, but {name!r} is {kinds[0]} in the examples, so they cannot be "
@@ -146,7 +134,7 @@ class _Joined(NamedTuple):
     columns: dict[str, pa.Array]  # of the usable examples
 
 
-def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     with_ties, exclude_self = (flag(name, given[name] or False) for name in ("with_ties", "exclude_self"))
     named = {name: given[name] for name in SEARCH_NAMES} | {"k": 1 if given["k"] is None else given["k"]}
     named |= {
@@ -164,7 +152,7 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[str]:
     kinds: Kinds = yield ColumnsOf(examples)
     own: Kinds = kinds if is_self_join else (yield ColumnsOf(source))
     check_names(own, ["rank", "distance", *(PREFIX + name for name in kinds)])
-    check_carried(kinds)
+    check_returnable(kinds)
 
     paired = {option: _pairs(option, given[option], own, kinds) for option in _PAIRED}
     shared = {name: found for name in kinds if (found := find(name, own))}
@@ -185,10 +173,11 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[str]:
     ids = {name: found for name, found in shared.items() if exclude_self and _may_be_id(name, kinds[name], options)}
     passed = ids | candidates | paired["same"] | paired["before"]
     # A self-join reads its rows once, so that their numbers tell each row from its duplicates.
-    collector = collected(statement, KEPT if is_self_join and exclude_self else numbered(examples), kinds, passed)
+    is_kept = is_self_join and exclude_self
+    collector = collected(statement, KEPT if is_kept else numbered(examples), kinds, passed)
 
-    def prepare(_: Any) -> _Joined | None:
-        if (table := collector.table()) is None:
+    def prepare(table: pa.Table | None) -> _Joined | None:
+        if table is None:
             return None
         table = table.combine_chunks()
         model = model_of(statement, given["examples"], table, kinds, named, candidates)
@@ -205,21 +194,17 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[str]:
         return _Joined(model, np.array([ALL if options.k == "all" else options.k]), columns)
 
     def answer(rows: pa.Array, numbers: pa.Array | None = None) -> pa.Array:
-        if not (joined := ready.value):
+        if not (joined := ready.result()):
             return pa.nulls(len(rows), results.NEIGHBORS)
         batch = batch_of(joined.model, joined.ks, rows, exclude_self, numbers)
         return results.neighbors(joined.model, batch, statement.workers, with_ties)
 
-    ready, is_kept = Deferred(Job([collector.sql], prepare)), is_self_join and exclude_self
-    casts = {name: comparable_type(own[found]) for name, found in passed.items()}
-    row = struct_of(
-        {n: identifier(found) + f"::{casts[n]}" * (casts[n] != str(own[found])) for n, found in passed.items()}
-    )
-    call, columns, example = neighbor_sql(statement.per_row("neighbors", answer, row, *[NUMBER] * is_kept, after=ready))
-    for name, kind in kinds.items():
+    def column_of(name: str) -> pa.Array | None:
+        return joined.columns[name] if (joined := ready.result()) else None
 
-        def values(name: str = name) -> pa.Array:
-            return ready.value.columns[name] if ready.value else pa.nulls(1, pa.string())
-
-        columns[PREFIX + name] = statement.taken(kind, values, example)
-    return with_columns(numbered(source) if is_kept else source, call, columns, is_kept)
+    ready = collector.then(prepare)
+    row = struct_of({name: column_as(found, own[found], comparable_type(own[found])) for name, found in passed.items()})
+    arguments = [row, NUMBER] if is_kept else [row]
+    call, columns, example = neighbor_sql(statement.per_row("neighbors", answer, *arguments, after=ready))
+    columns |= {PREFIX + name: statement.value_at(example, kinds[name], partial(column_of, name)) for name in kinds}
+    return binding.with_columns(numbered(source) if is_kept else source, call, columns, is_kept)

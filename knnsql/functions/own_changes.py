@@ -12,6 +12,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
+from string.templatelib import Template
 from typing import Any
 
 import duckdb
@@ -21,7 +22,7 @@ from knnsql.functions.binding import Binder
 from knnsql.functions.snapshot import Snapshot
 from knnsql.functions.statement import Statement
 from knnsql.model.definition import Table
-from knnsql.store.quoting import identifier, literal
+from knnsql.store.quoting import Sql, identifier, literal, sql
 from knnsql.store.statements import without_parameters
 from knnsql.store.transactions import transaction
 
@@ -32,15 +33,16 @@ TICK_BLOCK = 1 << 12
 _REFUSAL = re.compile(r'{"error":true.*(subquer|has side effects|cannot be volatile)', re.IGNORECASE)
 
 
-def _plan(query: str, optimize: bool = False) -> str:
-    return f"json_serialize_plan({literal(query)}, optimize := {optimize})::VARCHAR"
+def plan_of(query: Sql | Template, optimize: bool = False) -> Sql:
+    """SQL for a query's plan, or its error, as JSON."""
+    return sql(t"json_serialize_plan({literal(sql(t'{query}'))}, optimize := {optimize})::VARCHAR")
 
 
 def allows_subquery(statement: Statement) -> Binder[bool]:
     """The caller plans the whole statement once more, with the subquery, to see whether it is refused."""
     if "allows subquery" not in statement.cache:
         statement.cache["allows subquery"] = True  # for the calls in the trial
-        plan = yield f"left({_plan(without_parameters(statement.context.text or ''))}, 1000)"
+        plan = yield t"left({plan_of(without_parameters(statement.context.text or ''))}, 1000)"
         statement.cache["allows subquery"] = not _REFUSAL.match(plan)
     return bool(statement.cache["allows subquery"])
 
@@ -52,40 +54,36 @@ def _scanned_tables(plan: Any) -> Iterator[Table]:
         yield from _scanned_tables(child)
 
 
-def _is_being_altered(statement: Statement, table: str) -> bool:
+def _is_being_altered(statement: Statement, table: Sql) -> bool:
     """No plan shows an uncommitted ALTER … USING, but even an INSERT of no rows conflicts with it."""
     # A table that takes no INSERT, as in a read-only file, takes no such ALTER either.
     with statement.lock, contextlib.suppress(duckdb.InvalidInputException, duckdb.BinderException):
         try:
             with transaction(statement.side, "ROLLBACK"):
-                statement.side.execute(f"INSERT INTO {table} FROM {table} LIMIT 0")
+                statement.side.execute(sql(t"INSERT INTO {table} FROM {table} LIMIT 0"))
         except duckdb.TransactionException:
             return True
     return False
 
 
-def _lookalikes(statement: Statement, table: Table) -> list[str]:
+def _lookalikes(statement: Statement, table: Table) -> list[Table]:
     """The schema's other tables that have the same columns. One that was renamed to take its place has its plans."""
-    query = f"""SELECT table_name, list(column_name ORDER BY column_index ASC) FROM duckdb_columns()
-        WHERE database_name = {literal(table.catalog)} AND schema_name = {literal(table.schema)} GROUP BY table_name"""
+    query = t"""SELECT table_name, list(column_name ORDER BY column_index ASC) FROM duckdb_columns()
+        WHERE database_name = {table.catalog} AND schema_name = {table.schema} GROUP BY table_name"""
     with statement.lock:
-        columns = dict(statement.side.execute(query).fetchall())
+        columns = dict(statement.side.execute(sql(query)).fetchall())
     own = columns.pop(table.name, None)
     others = (table._replace(name=name) for name in columns if columns[name] == own)
-    return [identifier(*other) for other in others if other not in statement.transaction.copies]
+    return [other for other in others if other not in statement.transaction.copies]
 
 
 def check_unchanged(snapshot: Snapshot) -> Binder[None]:
     statement = snapshot.statement
     if ("unchanged", snapshot.key) in statement.cache:
         return
-
-    def committed(expression: str) -> Any:
-        with statement.lock:
-            return statement.side.execute(f"SELECT {expression}").fetchall()[0][0]
-
+    committed = statement.committed
     fingerprint = snapshot.version.rows.fingerprint  # first, so that a commit from now on cannot get into it unnoticed
-    plan = committed(question := _plan(f"FROM {snapshot.loader.source}"))
+    plan = committed(question := plan_of(t"FROM {snapshot.loader.source}"))
     is_same = (yield question) == plan
     if statement.transaction.kind == "open":
         is_same = is_same and statement.transaction.fingerprints.setdefault(snapshot.key, fingerprint) == fingerprint
@@ -94,14 +92,14 @@ def check_unchanged(snapshot: Snapshot) -> Binder[None]:
     for scanned in set(_scanned_tables(json.loads(plan))):
         table = identifier(*scanned)
         if others := _lookalikes(statement, scanned):
-            plans = ", ".join(_plan(f"FROM {other}") for other in others)
-            is_same = is_same and (yield f"[{plans}]") == committed(f"[{plans}]")
+            plans = [plan_of(t"FROM {other:id}") for other in others]
+            is_same = is_same and (yield t"[{plans:list}]") == committed(t"[{plans:list}]")
         # DuckDB plans a count as a constant, unless rows are being deleted.
-        count = committed(question := _plan(f"SELECT count(*) FROM {table}", optimize=True))
+        count = committed(question := plan_of(t"SELECT count(*) FROM {table}", optimize=True))
         is_same = is_same and (yield question) == count and "LOGICAL_GET" not in count
         is_same = is_same and not committed(
-            f"(SELECT memory_usage_bytes >= {least} FROM duckdb_memory() WHERE tag = 'TRANSACTION') "
-            f"AND (SELECT bool_or(has_updates) FROM pragma_storage_info({literal(table)}))"
+            t"(SELECT memory_usage_bytes >= {least} FROM duckdb_memory() WHERE tag = 'TRANSACTION') "
+            t"AND (SELECT bool_or(has_updates) FROM pragma_storage_info({literal(table)}))"
         )
         is_same = is_same and not _is_being_altered(statement, table)
     if not is_same:

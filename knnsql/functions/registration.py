@@ -1,29 +1,28 @@
 """Puts the UDFs in a database, once, and the macros in each connection."""
 
+import functools
 import itertools
 import os
+import string
 import threading
 import weakref
-from collections.abc import Callable
+from importlib import resources
 from typing import Any
 
-import duckdb
 from duckdb import DuckDBPyConnection
 
 from knnsql.functions import arguments
-from knnsql.functions.binding import struct_of, template
 from knnsql.functions.declarations import SCALAR_FUNCTIONS, TABLE_FUNCTIONS, TableFunction
 from knnsql.functions.scalars import ScalarFunction
-from knnsql.functions.session import SHARED_SETTINGS, Database, Session
+from knnsql.functions.session import SETTINGS_SQL, Database, Session
 from knnsql.functions.udfs import UDFS, Udf
-from knnsql.store.quoting import identifier, literal
+from knnsql.store.quoting import Sql, identifier, joined, sql, struct_of
+from knnsql.store.sources import value_of
 
 _lock = threading.Lock()
 _numbers = itertools.count()
 _sessions: weakref.WeakKeyDictionary[DuckDBPyConnection, weakref.ref[Session]] = weakref.WeakKeyDictionary()
 _databases: weakref.WeakValueDictionary[int, Database] = weakref.WeakValueDictionary()
-# DuckDB holds a UDF only while the connection that made it is open, but calls it for as long as the database is.
-_immortal: list[Callable[..., int]] = []
 
 
 def _unlock() -> None:
@@ -43,20 +42,21 @@ def _create(con: DuckDBPyConnection, name: str, udf: Udf) -> None:
 
 
 def _database(side: DuckDBPyConnection) -> Database:
-    try:
-        number = side.execute("SELECT knn__database(0)").fetchall()[0][0]
-    except duckdb.CatalogException:
-        number = next(_numbers)
-        _immortal.append(lambda *_: number)
+    """The hidden database holds the number by which every connection finds what they share. The first one sets it."""
+    proposed, stored = next(_numbers), t"knn__clock.main.knn__database()"
+    side.execute("ATTACH IF NOT EXISTS ':memory:' AS knn__clock (HIDDEN, READ_WRITE)")
+    # Trying a function that may be missing would be slow: DuckDB searches its catalog for a name to suggest.
+    number = value_of(side, t"CREATE MACRO IF NOT EXISTS {stored} AS {proposed}; SELECT {stored}")
+    if number == proposed:
         Database.start_clock(side)
-        for name, udf in {**UDFS, "database": Udf(_immortal[-1], "BIGINT")}.items():
+        for name, udf in UDFS.items():
             _create(side, name, udf)
     return _databases.setdefault(number, Database())
 
 
 def _hold(con: DuckDBPyConnection, session: Session) -> None:
     """A connection holds its UDFs until it closes, so one that is never called owns the session."""
-    first, second = (con.execute("SELECT current_transaction_id()").fetchall()[0][0] for _ in range(2))
+    first, second = (value_of(con, t"SELECT current_transaction_id()") for _ in range(2))
     if first == second:
         session.registered_in = first
     else:  # no transaction is open, so one of ours can keep the function out of the catalog
@@ -66,38 +66,47 @@ def _hold(con: DuckDBPyConnection, session: Session) -> None:
         con.execute("ROLLBACK")
 
 
-def _table_macro(name: str, function: TableFunction) -> str:
-    values = {parameter: identifier(parameter) for parameter in function.required + function.optional}
+@functools.cache
+def _file(name: str) -> string.Template:
+    return string.Template((resources.files(__package__) / "macros" / f"{name}.sql").read_text("utf-8"))
+
+
+def _filled(name: str, **values: object) -> Sql:
+    """A file of the macros folder, with a value in each $place as `sql` would insert it."""
+    return Sql(_file(name).substitute({place: sql(t"{value}") for place, value in values.items()}))
+
+
+def _table_macro(name: str, function: TableFunction) -> Sql:
+    values: dict[str, object] = {one: identifier(one) for one in function.required + function.optional}
     if "missing_values" in values:  # a list of numbers and text is an error, which TRY makes a NULL of a list's type
-        values |= {"missing_values": "TRY(missing_values)", "missing_values_type": "typeof(missing_values)"}
-    parameters = [*map(identifier, function.required), *(f"{identifier(one)} := NULL" for one in function.optional)]
-    return template("table").substitute(function=name, parameters=", ".join(parameters), given=struct_of(values))
+        values |= {"missing_values": t"TRY(missing_values)", "missing_values_type": t"typeof(missing_values)"}
+    parameters = joined([*map(identifier, function.required), *(t"{one:id} := NULL" for one in function.optional)])
+    return _filled(
+        "table", macro=identifier(f"knn_{name}"), function=name, parameters=parameters, given=struct_of(values)
+    )
 
 
-def _scalar_macro(name: str, function: ScalarFunction, session: int) -> str:
-    later = [f"f{i + 1}" for i in range(1, arguments.MOST)]
-    return template("scalar").substitute(
+def _scalar_macro(name: str, function: ScalarFunction, session: int) -> Sql:
+    later, absent = [Sql(f"f{i + 1}") for i in range(1, arguments.MOST)], t"NULL::{arguments.ABSENT}"
+    return _filled(
+        "scalar",
+        macro=identifier(f"knn_{name}"),
         function=name,
-        returns=function.returns,
+        udf=identifier(f"knn__{function.returns}"),
         session=session,
-        field=f"[knn__map_key({session}, txid_current(), model)]" if function.returns == "probabilities" else "",
-        absent=f"NULL::{arguments.ABSENT}",
-        separator=literal(arguments.SEPARATOR),
-        later_parameters=", ".join(f"{name} := NULL::{arguments.ABSENT}" for name in [*later, "k"]),
-        later_names=", ".join(f"alias({name})" for name in later),
-        arguments=", ".join(f"{name} := {name}" for name in ["f1", *later, "k"]),
+        field=t"[knn__map_key({session}, txid_current(), model)]" if function.returns == "probabilities" else t"",
+        absent=absent,
+        separator=arguments.SEPARATOR,
+        later_parameters=joined(t"{one} := {absent}" for one in later),
+        later_names=joined(t"alias({one})" for one in later),
+        later_arguments=joined(t"{one} := {one}" for one in later),
     )
 
 
-def macros(session: int) -> str:
-    settings = ", ".join(f"current_setting('{name}')" for name in SHARED_SETTINGS)
-    return "".join(
-        [
-            template("connection").substitute(session=session, settings=settings),
-            *itertools.starmap(_table_macro, TABLE_FUNCTIONS.items()),
-            *(_scalar_macro(name, function, session) for name, function in SCALAR_FUNCTIONS.items()),
-        ]
-    )
+def macros(session: int) -> Sql:
+    tables = itertools.starmap(_table_macro, TABLE_FUNCTIONS.items())
+    scalars = (_scalar_macro(name, function, session) for name, function in SCALAR_FUNCTIONS.items())
+    return joined([_filled("connection", session=session, settings=SETTINGS_SQL), *tables, *scalars], "")
 
 
 def session_of(con: DuckDBPyConnection) -> Session | None:

@@ -9,19 +9,18 @@ import pyarrow as pa
 
 from knnsql.errors import Error
 from knnsql.functions import arguments, own_changes
-from knnsql.functions.binding import MAP_KEYS, Binder, Deferred, explanation_type, struct_type
-from knnsql.functions.direct import Direct, direct_way
+from knnsql.functions.binding import DOUBLE, MAP_KEYS, Binder, explanation_type, struct_type
 from knnsql.functions.session import Session
 from knnsql.functions.snapshot import Snapshot, snapshot_of
 from knnsql.functions.statement import Statement
 from knnsql.model import explanation, results
-from knnsql.model.appended import FULL_BATCH
 from knnsql.model.model import Model, check_label
 from knnsql.model.predictors import Batch
 from knnsql.neighbors import distances
 from knnsql.neighbors.arrays import struct
 from knnsql.options import Options
 from knnsql.parallel import Workers
+from knnsql.store.quoting import Sql, sql
 
 
 class ScalarFunction(NamedTuple):
@@ -29,7 +28,7 @@ class ScalarFunction(NamedTuple):
 
     answer: results.Answer
     returns: str  # what `answer` gives: one of the RETURN_TYPES
-    result_type: Callable[[Snapshot], str]  # the SQL type that this is cast to
+    result_type: Callable[[Snapshot], Sql]  # the SQL type that this is cast to
 
 
 def map_key(label_type: str) -> str:
@@ -40,49 +39,38 @@ def proba(model: Model, batch: Batch, workers: Workers) -> pa.Array:
     return struct(**{map_key(model.rows.types[model.options.label]): results.proba(model, batch, workers)})
 
 
-def explain_type(snapshot: Snapshot) -> str:
+def explain_type(snapshot: Snapshot) -> Sql:
     definition, label = snapshot.definition, snapshot.label_type
-    features = {f.name: explanation.raw_type(f, snapshot.loader.types[f.name]) for f in definition.features}
-    return explanation_type(
-        label if definition.has_classes else "DOUBLE", label, snapshot.id_type, struct_type(features)
-    )
+    features = {f.name: Sql(explanation.raw_type(f, snapshot.loader.types[f.name])) for f in definition.features}
+    return explanation_type(label if definition.has_classes else DOUBLE, label, snapshot.id_type, struct_type(features))
 
 
 def _handle(statement: Statement, function: ScalarFunction, model: Any) -> int:
     snapshot, workers = snapshot_of(statement, model), statement.workers
     call, for_classes = arguments.Call(snapshot, model is not None), function.answer in (results.classify, proba)
 
-    direct: Direct | None = None
-
     def answer(names: pa.Array, given: pa.Array) -> pa.Array:
-        nonlocal direct
-        if direct and (found := direct(names, given)) is not None:
-            return found
-        columns, k, order = call.features_and_k(names, given)
-        asked, batch = snapshot.version.asked(columns, k, workers, for_classes)
-        found = function.answer(asked, batch, workers)
-        if not direct and len(given) == FULL_BATCH and function.answer in (results.classify, results.regress):
-            direct = direct_way(asked, for_classes, batch, names, given, order, workers)
-        return found
+        columns, k = call.features_and_k(names, given)
+        return function.answer(*snapshot.version.asked(columns, k, workers, for_classes), workers)
 
     return statement.handle(answer)
 
 
-def bind_choice(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+def bind_choice(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     """A query whose type picks the macro for a call's handle: BOOLEAN for the one that holds a subquery."""
     snapshot = snapshot_of(statement, given["model"])
     check_label(snapshot.definition)
     if (yield from snapshot.needs_own_rows()):
         if (yield from own_changes.allows_subquery(statement)):
-            return "SELECT true"
+            return Sql("SELECT true")
         yield from own_changes.check_unchanged(snapshot)
-    return "SELECT 0"
+    return Sql("SELECT 0")
 
 
-def bind_own_rows(statement: Statement, function: ScalarFunction, model: Any) -> Binder[str]:
+def bind_own_rows(statement: Statement, function: ScalarFunction, model: Any) -> Binder[Sql]:
     """The subquery for a call's handle, which first loads the examples that the caller's transaction sees."""
     loading = yield from snapshot_of(statement, model).loading_version()
-    return f"SELECT {statement.after(Deferred(loading), _handle(statement, function, model))}"
+    return sql(t"SELECT {statement.handle_after(loading, _handle(statement, function, model))}")
 
 
 def committed_handle(statement: Statement, function: ScalarFunction, model: Any) -> str:

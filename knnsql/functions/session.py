@@ -21,13 +21,14 @@ from knnsql.notices import Notices
 from knnsql.options import METRICS
 from knnsql.search.space import MetricFunction
 from knnsql.store.files import ReadOptions
-from knnsql.store.quoting import literal
+from knnsql.store.quoting import Sql, joined, sql
 
 # Settings of a connection that can change what a view holds, and that the side cursor therefore copies.
 SHARED_SETTINGS = ("TimeZone", "Calendar", "integer_division", "ieee_floating_point_ops", "file_search_path")
-_NO_VARIABLES = """CREATE TEMP MACRO getvariable(name) AS
+_NO_VARIABLES = t"""CREATE TEMP MACRO getvariable(name) AS
     error('A view of examples cannot use getvariable, as a model belongs to every connection. Write the value in.')"""
-CLOCK = "knn__clock.main.knn__tick()"
+SETTINGS_SQL = joined(t"current_setting({name})" for name in SHARED_SETTINGS)
+CLOCK = Sql("knn__clock.main.knn__tick()")
 
 type Version = Model | Appended
 
@@ -46,7 +47,7 @@ class Database:
     def __init__(self) -> None:
         self.metrics: dict[str, MetricFunction] = {}
         self.models: dict[tuple[str, str], Version] = {}
-        self.checked_at: dict[tuple[str, str], Stamp] = {}
+        self.stamps: dict[tuple[str, str], Stamp] = {}
         self.loading: defaultdict[tuple[str, str], threading.Lock] = defaultdict(threading.Lock)
         self.writing = threading.Lock()
         # A program that makes every write itself may set this. It counts the writes, and is None during one.
@@ -64,7 +65,7 @@ class Database:
 
     def keep(self, database: str, name: str, model: Version | None) -> None:
         key = (database, folded(name))
-        self.checked_at.pop(key, None)
+        self.stamps.pop(key, None)
         self.models.pop(key, None)
         if model:
             self.models[key] = model
@@ -77,11 +78,11 @@ class Database:
         # This makes BEGIN take its snapshot of every database at once. A locked configuration refuses it.
         with contextlib.suppress(duckdb.InvalidInputException):
             side.execute("SET immediate_transaction_mode = true")
-        side.execute(f"ATTACH ':memory:' AS knn__clock (HIDDEN, READ_WRITE); CREATE MACRO {CLOCK} AS 0")
+        side.execute(sql(t"CREATE MACRO {CLOCK} AS 0"))
 
     def tick(self, side: DuckDBPyConnection) -> int:
         with self._ticking:
-            side.execute(f"CREATE OR REPLACE MACRO {CLOCK} AS {self.ticks + 1}")
+            side.execute(sql(t"CREATE OR REPLACE MACRO {CLOCK} AS {self.ticks + 1}"))
             self.ticks += 1
             return self.ticks
 
@@ -101,8 +102,8 @@ class Session:
         self.registered_in: int | None = None  # the transaction that was open then, which may be older than the clock
         self.statement: Any = None  # the latest that called a knn function
         self.given_types: dict[tuple[object, ...], str] = {}  # of recent calls: a wide row's type is slow to parse
-        query = "SELECT " + ", ".join(f"current_setting('{name}')" for name in SHARED_SETTINGS)
-        self.settings = dict(zip(SHARED_SETTINGS, side.execute(f"{_NO_VARIABLES}; {query}").fetchall()[0], strict=True))
+        [values] = side.execute(sql(t"{_NO_VARIABLES}; SELECT {SETTINGS_SQL}")).fetchall()
+        self.settings = dict(zip(SHARED_SETTINGS, values, strict=True))
 
     def adopt(self, values: Sequence[object]) -> None:
         """Give the side cursor the connection's SHARED_SETTINGS."""
@@ -110,7 +111,7 @@ class Session:
             # Only what differs is set, since a locked configuration refuses even the value that it has.
             if value != self.settings[name]:
                 with self.lock:
-                    self.side.execute(f"SET SESSION {name} = {literal(value)}")
+                    self.side.execute(sql(t"SET SESSION {name:id} = {value}"))
                     self.settings[name] = value
 
     def interrupt(self) -> None:

@@ -6,11 +6,14 @@ transaction, the statement itself sums their hashes, and hands the rows over unl
 
 import contextlib
 from collections.abc import Sequence
+from string.templatelib import Template
 from typing import Any
+
+import pyarrow as pa
 
 from knnsql.errors import Error
 from knnsql.fitting.fit import COMMIT_FIRST
-from knnsql.functions.binding import KEPT, Binder, Collector, Job, struct_of, template
+from knnsql.functions.binding import KEPT, Binder, Collector, Deferred
 from knnsql.functions.session import Stamp, Version
 from knnsql.functions.statement import Statement
 from knnsql.model import missing_warnings
@@ -24,7 +27,7 @@ from knnsql.store import checksums, files, sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.checksums import NUMBER
 from knnsql.store.loading import Loader, among_examples
-from knnsql.store.quoting import identifier, literal
+from knnsql.store.quoting import Sql, sql, struct_of
 from knnsql.store.transactions import transaction
 
 
@@ -53,12 +56,12 @@ class Snapshot:
         self._version: Version | None = None
 
     @property
-    def label_type(self) -> str:
-        return self.loader.types.get(self.definition.options.label, "VARCHAR")
+    def label_type(self) -> Sql:
+        return Sql(self.loader.types.get(self.definition.options.label, "VARCHAR"))
 
     @property
-    def id_type(self) -> str:
-        return self.loader.types.get(self.definition.options.id or "", "BIGINT")
+    def id_type(self) -> Sql:
+        return Sql(self.loader.types.get(self.definition.options.id or "", "BIGINT"))
 
     def wanted(self, *more: str | None) -> dict[str, str]:
         """The kinds that a file's columns are read as: those of the inputs, and of some more of the model's columns."""
@@ -69,7 +72,7 @@ class Snapshot:
 
     @property
     def version(self) -> Version:
-        """Unless a job of `loading` has run, that of the committed rows."""
+        """Unless the work of `loading` is done, that of the committed rows."""
         if self._version is None:
             with self.statement.lock:
                 if self._version is None:
@@ -79,7 +82,7 @@ class Snapshot:
 
     @property
     def model(self) -> Model:
-        return self.version.whole(self.statement.workers)
+        return self._whole(self.version)
 
     def _use(self, version: Version) -> None:
         self._version, learned_from = version, self.definition.learned_from
@@ -94,76 +97,26 @@ class Snapshot:
         """Whether the statement may see other rows than the committed ones."""
         if (yield from self.statement.transaction_kind()) == "automatic":
             return False
-        stamp = self.statement.shared.checked_at.get(self.key)
+        stamp = self.statement.shared.stamps.get(self.key)
         is_frozen = stamp and self._still_holds(stamp, writes=None)
         return not is_frozen and self.definition.table not in self.statement.transaction.copies
 
-    def loading_version(self) -> Binder[Job[Version]]:
+    def loading_version(self) -> Binder[Deferred[Version]]:
         if (yield from self.needs_own_rows()):
-            return self._loading_from(checksums.numbered(self.loader.source))
-        return Job([], lambda _: self.version)
+            return _Handover(self).of(checksums.numbered(self.loader.source))
+        return Deferred(lambda *_: self.version)
 
-    def loading(self) -> Binder[Job[Model]]:
-        return self._whole((yield from self.loading_version()))
+    def loading(self) -> Binder[Deferred[Model]]:
+        return (yield from self.loading_version()).then(self._whole)
 
-    def _whole(self, job: Job[Version]) -> Job[Model]:
-        return Job(job.inputs, lambda values: job.run(values).whole(self.statement.workers))
-
-    def kept_rows(self) -> tuple[str, Job[Model]]:
+    def kept_rows(self) -> tuple[Sql, Deferred[Model]]:
         """For a function that returns the examples' own rows: a query for them, to name KEPT, and their model."""
         if self.definition.table in self.statement.transaction.copies:
             raise Error(f"This transaction began before {self.definition.table.name!r} was made. {COMMIT_FIRST}")
-        return checksums.numbered(self.loader.source), self._whole(self._loading_from(KEPT))
+        return checksums.numbered(self.loader.source), _Handover(self).of(KEPT).then(self._whole)
 
-    def _loading_from(self, numbered: str) -> Job[Version]:
-        """The model of these rows, as the caller sees them."""
-        loader, statement, found = self.loader, self.statement, dict[str, Any]()
-        kept = self._kept()
-        base = _base_of(kept) if kept else None
-
-        def rows_at_hand(sums: list[str], types: list[str]) -> str:
-            """How many of the first rows need not be handed over."""
-            if types != self._type_names():
-                raise Error(
-                    f"This transaction has changed the columns of {self.definition.table.name!r}. {COMMIT_FIRST}"
-                )
-            checksum, of_base, size = sums
-            found.update(checksum=checksum, version=self._version or self._matching(self._kept(), checksum))
-            if found["version"]:
-                return "-1"
-            if base and is_worth_appending(base, int(size)) and self._matching(base, of_base):
-                found["base"] = base
-            return str(len(found["base"].rows) if "base" in found else 0)
-
-        def run(_: Sequence[Any]) -> Version:
-            with statement.lock:
-                table = collector.table()
-                if not (version := self._version or found.get("version")):
-                    if table is None:
-                        table = loader.con.sql(f"SELECT {loader.columns} FROM {loader.source} LIMIT 0").to_arrow_table()
-                    after = found["base"].rows if "base" in found else None
-                    rows = loader.rows_from(
-                        [table.combine_chunks()], len(table), statement.workers, found.get("checksum", "0"), after
-                    )
-                    version = self._appended(found["base"], rows) if after else self._built(rows)
-                self._use(version)
-            return version
-
-        of_base = checksums.total(f"CASE WHEN {NUMBER} <= {len(base.rows)} THEN hash END") if base else "NULL"
-        hashes = f"(SELECT {NUMBER}, {loader.row_hash} AS hash FROM {numbered})"
-        sums = f"SELECT [{checksums.total('hash')}, {of_base}, count(*)::VARCHAR] FROM {hashes}"
-        at_hand = f"knn__run({statement.handle(rows_at_hand)}, ({sums}), ({self._types_query(numbered)}))::BIGINT"
-        wanted = template("new_rows").substitute(at_hand=at_hand, source=numbered)
-        collector = Collector(statement, f"({wanted})", struct_of(loader.selected))
-        return Job([collector.sql], run)
-
-    def _types_query(self, source: str) -> str:
-        types = ", ".join(f"typeof(any_value({identifier(name)}))" for name in self.loader.found.values())
-        return f"SELECT [{types}] FROM (FROM {source} LIMIT 0)"
-
-    def _type_names(self) -> list[str]:
-        with self.statement.lock:
-            return list(self.loader.con.execute(self._types_query(self.loader.source)).fetchall()[0][0])
+    def _whole(self, version: Version) -> Model:
+        return version.whole(self.statement.workers)
 
     @property
     def _function(self) -> Any:
@@ -202,7 +155,7 @@ class Snapshot:
 
     def _committed(self) -> Version:
         shared, writes = self.statement.shared, self.statement.shared.writes()
-        kept, stamp = self._kept(), shared.checked_at.get(self.key)
+        kept, stamp = self._kept(), shared.stamps.get(self.key)
         if kept and stamp and stamp.fingerprint == kept.rows.fingerprint and self._still_holds(stamp, writes):
             return kept
         seen, read_only = shared.models.get(self.key), None
@@ -217,7 +170,7 @@ class Snapshot:
             and self.is_shared
             and sources.is_base_table(self.statement.side, self.definition.table)
         ):
-            shared.checked_at[self.key] = Stamp(version.rows.fingerprint, read_only or self._read_only(), writes)
+            shared.stamps[self.key] = Stamp(version.rows.fingerprint, read_only or self._read_only(), writes)
         return version
 
     def _still_holds(self, stamp: Stamp, writes: int | None) -> bool:
@@ -250,12 +203,67 @@ class Snapshot:
 
     def _read_only(self) -> int | None:
         """The id of the table's file, if that is attached read-only. Nothing can change a base table there."""
+        return self.statement.committed(t"""(SELECT database_oid FROM duckdb_databases() WHERE readonly
+            AND type = 'duckdb' AND lower(database_name) = lower({self.definition.table.catalog}) LIMIT 1)""")
+
+
+class _Handover:
+    """Gives a snapshot the examples as the caller's transaction sees them, in three steps of the caller's statement.
+
+    The statement sums the rows' hashes. `_rows_at_hand` says from the sums which rows Python lacks. The statement
+    hands those over, and `_finish` makes the model.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.statement, self.loader = snapshot, snapshot.statement, snapshot.loader
+        kept = snapshot._kept()
+        self.base = _base_of(kept) if kept else None  # a model that may have the first rows
+        self.extends_base = False  # whether it has, so that only the later rows are handed over
+        self.unchanged: Version | None = None  # one of just these rows, so that none is
+        self.checksum = "0"
+
+    def of(self, numbered: Sql) -> Deferred[Version]:
+        of_base = checksums.total(t"CASE WHEN {NUMBER} <= {len(self.base.rows)} THEN hash END") if self.base else None
+        hashes = t"(SELECT {NUMBER}, {self.loader.row_hash} AS hash FROM {numbered})"
+        sums = t"(SELECT [{checksums.total(t'hash')}, {of_base}, count(*)::VARCHAR] FROM {hashes})"
+        at_hand = t"knn__run({self.statement.handle(self._rows_at_hand)}, {sums}, {self._types(numbered)})::BIGINT"
+        # If no row is wanted, the join has nothing on one side, and reads none.
+        wanted = sql(t"""(WITH "knn known" AS MATERIALIZED (SELECT {at_hand} AS "knn count")
+            SELECT "knn all".* FROM {numbered} AS "knn all", (FROM "knn known" WHERE "knn count" IS NOT NULL)
+            WHERE {NUMBER} - "knn count" > 0)""")
+        return Collector(self.statement, wanted, struct_of(self.loader.selected)).then(self._finish)
+
+    def _types(self, source: Sql) -> Template:
+        types = [t"typeof(any_value({name:id}))" for name in self.loader.found.values()]
+        return t"(SELECT [{types:list}] FROM (FROM {source} LIMIT 0))"
+
+    def _rows_at_hand(self, sums: list[str], types: list[str]) -> str | None:
+        """How many of the first rows need not be handed over, or None if no row is wanted."""
+        snapshot, base = self.snapshot, self.base
+        if types != self.statement.committed(self._types(self.loader.source)):
+            raise Error(
+                f"This transaction has changed the columns of {snapshot.definition.table.name!r}. {COMMIT_FIRST}"
+            )
+        self.checksum, of_base, size = sums
+        self.unchanged = snapshot._version or snapshot._matching(snapshot._kept(), self.checksum)
+        if self.unchanged:
+            return None
+        self.extends_base = bool(base and is_worth_appending(base, int(size)) and snapshot._matching(base, of_base))
+        return str(len(base.rows) if base and self.extends_base else 0)
+
+    def _finish(self, table: pa.Table | None) -> Version:
         with self.statement.lock:
-            rows = self.statement.side.execute(
-                "SELECT database_oid FROM duckdb_databases() WHERE readonly AND type = 'duckdb' "
-                f"AND lower(database_name) = lower({literal(self.definition.table.catalog)})"
-            ).fetchall()
-        return rows[0][0] if rows else None
+            version = self.snapshot._version or self.unchanged or self._version_with(table)
+            self.snapshot._use(version)
+        return version
+
+    def _version_with(self, table: pa.Table | None) -> Version:
+        loader, base = self.loader, self.base if self.extends_base else None
+        if table is None:
+            table = loader.con.sql(sql(t"SELECT {loader.columns} FROM {loader.source} LIMIT 0")).to_arrow_table()
+        after = base.rows if base else None
+        rows = loader.rows_from([table.combine_chunks()], len(table), self.statement.workers, self.checksum, after)
+        return self.snapshot._appended(base, rows) if base and after else self.snapshot._built(rows)
 
 
 def _base_of(version: Version) -> Model:

@@ -1,9 +1,11 @@
 """One statement that calls knn functions: its transaction, the models that it uses and the sources that it names."""
 
+import contextlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from string.templatelib import Template
+from typing import Any, Literal, NamedTuple
 
 from knnsql.functions.binding import Binder, Bindings
 from knnsql.functions.session import CLOCK, Session
@@ -12,7 +14,7 @@ from knnsql.notices import Notices
 from knnsql.parallel import Workers
 from knnsql.store import files, sources
 from knnsql.store.catalog import Catalog
-from knnsql.store.quoting import identifier
+from knnsql.store.quoting import Sql, identifier, sql
 
 
 class Context(NamedTuple):
@@ -47,25 +49,25 @@ class Statement(Bindings):
         super().__init__(
             session.side,
             session.lock,
-            previous.notices if previous and previous.is_dry else session.notices or Notices(),
+            previous.notices if previous and previous.only_binds else session.notices or Notices(),
         )
         self._session, self.shared, self.context = weakref.ref(session), session.database, context
         is_same = previous and previous.transaction.id == context.transaction_id
         self.transaction: Transaction = (
             previous.transaction if previous and is_same else Transaction(context.transaction_id)
         )
-        if previous and is_same and not (context.has_clock or previous.is_dry or self.is_dry):
+        if previous and is_same and not (context.has_clock or previous.only_binds or self.only_binds):
             self.transaction.kind = "open"  # it has outlasted a statement
         self.database, self.workers = context.database, Workers(context.threads, session.stop)
         self.cache: dict[object, object] = {}  # its snapshots, and what else its calls share
-        self.is_held = False  # by Python, which goes on to run other statements on its behalf
+        self.is_run_by_python = False  # which goes on to run other statements on its behalf, and then releases it
 
     @classmethod
     def begin(cls, session: Session, context: Context) -> Statement:
         previous: Statement | None = session.statement
-        if not previous or previous.context != context or previous.is_dry and not previous.cache:
+        if not previous or previous.context != context or previous.only_binds and not previous.cache:
             session.statement = cls(session, context)
-            if previous and not previous.is_held:
+            if previous and not previous.is_run_by_python:
                 previous.release()
         statement: Statement = session.statement
         return statement
@@ -80,13 +82,14 @@ class Statement(Bindings):
         return session
 
     @property
-    def is_dry(self) -> bool:
+    def only_binds(self) -> bool:
+        """Whether this is the pass in which con.sql() binds a statement without running it."""
         return self.context.text is None
 
     def transaction_kind(self) -> Binder[str]:
         """Whether BEGIN has opened a transaction, or the statement has one of its own, or that cannot be told."""
         transaction = self.transaction
-        if self.is_dry:
+        if self.only_binds:
             return "automatic"
         if transaction.kind is None and transaction.id == self.session.registered_in:
             transaction.kind = "open"
@@ -106,6 +109,21 @@ class Statement(Bindings):
                 self.transaction.catalogs[self.database] = Catalog(self.side, self.database)
             return self.transaction.catalogs[self.database]
 
+    def committed(self, expression: Sql | Template) -> Any:
+        """An expression's value on the side cursor, which sees what is committed."""
+        with self.lock:
+            return sources.value_of(self.side, t"SELECT {expression}")
+
+    @contextlib.contextmanager
+    def registered(self, rows: object) -> Iterator[Sql]:
+        """The name under which the side cursor can read a data frame or an Arrow table meanwhile."""
+        with self.lock:
+            self.side.register("knn__rows", rows)
+            try:
+                yield identifier("knn__rows")
+            finally:
+                self.side.unregister("knn__rows")
+
     def table_named(self, source: str) -> Table | None:
         with self.lock:
             return sources.find_table(self.side, source, self.database, self.context.schemas)
@@ -115,7 +133,7 @@ class Statement(Bindings):
 
     def source_sql(
         self, source: object, reading: object, wanted: Mapping[str, str], others: str | None = "unused"
-    ) -> str:
+    ) -> Sql:
         """What follows FROM. A name that is no committed table or file is left to the caller: it may be a CTE."""
         source, options = sources.check_text(source), self.reading(reading)
         parts = sources.name_parts(source)
@@ -128,4 +146,4 @@ class Statement(Bindings):
         if not files.is_path(source):
             return identifier(*parts)
         with self.lock:
-            return f"({files.select(self.side, source, options, wanted, others)})"
+            return sql(t"({Sql(files.select(self.side, source, options, wanted, others))})")

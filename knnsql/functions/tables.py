@@ -1,25 +1,17 @@
 """The table functions that add columns to a source's rows: knn_predict, knn_neighbors and knn_outliers."""
 
 from collections.abc import Collection, Mapping
+from string.templatelib import Template
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from duckdb.sqltypes import BIGINT
 
 from knnsql.errors import Error
+from knnsql.functions import binding
 from knnsql.functions.arguments import comparable_type
-from knnsql.functions.binding import (
-    ANSWER,
-    RETURN_TYPES,
-    Binder,
-    Deferred,
-    Job,
-    Kinds,
-    carrier,
-    positions,
-    rows_of,
-    template,
-)
+from knnsql.functions.binding import ANSWER, Binder, Deferred, Kinds, positions, rows_of, with_columns
 from knnsql.functions.snapshot import Snapshot, snapshot_of
 from knnsql.functions.statement import Statement
 from knnsql.model import results
@@ -32,10 +24,14 @@ from knnsql.neighbors.arrays import from_numpy, struct
 from knnsql.options import checked_call_k, checked_coverage, checked_k, flag
 from knnsql.store.checksums import NUMBER
 from knnsql.store.loading import arrow_type
-from knnsql.store.quoting import identifier
+from knnsql.store.quoting import Sql, identifier, sql
+lazy from knnsql.evaluation.calibration import calibrate
+lazy from knnsql.unsupervised.outliers import OutlierFactor, Scores
 
 OUTLIERS_K = 20
-MOST_CARRYING_K = 100
+# Lists of up to this many neighbours include their ids and labels. Those of longer ones are looked up later, at the
+# cost of a call for 2,048 neighbours.
+MOST_INLINE_K = 100
 
 
 def check_names(source: Collection[str], added: Collection[str]) -> None:
@@ -45,12 +41,6 @@ def check_names(source: Collection[str], added: Collection[str]) -> None:
                 f"The source already has a column {clash!r}, which the result would add. "
                 f"Rename it or leave it out, as in SELECT * EXCLUDE ({identifier(clash)})."
             )
-
-
-def with_columns(source: str, answer: str, columns: Mapping[str, str], is_kept: bool = False) -> str:
-    """The source's rows, followed by columns that are made from each row's answer. A kept source is numbered."""
-    added = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in columns.items())
-    return template("kept_rows" if is_kept else "rows").substitute(source=source, answer=answer, columns=added)
 
 
 def inputs_of(definition: Definition, rows: pa.Array) -> list[pa.Array]:
@@ -81,15 +71,12 @@ def no_id(id_column: str | None) -> Error:
 class _Queries(NamedTuple):
     """A source whose rows are put to a model."""
 
-    source: str
-    arguments: list[str]  # the row, and perhaps its number
-    loading: Job[Any]  # of a Model or, where a function can take one, any Version
+    source: Sql
+    arguments: list[Sql]  # the row, and perhaps its number
+    loading: Deferred[Any]  # of a Model or, where a function can take one, any Version
     exclude_self: bool
 
-    def batch(self, model: Model, k: Any, rows: pa.Array, numbers: pa.Array | None = None) -> Batch:
-        return batch_of(model, k, rows, self.exclude_self, numbers)
-
-    def sql(self, answer: str, columns: Mapping[str, str]) -> str:
+    def sql(self, answer: Sql, columns: Mapping[str, Sql | Template]) -> Sql:
         return with_columns(self.source, answer, columns, is_kept=len(self.arguments) > 1)
 
 
@@ -101,7 +88,7 @@ def _queries(
     id_column = definition.options.id if exclude_self else None
     source = statement.source_sql(given["source"], given["reading"], snapshot.wanted(id_column))
 
-    def choose(kinds: Kinds) -> dict[str, str]:
+    def choose(kinds: Kinds) -> dict[str, Sql]:
         check_names(kinds, added)
         types = {name: comparable_type(kinds[name]) for name in match_inputs(definition, kinds, "the source")}
         if id_column and not (found := find(id_column, kinds)):
@@ -110,97 +97,89 @@ def _queries(
 
     if not exclude_self or id_column:
         loading = yield from snapshot.loading() if whole or exclude_self else snapshot.loading_version()
-        return _Queries(source, [statement.narrowed(choose)], loading, exclude_self)
+        return _Queries(source, [statement.source_row(choose)], loading, exclude_self)
     if statement.table_named(given["source"]) != definition.table and source != snapshot.loader.source:
         raise no_id(None)
     source, of_kept = snapshot.kept_rows()
-    return _Queries(source, [statement.narrowed(choose), NUMBER], of_kept, exclude_self)
+    return _Queries(source, [statement.source_row(choose), NUMBER], of_kept, exclude_self)
 
 
-def prediction_sql(snapshot: Snapshot, fields: Collection[str]) -> dict[str, str]:
+def _answer_fields(names: Collection[str]) -> dict[str, Template]:
+    return {name: t"{ANSWER}.{name:id}" for name in names}
+
+
+def prediction_sql(snapshot: Snapshot, fields: Collection[str]) -> dict[str, Template]:
     """The SQL for each field of an answer, with labels in their own type."""
-    label = snapshot.label_type
-    types = {"prediction": label, "plausible": f"{label}[]"} if snapshot.definition.has_classes else {}
-    return {name: f"CAST({ANSWER}.{name} AS {types[name]})" if name in types else f"{ANSWER}.{name}" for name in fields}
+    label, columns = snapshot.label_type, _answer_fields(fields)
+    types = {"prediction": label, "plausible": t"{label}[]"} if snapshot.definition.has_classes else {}
+    return {name: t"CAST({column} AS {types[name]})" if name in types else column for name, column in columns.items()}
 
 
 def prediction_struct(model: Model, columns: dict[str, pa.Array]) -> dict[str, pa.Array]:
     return results.with_labels(columns, model.labels.texts) if model.has_classes else columns
 
 
-def bind_predict(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+def bind_predict(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     snapshot, workers = snapshot_of(statement, given["model"]), statement.workers
     definition, k, coverage = snapshot.definition, checked_call_k(given["k"]), checked_coverage(given["coverage"])
     check_label(definition)
     fields = results.prediction_fields(definition, coverage is not None)
     queries = yield from _queries(snapshot, given, fields, whole=coverage is not None)
 
-    def prepare(values: Any) -> tuple[Any, Calibration | None]:
-        version = queries.loading.run(values)
+    def prepare(version: Any) -> tuple[Any, Calibration | None]:
         ks = version.ks(k)
         if coverage is None:
             return version, None
-        from knnsql.evaluation.calibration import calibrate
-
         return version, calibrate(version, None if k is None else int(ks[0]), coverage, workers)
 
     def answer(rows: pa.Array, *numbers: pa.Array) -> pa.Array:
-        version, calibration = prepared.value
+        version, calibration = prepared.result()
         if queries.exclude_self:
-            model, batch = version, queries.batch(version, k, rows, *numbers)
+            model, batch = version, batch_of(version, k, rows, True, *numbers)
         else:
             model, batch = version.asked(inputs_of(definition, rows), k, workers)
         return struct(**prediction_struct(model, results.predict(model, batch, workers, calibration)))
 
-    prepared = Deferred(Job(queries.loading.inputs, prepare))
+    prepared = queries.loading.then(prepare)
     call = statement.per_row("class" if definition.has_classes else "value", answer, *queries.arguments, after=prepared)
     return queries.sql(call, prediction_sql(snapshot, fields))
 
 
-def neighbor_sql(listed: str) -> tuple[str, dict[str, str], str]:
-    """From SQL for a list of neighbours: the answer, its first columns, and SQL for the example.
-
-    A row with no neighbour keeps one row of NULLs.
-    """
-    return (
-        f"unnest(coalesce({listed}, [NULL]))",
-        {name: f"{ANSWER}.{name}" for name in ("rank", "distance")},
-        f"{ANSWER}.example",
-    )
+def neighbor_sql(listed: Sql) -> tuple[Sql, dict[str, Sql | Template], Sql]:
+    """From SQL for a list of neighbours: the answer, its first columns, and SQL for the example."""
+    answer = sql(t"unnest(coalesce({listed}, [NULL]))")  # a row with no neighbour keeps one row of NULLs
+    return answer, {**_answer_fields(["rank", "distance"])}, sql(t"{ANSWER}.example")
 
 
-def bind_neighbors(statement: Statement, given: dict[str, Any]) -> Binder[str]:
+def bind_neighbors(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     snapshot, with_ties = snapshot_of(statement, given["model"]), flag("with_ties", given["with_ties"] or False)
     options, kinds, k = snapshot.definition.options, snapshot.loader.kinds, checked_call_k(given["k"])
-    added = ["rank", "distance", "neighbor_id", *["neighbor_label"] * bool(options.label)]
-    queries = yield from _queries(snapshot, given, added)
-    loaded = Deferred(queries.loading)
-    types = {"id": kinds[options.id] if options.id else statement.side.sqltype("BIGINT")}
+    types = {"id": kinds[options.id] if options.id else BIGINT}
     types |= {"label": kinds[options.label]} if options.label else {}
-    values = {"id": lambda: loaded.value.example_ids, "label": lambda: loaded.value.example_labels}
-    # Short lists carry these with them. Otherwise they are looked up later, at the cost of a call for 2,048 neighbours.
-    is_short = not with_ties and str(k or options.k).isdigit() and int(k or options.k) <= MOST_CARRYING_K
-    returns = "_".join(["neighbors", *map(carrier, types.values())])
-    carries = is_short and returns in RETURN_TYPES
+    queries = yield from _queries(snapshot, given, ["rank", "distance", *(f"neighbor_{name}" for name in types)])
+    loading = queries.loading
+    values = {"id": lambda: loading.result().example_ids, "label": lambda: loading.result().example_labels}
+    is_short = not with_ties and str(k or options.k).isdigit() and int(k or options.k) <= MOST_INLINE_K
+    returns = "_".join(["neighbors", *map(binding.return_type_for, types.values())])
+    is_inline = is_short and returns in binding.RETURN_TYPES
 
-    def answer(*arguments: pa.Array) -> pa.Array:
-        batch, carried = queries.batch(loaded.value, k, *arguments), {n: values[n]() for n in types if carries}
-        return results.neighbors(loaded.value, batch, statement.workers, with_ties, carried)
+    def answer(rows: pa.Array, *numbers: pa.Array) -> pa.Array:
+        model, inline = loading.result(), {name: values[name]() for name in types if is_inline}
+        batch = batch_of(model, k, rows, queries.exclude_self, *numbers)
+        return results.neighbors(model, batch, statement.workers, with_ties, inline)
 
-    listed = statement.per_row(returns if carries else "neighbors", answer, *queries.arguments, after=loaded)
+    listed = statement.per_row(returns if is_inline else "neighbors", answer, *queries.arguments, after=loading)
     call, columns, example = neighbor_sql(listed)
     for name, kind in types.items():
-        own = f"CAST({ANSWER}.{name} AS {kind})"
-        columns[f"neighbor_{name}"] = own if carries else statement.taken(kind, values[name], example)
+        own = t"CAST({ANSWER}.{name:id} AS {kind})"
+        columns[f"neighbor_{name}"] = own if is_inline else statement.value_at(example, kind, values[name])
     return queries.sql(call, columns)
 
 
-def bind_outliers(statement: Statement, given: dict[str, Any]) -> Binder[str]:
-    from knnsql.unsupervised.outliers import OutlierFactor, Scores
-
+def bind_outliers(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     snapshot, workers = snapshot_of(statement, given["model"]), statement.workers
     k = OUTLIERS_K if given["k"] is None else checked_k("k", given["k"])
-    columns = {name: f"{ANSWER}.{name}" for name in Scores._fields}
+    columns = _answer_fields(Scores._fields)
 
     def factor_of(model: Model) -> OutlierFactor:
         if k >= len(model.examples) and not model.definition.has_conditions and (given["k"] or len(model.examples) < 2):
@@ -218,19 +197,16 @@ def bind_outliers(statement: Statement, given: dict[str, Any]) -> Binder[str]:
 
     if given["source"] is not None:
         queries = yield from _queries(snapshot, given, columns)
-        ready = Deferred(
-            Job(queries.loading.inputs, lambda values: (model := queries.loading.run(values), factor_of(model)))
-        )
+        ready = queries.loading.then(lambda model: (model, factor_of(model)))
 
         def answer(rows: pa.Array) -> pa.Array:
-            model, factor = ready.value
+            model, factor = ready.result()
             return struct(**arrow(factor.of(model.encode(inputs_of(model.definition, rows)), workers)))
 
         return queries.sql(statement.per_row("outlier", answer, *queries.arguments, after=ready), columns)
 
-    def of_table(values: Any) -> dict[str, pa.Array]:
+    def of_table(model: Model) -> dict[str, pa.Array]:
         """A row that is no example, for lack of a label, is judged by all the examples."""
-        model = loading.run(values)
         factor, example = factor_of(model), model.example_at(np.arange(len(model.rows)))
         scores = np.array(factor.of_examples)[:, example]
         scores[:, example < 0] = factor.of(model.rows.matrix[example < 0], workers)
@@ -238,7 +214,6 @@ def bind_outliers(statement: Statement, given: dict[str, Any]) -> Binder[str]:
 
     check_names(snapshot.loader.present, columns)
     source, loading = snapshot.kept_rows()
-    scored = Deferred(Job(loading.inputs, of_table))
-    return with_columns(
-        source, statement.per_row("outlier", rows_of(lambda: scored.value), NUMBER, after=scored), columns, True
-    )
+    scored = loading.then(of_table)
+    call = statement.per_row("outlier", rows_of(scored), NUMBER, after=scored)
+    return with_columns(source, call, columns, is_kept=True)

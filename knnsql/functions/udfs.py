@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ def _plain(value: Any) -> Any:
 
 def _mixed_marks(statement: Statement) -> list[str]:
     """DuckDB cannot make a list of [-9999, '?'], so its items are read from the statement's text."""
-    if statement.is_dry:
+    if statement.only_binds:
         return []
     if len(lists := set(_MIXED_MARKS.findall(statement.context.text or ""))) != 1:
         raise Error("missing_values mixes numbers and text. Write them all as text, as in ['-9999', '?'].")
@@ -88,16 +88,20 @@ def _call(*values: Any) -> Any:
     return lookup_handle(values[0])(*values[1:])
 
 
+def _arrays(columns: Iterable[pa.ChunkedArray]) -> Iterator[pa.Array]:
+    return map(in_plain_layout, map(combine_chunks, columns))
+
+
 def _per_row(*columns: pa.ChunkedArray) -> pa.Array:
-    return lookup_handle(columns[0][0].as_py())(*map(in_plain_layout, map(combine_chunks, columns[1:])))
+    return lookup_handle(columns[0][0].as_py())(*_arrays(columns[1:]))
 
 
 def _distance(*columns: pa.ChunkedArray) -> pa.Array:
-    return scalars.distance(
-        lookup_handle(columns[0][0].as_py()), *(in_plain_layout(combine_chunks(c)) for c in columns[1:])
-    )
+    return scalars.distance(lookup_handle(columns[0][0].as_py()), *_arrays(columns[1:]))
 
 
+# DuckDB holds a UDF only while the connection that made it is open, but calls it for as long as the database is.
+# So these must live as long as the process.
 UDFS = {
     "begin": Udf(_begin, "VARCHAR"),
     "bind": Udf(_bind, "VARCHAR"),

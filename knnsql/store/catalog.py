@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import duckdb
 from duckdb import DuckDBPyConnection
@@ -13,39 +13,30 @@ from knnsql.model.definition import Definition, Table
 from knnsql.names import find, resolve
 from knnsql.neighbors.features import Feature
 from knnsql.options import FORMAT_1_METRICS, Options
-from knnsql.store.quoting import identifier, literal
+from knnsql.store.quoting import Sql, identifier, sql
 
 FORMAT_VERSION = 2
-
-_COLUMNS = {
-    "name": "VARCHAR NOT NULL",
-    "is_default": "BOOLEAN NOT NULL",
-    "table_catalog": "VARCHAR",  # NULL for the database that holds the model, whose name follows its file's
-    "table_schema": "VARCHAR NOT NULL",
-    "table_name": "VARCHAR NOT NULL",
-    "label": "VARCHAR NOT NULL",
-    "features": "VARCHAR[] NOT NULL",
-    "layout": "VARCHAR NOT NULL",
-    "options": "VARCHAR NOT NULL",
-    "format_version": "INTEGER NOT NULL",
-}
-
 
 # The fields of a definition that `layout` holds as they are.
 _DETAILS = ("chosen", "learned_from", "trims_labels", "registered_metric", "learned")
 
 
 class Row(NamedTuple):
-    name: str
-    is_default: bool
-    table_catalog: str | None
-    table_schema: str
-    table_name: str
-    label: str
-    features: Sequence[str]
-    layout: str
-    options: str
-    format_version: int
+    """A row of knn_models, with each column's SQL type."""
+
+    name: Annotated[str, "VARCHAR NOT NULL"]
+    is_default: Annotated[bool, "BOOLEAN NOT NULL"]
+    table_catalog: Annotated[str | None, "VARCHAR"]  # NULL for the model's own database, whose name follows its file's
+    table_schema: Annotated[str, "VARCHAR NOT NULL"]
+    table_name: Annotated[str, "VARCHAR NOT NULL"]
+    label: Annotated[str, "VARCHAR NOT NULL"]
+    features: Annotated[Sequence[str], "VARCHAR[] NOT NULL"]
+    layout: Annotated[str, "VARCHAR NOT NULL"]
+    options: Annotated[str, "VARCHAR NOT NULL"]
+    format_version: Annotated[int, "INTEGER NOT NULL"]
+
+
+_COLUMNS = {name: Sql(hint.__metadata__[0]) for name, hint in Row.__annotations__.items()}
 
 
 @functools.lru_cache(maxsize=64)
@@ -70,10 +61,10 @@ class Catalog:
         self.con, self.database = con, database
         self.table = identifier(database, "main", "knn_models")
         if create:
-            columns = ", ".join(f"{name} {kind}" for name, kind in _COLUMNS.items())
-            con.execute(f"CREATE TABLE IF NOT EXISTS {self.table} ({columns})")
+            columns = (t"{name:id} {kind}" for name, kind in _COLUMNS.items())
+            con.execute(sql(t"CREATE TABLE IF NOT EXISTS {self.table} ({columns:list})"))
         try:
-            names = [column[0] for column in con.execute(f"FROM {self.table}").description]
+            names = [column[0] for column in con.execute(sql(t"FROM {self.table}")).description]
             rows = con.fetchall()
         except duckdb.CatalogException:
             names, rows = list(_COLUMNS), []
@@ -117,11 +108,17 @@ class Catalog:
                 f"The row of model {row.name!r} in knn_models is damaged ({error}). Fit it again with replace := true."
             ) from None
 
-    @staticmethod
-    def no_rows() -> str:
-        """A stand-in for the table, which is made only by the first fit."""
-        columns = ", ".join(f"NULL::{kind.split()[0]} AS {name}" for name, kind in _COLUMNS.items())
-        return f"(SELECT {columns} LIMIT 0)"
+    def listing(self) -> Sql:
+        """A query with a row for each model, for people to read."""
+        # The table is made only by the first fit.
+        nulls = (t"NULL::{Sql(kind.removesuffix(' NOT NULL'))} AS {name:id}" for name, kind in _COLUMNS.items())
+        return sql(t"""
+            SELECT name, is_default AS "default",
+                CASE WHEN label = '' THEN 'search' ELSE options ->> 'task' END AS task,
+                nullif(label, '') AS label, features, TRY_CAST(options ->> 'k' AS INTEGER) AS k,
+                options ->> 'metric' AS metric, table_name AS examples_table
+            FROM {self.table if self.rows else t"(SELECT {nulls:list} LIMIT 0)"}
+            ORDER BY lower(name) ASC""")
 
     def save(self, definition: Definition) -> None:
         """Add a model, or replace the one of its name. The first model becomes the default."""
@@ -149,19 +146,19 @@ class Catalog:
             json.dumps(options, ensure_ascii=False),
             FORMAT_VERSION,
         )
-        self.con.execute(f"INSERT INTO {self.table} VALUES ({', '.join(map(literal, row))})")
+        self.con.execute(sql(t"INSERT INTO {self.table} VALUES ({row:list})"))
 
     def use(self, name: str) -> str:
         name = self.row(name).name
-        self.con.execute(f"UPDATE {self.table} SET is_default = (name = {literal(name)})")
+        self.con.execute(sql(t"UPDATE {self.table} SET is_default = (name = {name})"))
         return name
 
     def drop(self, name: str) -> str:
         row = self.row(name)
         self._delete(row.name)
         if row.is_default and len(self.rows) == 2:
-            self.con.execute(f"UPDATE {self.table} SET is_default = true")
+            self.con.execute(sql(t"UPDATE {self.table} SET is_default = true"))
         return row.name
 
     def _delete(self, name: str) -> None:
-        self.con.execute(f"DELETE FROM {self.table} WHERE name = {literal(name)}")
+        self.con.execute(sql(t"DELETE FROM {self.table} WHERE name = {name}"))

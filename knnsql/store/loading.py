@@ -16,11 +16,10 @@ from knnsql.model.examples import Rows
 from knnsql.names import find, resolve
 from knnsql.neighbors.arrays import table_in_plain_layout, view
 from knnsql.parallel import Workers
-from knnsql.store import checksums
-from knnsql.store.checksums import NUMBER, numbered
-from knnsql.store.memory import check_size
-from knnsql.store.quoting import identifier
-from knnsql.store.sources import NUMBERS, column_types, is_base_table
+from knnsql.store.checksums import NUMBER, numbered, row_hash, total
+from knnsql.store.memory import check_count, check_size
+from knnsql.store.quoting import Sql, identifier, joined, sql
+from knnsql.store.sources import NUMBERS, columns_of, is_base_table, value_of
 
 ROW_GROUP = 122_880
 # More values than this are read in pieces, or they would be in memory three times over.
@@ -32,13 +31,18 @@ APART_VALUES = 500_000
 _HASH = identifier("knn hash")
 
 
-def arrow_type(kind: DuckDBPyType, is_compared: bool) -> str:
+def arrow_type(kind: DuckDBPyType, is_compared: bool) -> Sql:
     """The SQL type in which a column goes to Arrow. Labels and ids of the rarer types go as text, and are cast back."""
     if kind.id == "uhugeint":  # Arrow has no such integer
-        return "DECIMAL(38, 0)"
+        return Sql("DECIMAL(38, 0)")
     if kind.id in ("union", "variant"):  # Arrow aborts the process on DuckDB's unions
-        return "VARCHAR"
-    return str(kind) if is_compared or kind.id in NUMBERS | {"varchar", "boolean", "enum"} else "VARCHAR"
+        return Sql("VARCHAR")
+    return Sql(kind if is_compared or kind.id in NUMBERS | {"varchar", "boolean", "enum"} else "VARCHAR")
+
+
+def column_as(name: str, kind: DuckDBPyType, wanted: Sql) -> Sql:
+    """SQL for a column, cast only if its type is not the wanted one."""
+    return identifier(name) if wanted == str(kind) else sql(t"{name:id}::{wanted}")
 
 
 @contextmanager
@@ -64,7 +68,7 @@ class Loader:
         self.con, self.definition = con, definition
         self.source, where = identifier(*definition.table), repr(definition.table.name)
         try:
-            present = present or column_types(con, f"FROM {self.source}")
+            present = present or columns_of(con, self.source)
         except (duckdb.CatalogException, duckdb.BinderException, duckdb.IOException) as error:
             raise Error(
                 f"Model {definition.name!r} cannot read its examples from {where}: "
@@ -83,59 +87,59 @@ class Loader:
         self.found = {name: name for name in self.extra} | self.found if extra else self.found
         self.kinds: Mapping[str, DuckDBPyType] = {name: present[found] for name, found in self.found.items()}
         self.types = {name: str(kind) for name, kind in self.kinds.items()}
-        self.row_hash = checksums.row_hash({found: present[found] for found in self.found.values()})
-        self.width, self.hides_rowid = sum(feature.width for feature in definition.inputs), find("rowid", present)
+        self.row_hash = row_hash({found: present[found] for found in self.found.values()})
+        self.width = sum(feature.width for feature in definition.inputs)
 
     def fingerprint(self, checksum: str) -> str:
         return f"{int(checksum):016x}{hashlib.sha256(repr(self.types).encode()).hexdigest()[:16]}"
 
     def checksum(self, rows: int, threads: int) -> tuple[str, int]:
         """With the table's size. `rows` is a guess at that."""
-        query = checksums.summed(self.row_hash, numbered(self.source), "count(*)")
+        query = t"SELECT {total(self.row_hash)}, count(*) FROM {numbered(self.source)}"
         parts = min(threads, rows * self.width // 2_000_000)
         # DuckDB scans a row group on one thread, so a short, wide table is hashed in parts.
         if parts > 1 and rows < ROW_GROUP * threads and self.width > WIDE and self._rowids_count_up():
             cuts = [*(rows * part // parts for part in range(parts)), 1 << 62]
-            sums = " UNION ALL ".join(
-                f"SELECT sum({self.row_hash}) AS part, count(*) AS size "
-                f"FROM (SELECT rowid + 1 AS {NUMBER}, * FROM {self.source} "
-                f"WHERE rowid >= {low} AND rowid < {high})"
+            sums = (
+                t"SELECT sum({self.row_hash}) AS part, count(*) AS size FROM {self._by_rowid(low, high)}"
                 for low, high in itertools.pairwise(cuts)
             )
-            query = checksums.summed("part", f"({sums})", "sum(size)")
-        [(checksum, size)] = self.con.execute(query).fetchall()
+            query = t"SELECT {total(t'part')}, sum(size) FROM ({joined(sums, ' UNION ALL ')})"
+        [(checksum, size)] = self.con.execute(sql(query)).fetchall()
         return checksum, size
 
     def tail(self, base: Rows, size: int, checksum: str, workers: Workers) -> Rows | None:
         """The rows after the base's, if the table of this size and checksum is the base's rows and then those."""
-        rows = f"(FROM {self.source} LIMIT {size - len(base)} OFFSET {len(base)})"
-        sources = [f"(SELECT row_number() OVER () + {len(base)} AS {NUMBER}, * FROM {rows})"]
-        # Until a row is deleted, a base table's rowids are its row numbers, and DuckDB can skip to one.
-        if not self.hides_rowid and is_base_table(self.con, self.definition.table):
-            rows = f"{self.source} WHERE rowid >= {len(base)} AND rowid < {size}"
-            sources.insert(0, f"(SELECT rowid + 1 AS {NUMBER}, * FROM {rows})")
+        rows = t"(FROM {self.source} LIMIT {size - len(base)} OFFSET {len(base)})"
+        sources = [sql(t"(SELECT row_number() OVER () + {len(base)} AS {NUMBER}, * FROM {rows})")]
+        if self._has_rowids():
+            sources.insert(0, self._by_rowid(len(base), size))
         for source in sources:
-            table = self.con.sql(f"SELECT {self.columns}, {self.row_hash} FROM {source}").to_arrow_table()
+            table = self.con.sql(sql(t"SELECT {self.columns}, {self.row_hash} FROM {source}")).to_arrow_table()
             added = sum(int(view(chunk).sum()) for chunk in table.columns[-1].chunks)
             if self.fingerprint(str((int(checksum) - added) % (1 << 64))) == base.fingerprint:
                 return self.rows_from([table], len(table), workers, checksum, base)
         return None
 
+    def _by_rowid(self, low: int, high: int) -> Sql:
+        """Some numbered rows. Until a row is deleted, rowids are the row numbers, and DuckDB can skip to one."""
+        return sql(t"(SELECT rowid + 1 AS {NUMBER}, * FROM {self.source} WHERE rowid >= {low} AND rowid < {high})")
+
+    def _has_rowids(self) -> bool:
+        return not find("rowid", self.present) and is_base_table(self.con, self.definition.table)
+
     def _rowids_count_up(self) -> bool:
-        if self.hides_rowid or not is_base_table(self.con, self.definition.table):
-            return False
-        return bool(self.con.execute(f"SELECT max(rowid) + 1 = count(*) FROM {self.source}").fetchall()[0][0])
+        return self._has_rowids() and bool(value_of(self.con, t"SELECT max(rowid) + 1 = count(*) FROM {self.source}"))
 
     @property
-    def selected(self) -> dict[str, str]:
+    def selected(self) -> dict[str, Sql]:
         """The SQL for each column as it should reach Arrow."""
         compared = {*self.definition.input_names, *self.extra} - {self.definition.options.label}
-        casts = {name: arrow_type(kind, name in compared) for name, kind in self.kinds.items()}
-        return {n: identifier(self.found[n]) + f"::{cast}" * (cast != self.types[n]) for n, cast in casts.items()}
+        return {n: column_as(self.found[n], kind, arrow_type(kind, n in compared)) for n, kind in self.kinds.items()}
 
     @property
-    def columns(self) -> str:
-        return ", ".join(f"{sql} AS {identifier(name)}" for name, sql in self.selected.items())
+    def columns(self) -> Sql:
+        return joined(t"{column} AS {name:id}" for name, column in self.selected.items())
 
     def rows_from(
         self, parts: Iterable[pa.Table], size: int, workers: Workers, checksum: str = "0", after: Rows | None = None
@@ -149,18 +153,22 @@ class Loader:
     def load(self, workers: Workers, ordered: bool, is_table: bool) -> Rows:
         """Call it in a transaction. `ordered` is DuckDB's preserve_insertion_order. `is_table` is false for a view."""
         # Only a base table is sure to have the same rows at each reading in a transaction, and so has a size here.
-        size = check_size(self.con, self.definition.table, self.width, is_table) or 0
+        size = value_of(self.con, t"SELECT count(*) FROM {self.source}") if is_table else 0
+        if is_table:
+            check_count(lambda most: size, self.width)
+        else:
+            check_size(self.con, self.source, self.width)
         leaves_threads_idle = size < ROW_GROUP * (workers.threads - 1) and size * self.width > APART_VALUES
         apart, source = bool(ordered and size) and (self.width > WIDE or leaves_threads_idle), numbered(self.source)
         if apart:
             # A last row holds the checksum, which another thread works out meanwhile.
-            checksum = f"SELECT ({checksums.summed(self.row_hash, source)})::UBIGINT AS {_HASH}"
-            query = f"SELECT {self.columns}, 0::UBIGINT AS {_HASH} FROM {self.source} UNION ALL BY NAME {checksum}"
+            checksum = t"SELECT (SELECT {total(self.row_hash)} FROM {source})::UBIGINT AS {_HASH}"
+            query = t"SELECT {self.columns}, 0::UBIGINT AS {_HASH} FROM {self.source} UNION ALL BY NAME {checksum}"
         else:
             # One scan gives the rows and their hashes, so they agree even if a file changes meanwhile.
-            order = "" if ordered else f"ORDER BY {NUMBER} ASC"
-            query = f"SELECT {self.columns}, {self.row_hash} AS {_HASH} FROM {source} {order}"
-        relation, sums = self.con.sql(query), list[int]()
+            order = t"" if ordered else t"ORDER BY {NUMBER} ASC"
+            query = t"SELECT {self.columns}, {self.row_hash} AS {_HASH} FROM {source} {order}"
+        relation, sums = self.con.sql(sql(query)), list[int]()
 
         def without_hashes(parts: Iterable[pa.Table], left: int) -> Iterator[pa.Table]:
             for part in parts:

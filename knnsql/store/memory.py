@@ -2,14 +2,16 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable
+lazy import resource  # Windows has none
 
 import duckdb
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
-from knnsql.model.definition import Table
-from knnsql.store.sources import from_clause
+from knnsql.store.quoting import Sql
+from knnsql.store.sources import value_of
 
 # At the peak of loading, a value is in Arrow, in the matrix and twice in a filter; a row has a label and bookkeeping.
 BYTES_A_VALUE, BYTES_A_ROW = 24, 40
@@ -19,31 +21,16 @@ BYTES_A_VALUE, BYTES_A_ROW = 24, 40
 def _machine_memory() -> float:
     """What DuckDB allows itself by default: most of the machine's, or of the container's."""
     with duckdb.connect() as con:
-        text = con.execute("SELECT current_setting('memory_limit')").fetchall()[0][0]
+        text = value_of(con, t"SELECT current_setting('memory_limit')")
     size, unit = re.findall(r"([\d.]+) (.)", text)[0]
     return float(size) * 1024 ** "bKMGTP".index(unit)
 
 
 def _memory() -> float:
-    try:
-        import resource
-    except ImportError:  # Windows
+    if sys.platform == "win32":
         return _machine_memory()
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     return min([_machine_memory(), *(limit for limit in limits if limit > 0)])
-
-
-def check_size(con: DuckDBPyConnection, source: Table | str, width: int, is_table: bool) -> int | None:
-    """Refuse a table or query whose rows would not fit, without reading them all. Returns a base table's size."""
-    rows = from_clause(source)
-    size = con.execute(f"SELECT count(*) FROM {rows}").fetchall()[0][0] if is_table else None
-
-    def count_up_to(most: int) -> int:
-        query = f"SELECT count(*) FROM (SELECT 1 FROM {rows} LIMIT {most})"
-        return int(con.execute(query).fetchall()[0][0] if size is None else size)
-
-    check_count(count_up_to, width)
-    return size
 
 
 def most_rows(width: int, memory: float | None = None) -> int:
@@ -58,3 +45,8 @@ def check_count(count_up_to: Callable[[int], int], width: int) -> None:
             f"The examples would not fit in memory: there are more than {most:,} rows of {width:,} features, "
             f"which is all that {_memory() / 2**30:.1f} GiB can index. Fit on a view with fewer rows or features."
         )
+
+
+def check_size(con: DuckDBPyConnection, source: Sql, width: int) -> None:
+    """Refuse a view or query whose rows would not fit, without reading them all."""
+    check_count(lambda most: value_of(con, t"SELECT count(*) FROM (SELECT 1 FROM {source} LIMIT {most})"), width)

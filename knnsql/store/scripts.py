@@ -6,8 +6,8 @@ import duckdb
 
 from knnsql.errors import Error
 from knnsql.store import statements
-from knnsql.store.files.outputs import extension_of
-from knnsql.store.files.overwrite_guard import paths_in, protect_inputs
+lazy from knnsql.store.files.outputs import extension_of
+lazy from knnsql.store.files.overwrite_guard import paths_in, protect_inputs
 
 
 def parse(sql: str) -> list[duckdb.Statement]:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from string.templatelib import Template
 from typing import Any
 
 import duckdb
@@ -13,7 +14,7 @@ from knnsql.errors import Error
 from knnsql.model.definition import Table
 from knnsql.names import same
 from knnsql.store import statements
-from knnsql.store.quoting import identifier, literal
+from knnsql.store.quoting import Sql, identifier, literal, sql
 
 INTEGERS = {sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint", "hugeint")}
 NUMBERS = INTEGERS | {"float", "double", "decimal"}
@@ -41,7 +42,7 @@ def is_query(source: str) -> bool:
     return bool(_LIKE_A_QUERY.match(source)) and not os.path.exists(source)
 
 
-def query_sql(source: str) -> str:
+def query_sql(source: str) -> Sql:
     """A SELECT statement as it may follow FROM. A source only reads, so that a read-only service can take any."""
     try:
         script = duckdb.extract_statements(source)
@@ -50,7 +51,7 @@ def query_sql(source: str) -> str:
     indirect = [name for name in statements.called(source) if name in statements.RUNNING_SQL_TEXT or "__" in name]
     if indirect or not statements.is_plain_query(script):
         raise Error("A source that is SQL must be one SELECT that changes nothing and runs no other SQL text.")
-    return f"query({literal(source)})"
+    return sql(t"query({literal(source)})")
 
 
 def name_parts(source: str) -> list[str]:
@@ -74,23 +75,24 @@ def find_table(con: DuckDBPyConnection, source: str, database: str, schemas: Seq
 def _describes(con: DuckDBPyConnection, pragma: str, table: Table) -> bool:
     """Unlike a query, a pragma never takes the name for a file's. It is only bound, which aborts no transaction."""
     try:
-        con.sql(f"FROM pragma_{pragma}({literal(identifier(*table))})")
+        con.sql(sql(t"FROM {pragma:id}({literal(identifier(*table))})"))
     except duckdb.CatalogException, duckdb.BinderException:
         return False
     return True
 
 
 def exists(con: DuckDBPyConnection, table: Table) -> bool:
-    return _describes(con, "table_info", table)
+    return _describes(con, "pragma_table_info", table)
 
 
 def is_base_table(con: DuckDBPyConnection, table: Table) -> bool:
-    return _describes(con, "storage_info", table)
+    return _describes(con, "pragma_storage_info", table)
 
 
-def from_clause(source: Table | str) -> str:
-    """A table or a query, as it may follow FROM."""
-    return identifier(*source) if isinstance(source, Table) else f"({source})"
+def value_of(con: DuckDBPyConnection, query: Template) -> Any:
+    """The first value in a query's result, or None if that has no rows."""
+    rows = con.execute(sql(query)).fetchall()
+    return rows[0][0] if rows else None
 
 
 def column_types(con: DuckDBPyConnection, query: str) -> dict[str, DuckDBPyType]:
@@ -98,12 +100,16 @@ def column_types(con: DuckDBPyConnection, query: str) -> dict[str, DuckDBPyType]
     return dict(zip(relation.columns, relation.types, strict=True))
 
 
+def columns_of(con: DuckDBPyConnection, source: Sql) -> dict[str, DuckDBPyType]:
+    """The column types of what follows FROM."""
+    return column_types(con, sql(t"FROM {source}"))
+
+
 def comment_of(con: DuckDBPyConnection, table: Table) -> str | None:
     """A base table's comment, which may be empty, or None if there is no such base table."""
-    rows = con.execute(
-        "SELECT database_name, schema_name, table_name, coalesce(comment, '') FROM duckdb_tables() "
-        f"WHERE lower(table_name) = lower({literal(table.name)})"
-    ).fetchall()
+    query = t"""SELECT database_name, schema_name, table_name, coalesce(comment, '') FROM duckdb_tables()
+        WHERE lower(table_name) = lower({table.name})"""
+    rows = con.execute(sql(query)).fetchall()
     return next((comment for *names, comment in rows if all(map(same, names, table, strict=False))), None)
 
 

@@ -6,6 +6,8 @@ from itertools import dropwhile, pairwise
 import duckdb
 from duckdb import Statement, StatementType
 
+from knnsql.store.quoting import Sql
+
 _MANAGING = {"knn_fit", "knn_use", "knn_drop"}
 WRITING_FUNCTIONS = _MANAGING | {"checkpoint", "force_checkpoint", "nextval", "setval"}
 RUNNING_SQL_TEXT = {"query", "json_execute_serialized_sql"}
@@ -43,7 +45,7 @@ def unexplained(found: list[str]) -> list[str]:
     return found
 
 
-def bare(sql: str) -> str:
+def bare(sql: str) -> Sql:
     """A statement without its closing semicolon and the comments after it, which would break a query built on it."""
     encoded = sql.encode()
     end = len(encoded)
@@ -52,16 +54,16 @@ def bare(sql: str) -> str:
             if encoded[start : start + 1] != b";":
                 break
             end = start
-    return encoded[:end].decode()
+    return Sql(encoded[:end].decode())
 
 
-def without_parameters(sql: str) -> str:
+def without_parameters(sql: str) -> Sql:
     """A statement with NULL for each ?, $1 or $name, so that it can be planned."""
     encoded = sql.encode()
     for start, kind in reversed(duckdb.tokenize(sql)):
         if kind == duckdb.token_type.operator and (parameter := _PARAMETER.match(encoded, start)):
             encoded = encoded[:start] + b" NULL " + encoded[parameter.end() :]
-    return encoded.decode()
+    return Sql(encoded.decode())
 
 
 def quoted(sql: str) -> list[str]:

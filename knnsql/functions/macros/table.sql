@@ -1,2 +1,2 @@
-CREATE OR REPLACE TEMP MACRO knn_$function($parameters) AS TABLE
-FROM query(knn__bind(knn__statement(), '$function', $given));
+CREATE OR REPLACE TEMP MACRO $macro($parameters) AS TABLE
+FROM query(knn__bind(knn__statement(), $function, $given));

@@ -1,2 +1,0 @@
-SELECT * EXCLUDE ("knn answer"), $columns
-FROM (SELECT *, $answer AS "knn answer" FROM $source AS "knn source")
