@@ -48,7 +48,7 @@ class TypedFile:
     @property
     def rows(self) -> Sql:
         """What follows FROM."""
-        return sql(t"{self.scan.source}{Sql(self.condition)}")
+        return sql(t"{self.scan.source}{self.condition}")
 
 
 @contextmanager

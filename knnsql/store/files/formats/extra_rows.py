@@ -132,8 +132,8 @@ def _word_rows(con: DuckDBPyConnection, cells: Cells, texts: list[int]) -> dict[
             tests.append(t"NOT {matches(trimmed(cell_at(i)), _NO_WORDS)}")
     if not tests:
         return {}
-    texts = (t"coalesce({cell_at(i)}, '')" for i in range(len(cells.names)))
-    tested = t"SELECT [{texts:list}], [{tests:list}] AS are_words FROM {cells.source}"
+    whole_row = (t"coalesce({cell_at(i)}, '')" for i in range(len(cells.names)))
+    tested = t"SELECT [{whole_row:list}], [{tests:list}] AS are_words FROM {cells.source}"
     found = con.sql(sql(t"SELECT DISTINCT * FROM ({tested}) WHERE list_contains(are_words, true)")).fetchall()
     mixed = {i for row, are_words in found if numbers_in(row) for i, is_word in enumerate(are_words) if is_word}
     kept = {

@@ -45,7 +45,7 @@ def open_document(con: DuckDBPyConnection, file: File, options: ReadOptions) -> 
     columns = [_texts([record.get(name) for record in records]) for name in names]
     rows = list(map(list, zip(*columns, strict=True)))
     scan, blanked = scan_rows(con, iter(rows), len(names)), [[cell or "" for cell in row] for row in rows]
-    return Cells(file, names, [None] * len(names), scan, lambda: enumerate(blanked, 1), "record")
+    return Cells(file, names, [None] * len(names), scan, lambda: enumerate(blanked, 1), unit="record")
 
 
 def _records(document: dict[str, Any]) -> Records:

@@ -76,7 +76,7 @@ def open_json(con: DuckDBPyConnection, file: File, options: ReadOptions) -> Cell
         [None if type_ == "VARCHAR" else type_ for type_ in types],
         scan,
         rows,
-        "record",
+        unit="record",
         beyond_double={found.columns.index(str(path[0])): number for path, number in largest_last},
     )
 

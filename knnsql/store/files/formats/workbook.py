@@ -44,7 +44,7 @@ def open_workbook(con: DuckDBPyConnection, file: File, options: ReadOptions) -> 
             for row in grid[top + 1 : bottom + 1]:
                 row[left] = grid[top][left]
     scan = scan_rows(con, iter(rows := grid[header_line:]), len(names))
-    return Cells(file, names, [None] * len(names), scan, lambda: enumerate(rows, header_line + 1), "row")
+    return Cells(file, names, [None] * len(names), scan, lambda: enumerate(rows, header_line + 1), unit="row")
 
 
 def _sheet(calamine: ModuleType, book: Any, name: str, options: ReadOptions) -> Any:

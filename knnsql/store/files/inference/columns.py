@@ -143,7 +143,7 @@ class ColumnReader:
             return text_column(sql(t"CASE WHEN NOT {matches(self.cell, MISSING)} THEN {text} END"))
         if kind in _REQUIRED:
             serving, way_out = _REQUIRED[kind]
-            value = self.shapes[min(found - serving or found, key=lambda shape: self.shapes[shape].cells)].example
+            value = min(self.shapes[shape] for shape in found - serving or found).example  # Of the rarest shape.
             raise Error(f"{self.cells.locate(self.i, value)} has {value!r}, but the model needs a {kind}. {way_out}.")
         return self.text
 
