@@ -41,13 +41,9 @@ COPIED_TYPES = {kind.id for kind in (pa.int32(), pa.int64(), pa.float32(), pa.fl
 
 
 @partial(Kernel, holds_gil=True)
-def copy_column(values: np.ndarray, matrix: np.ndarray, j: int) -> bool:
-    """Returns whether there was a value for each row, and none of them was missing or huge."""
-    unusual = len(values) != len(matrix)
-    for i in range(0 if unusual else len(values)):
+def _copy_column(values: np.ndarray, matrix: np.ndarray, j: int) -> None:
+    for i in range(len(values)):
         matrix[i, j] = values[i]
-        unusual |= not abs(matrix[i, j]) <= MAX_MAGNITUDE
-    return not unusual
 
 
 @partial(Kernel, holds_gil=True)
@@ -114,7 +110,7 @@ class Encoding:
         stops = np.cumsum([feature.width for feature in features]).tolist()
         self.slices = [slice(stop - feature.width, stop) for feature, stop in zip(features, stops, strict=True)]
         self.feature_of = per_column(features, range(len(features)))
-        self.is_plain = [f.kind == "number" and not f.length and not marks for f in features]
+        self._is_plain = [f.kind == "number" and not f.length and not marks for f in features]
         self.vocabularies = [Vocabulary() for _ in features]
         self.zones: list[str | None] = [None] * len(features)  # of timestamps with a time zone
 
@@ -135,9 +131,9 @@ class Encoding:
         matrix = np.empty((len(columns[0]), len(self.feature_of)))
         is_large = len(matrix) > SMALL_ROWS and is_jit_loaded()
         for j, column in enumerate(columns):
-            is_copied = is_large and self.is_plain[j] and isinstance(column, pa.Array)
+            is_copied = is_large and self._is_plain[j] and isinstance(column, pa.Array) and len(column) == len(matrix)
             if is_copied and column.type.id in COPIED_TYPES and not column.null_count:
-                copy_column.fast(view(column), matrix, self.slices[j].start)
+                _copy_column.fast(view(column), matrix, self.slices[j].start)
                 continue
             unseen = self._fill(matrix, j, column, learn=False)
             if unseen and warns:

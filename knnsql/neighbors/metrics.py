@@ -51,7 +51,6 @@ class Metric:
     flags_gaps = False  # whether missing := 'auto' keeps the rows with gaps
     may_be_undefined = False
     is_searched_as_reported = True
-    searches_raw_rows = False  # whether a row with no gap is its own point
     power = 2.0
 
     def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
@@ -121,7 +120,6 @@ class Minkowski(Metric):
     def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
         self.power = power_of(distance.options.metric, distance.options.p)
         super().__init__(distance, matrix, workers)
-        self.searches_raw_rows = bool(self.scaler.weights.all()) and not len(self.scaler.flagged)
 
     def _only_weights_follow(self, encoding: Encoding) -> bool:
         return True
