@@ -1,27 +1,52 @@
-"""The Typer app, and how its help is laid out."""
+"""The Typer app: its commands, the layout of its help, and how a failure ends."""
 
-from collections.abc import Mapping
-from importlib import import_module
+import os
+import sys
+from collections.abc import Iterable
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
 from knnsql import __version__
+from knnsql.cli import printing, signals
+from knnsql.cli.evaluate import evaluate, report, tune
+from knnsql.cli.explain import explain
+from knnsql.cli.manage import drop, fit, load, models, use
+from knnsql.cli.neighbors import impute, join, outliers
+from knnsql.cli.query import query
+from knnsql.cli.score import score
+from knnsql.cli.serve import serve
+from knnsql.cli.shell import shell
 
-EXAMPLE = """\
-knnsql query "SELECT *, knn_classify(age, income, 3) AS overdue FROM applicants" \\
-  --train data/borrowers.csv --label overdue --table applicants=data/applicants.csv"""
+_IN_ORDER = (
+    query, shell, load, fit, score, join, outliers, impute, evaluate, tune, explain, report, models, use, drop, serve,
+)  # fmt: skip
+COMMANDS = {command.__name__: command for command in _IN_ORDER}
 
 
-def sections(command: Any, context: Any) -> dict[str, list[Any]]:
-    """A command's parameters under their headings."""
-    found: dict[str, list[Any]] = {"Arguments": [], "Options": []}
+def sections(command: Any, context: Any) -> dict[str, dict[str, str]]:
+    """Each heading of a command's help, with its flags and their meanings."""
+    found: dict[str, dict[str, str]] = {"Arguments": {}, "Options": {}}
     for parameter in command.get_params(context):
-        heading = "Arguments" if parameter.param_type_name == "argument" else parameter.rich_help_panel or "Options"
-        if parameter.get_help_record(context):
-            found.setdefault(heading, []).append(parameter)
-    return {heading: parameters for heading, parameters in found.items() if parameters}
+        flag, meaning = parameter.get_help_record(context)
+        if parameter.param_type_name == "argument":
+            found["Arguments"][parameter.metavar] = meaning  # Without the Python type that Typer puts after it.
+        else:
+            found.setdefault(parameter.rich_help_panel or "Options", {})[flag] = meaning
+    return {heading: rows for heading, rows in found.items() if rows}
+
+
+def _process_value(parameter: Any, context: Any, value: Any) -> Any:
+    """Typer imports pydantic to convert any value, which takes 160 ms. Text and defaults need no conversion."""
+    kind = parameter.type_descriptor
+    if parameter.value_is_missing(value):
+        if not parameter.required:
+            return None
+    elif kind.item_type is str or value in (parameter.default, *(kind.choices or ())):
+        return list(value) if kind.is_variadic else value
+    return type(parameter).process_value(parameter, context, value)
 
 
 class _ExampleFirst:
@@ -43,10 +68,19 @@ class _Group(_ExampleFirst, TyperGroup):
 
 
 class _Command(_ExampleFirst, TyperCommand):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        for parameter in self.params:
+            vars(parameter).update(process_value=partial(_process_value, parameter))
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = (one for one in self.params if one.param_type_name == "argument")
+        return ["[OPTIONS]", *(f"{one.metavar}" if one.required else f"[{one.metavar}]" for one in arguments)]
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        for heading, parameters in sections(self, ctx).items():
+        for heading, rows in sections(self, ctx).items():
             with formatter.section(heading):
-                formatter.write_dl([parameter.get_help_record(ctx) for parameter in parameters])
+                formatter.write_dl(list(rows.items()))
 
 
 def _show_version(asked: bool) -> None:
@@ -61,19 +95,37 @@ def _top(
     """Exact k-nearest-neighbour classification and regression in DuckDB SQL."""
 
 
-def build(commands: Mapping[str, str]) -> typer.Typer:
-    """An app with the given commands, each named with its module."""
+def build(names: Iterable[str]) -> typer.Typer:
+    """An app with these commands."""
     app = typer.Typer(
         cls=_Group,
         callback=_top,
-        epilog=EXAMPLE,
+        epilog=query.example,
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    for name, module in commands.items():
-        function = getattr(import_module(module), name)
-        app.command(name, cls=_Command, epilog=function.example)(function)
+    for name in names:
+        app.command(name, cls=_Command, epilog=COMMANDS[name].example)(COMMANDS[name])
     return app
+
+
+def run_command(arguments: list[str]) -> None:
+    """Run a command line, and raise SystemExit with its status."""
+    asked = COMMANDS.keys() & arguments[:1]  # Typer would take longer to set up every command.
+    try:
+        try:
+            build(asked or COMMANDS)(arguments, prog_name="knnsql")
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python flushes once more on its way out, so point that at nothing.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except Exception as error:
+        if signals.asked() or os.environ.get("KNNSQL_DEBUG"):
+            raise
+        printing.complain(error)
+        sys.exit(1)

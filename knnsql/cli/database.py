@@ -11,15 +11,7 @@ from duckdb import DuckDBPyConnection
 from knnsql import api
 from knnsql.errors import Error
 from knnsql.store import sources
-from knnsql.store.quoting import identifier, literal
-
-_CONTENTS = [
-    f"SELECT 1 FROM duckdb_{kind}() WHERE database_name = current_database() AND {condition} LIMIT 1"
-    for kind, condition in {
-        **dict.fromkeys(["tables", "views", "schemas", "types", "functions"], "NOT internal"),
-        "sequences": "true",
-    }.items()
-]
+from knnsql.store.quoting import identifier, sql
 
 
 def opened(path: str, wait: float, write: bool, create: bool) -> DuckDBPyConnection:
@@ -34,16 +26,17 @@ def opened(path: str, wait: float, write: bool, create: bool) -> DuckDBPyConnect
 def attach(con: DuckDBPyConnection, path: str, wait: float, source: str) -> str:
     """Let an in-memory connection read a file's tables by their names. Returns the source as fit should get it."""
     _must_exist(path)
-    _when_unlocked(
-        path, wait, lambda: con.execute(f"ATTACH {literal(path)} AS {identifier('db')} (TYPE duckdb, READ_ONLY)")
-    )
+    _when_unlocked(path, wait, lambda: con.execute(sql(t"ATTACH {path} AS db (TYPE duckdb, READ_ONLY)")))
     con.execute("SET search_path = 'memory.main,db.main'")
     table = sources.find_table(con, source, "db", [])
     return identifier(*table) if table else source
 
 
 def is_empty(con: DuckDBPyConnection) -> bool:
-    return not any(con.execute(query).fetchall() for query in _CONTENTS)
+    catalogs = ["duckdb_tables", "duckdb_views", "duckdb_schemas", "duckdb_types", "duckdb_functions"]
+    contents = [*(t"FROM {name:id}() WHERE NOT internal" for name in catalogs), t"FROM duckdb_sequences()"]
+    queries = (sql(t"SELECT 1 FROM ({rows}) WHERE database_name = current_database() LIMIT 1") for rows in contents)
+    return not any(con.execute(query).fetchall() for query in queries)
 
 
 def _must_exist(path: str) -> None:

@@ -1,12 +1,9 @@
 """Small tables and a curve, in plain text."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from knnsql.cli.printing import aligned, column_widths, plain
-
-if TYPE_CHECKING:
-    from knnsql.evaluation.tuning import Candidate
+lazy from knnsql.evaluation.tuning import Candidate
 
 HEIGHT, WIDTH = 14, 60
 MARKS = {"gaussian": "g", "triangular": "t", "exponential": "e", "inverse_square": "x", "distance": "+", "uniform": "o"}

@@ -1,43 +1,41 @@
 """The commands that say how good a model is: evaluate, tune and report."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
-import typer
+from typer import BadParameter, Option
+lazy from duckdb import DuckDBPyConnection
 
-from knnsql.cli import drawing, flags, printing
-from knnsql.cli.common import Job, command, log
+from knnsql.cli import drawing, flags
+from knnsql.cli.command import Run, command, log
+from knnsql.cli.flags import option
 from knnsql.cli.printing import plain, progress
 from knnsql.errors import Error, counted, require
 from knnsql.evaluation import DEFAULT_MAX_K
-from knnsql.store.quoting import call_sql, literal
-
-if TYPE_CHECKING:
-    from knnsql.evaluation.validation import Validation
-    from knnsql.functions.evaluate import Scoring
-    from knnsql.functions.snapshot import Snapshot
+from knnsql.options import checked_coverage, checked_k
+lazy from knnsql import api
+lazy from knnsql.evaluation import calibration, cautions, scores, summaries, tuning, wording
+lazy from knnsql.evaluation.scores import Predictions
+lazy from knnsql.evaluation.validation import Validation
+lazy from knnsql.functions.evaluate import EVALUATE, TUNE, adopt, k_of, planned_validation, tune_rows
+lazy from knnsql.functions.snapshot import Snapshot
+lazy from knnsql.report.page import page
+lazy from knnsql.store.files import outputs
+lazy from knnsql.store.quoting import call_sql, literal
 
 MOST_CLASSES_SHOWN = 12
 
 
 @contextmanager
-def validating(job: Job, description: str) -> Iterator[tuple[Validation, Snapshot]]:
+def validating(run: Run, con: DuckDBPyConnection, description: str) -> Iterator[tuple[Validation, Snapshot]]:
     """The validation that was asked for, with a progress bar."""
-    from knnsql import api
-    from knnsql.functions.evaluate import planned_validation
-
-    con = job.connect()
-    with api.statement_of(con) as statement, progress(description, job.quiet, total=1) as update:
-        validation, snapshot = statement.ask(con, planned_validation(statement, job.arguments))
+    with api.statement_of(con) as statement, progress(description, run.quiet, total=1) as update:
+        validation, snapshot = statement.ask(con, planned_validation(statement, run.arguments))
         yield replace(validation, advance=lambda part: update(advance=part)), snapshot
-
-
-def _show_rows(job: Job, function: Scoring, snapshot: Snapshot, rows: Sequence[tuple[Any, ...]]) -> None:
-    job.show(job.con.sql(function.sql(snapshot, job.arguments, literal(json.dumps(rows)))))
 
 
 @command(
@@ -48,10 +46,10 @@ def _show_rows(job: Job, function: Scoring, snapshot: Snapshot, rows: Sequence[t
     uses=["k"],
 )
 def evaluate(
-    job: Job,
+    run: Run,
     coverage: flags.Coverage = None,
     rows_file: Annotated[
-        str | None, typer.Option("--rows", metavar="FILE", help="Write each row with its held-out prediction here.")
+        str | None, option("FILE", "Write each row with its held-out prediction here.", "--rows")
     ] = None,
 ) -> None:
     """Say how well a model does on rows that it has not seen, beside the baseline of guessing.
@@ -59,27 +57,28 @@ def evaluate(
     --k tries another k on a stored model. With -o or --format, the result is the rows of knn_evaluate.
     --rows writes those of knn_cross_predict.
     """
-    from knnsql.evaluation import calibration, cautions, summaries, wording
-    from knnsql.functions.evaluate import EVALUATE, k_of
-    from knnsql.options import checked_coverage
-
-    with validating(job, "Evaluating") as (validation, snapshot):
-        k = k_of(validation.model, job.arguments)
+    con = run.connect()
+    with validating(run, con, "Evaluating") as (validation, snapshot):
+        k = k_of(validation.model, run.arguments)
         found, rows = calibration.evaluated(validation, k, checked_coverage(coverage))
         cautions.warn_of_copies(validation)
     if rows_file:
-        given = {name: value for name, value in job.arguments.items() if name in (*job.judging, "k", "model")}
-        count = printing.write(job.con.sql(call_sql("knn_cross_predict", **given, coverage=coverage)), rows_file)
-        log.info("Wrote %s to %s.", counted(count, "row"), rows_file)
-    if job.wants_rows:
-        _show_rows(job, EVALUATE, snapshot, rows)
-        return
+        given = {name: value for name, value in run.arguments.items() if name in (*run.judging, "k", "model")}
+        run.show(con.sql(call_sql("knn_cross_predict", **given, coverage=coverage)), rows_file)
+    if run.wants_rows:
+        run.show(con.sql(EVALUATE.sql(snapshot, run.arguments, literal(json.dumps(rows)))))
+    else:
+        _print_scores(validation, k, found, rows, coverage)
+
+
+def _print_scores(
+    validation: Validation, k: int | None, found: Predictions, rows: list[summaries.Figure], coverage: float | None
+) -> None:
     overall, name = wording.overall(rows), plain(validation.model.definition.name)
-    unscored = f", and {overall['unscored']:,.0f} unscored for lack of a label or a prediction" * bool(
-        overall["unscored"]
-    )
     scored = counted(int(overall["rows"] or 0), "row")
-    print(f"Model {name}, k = {k or validation.model.options.k}, by {validation}: {scored}{unscored}.")
+    if overall["unscored"]:
+        scored += f", and {overall['unscored']:,.0f} unscored for lack of a label or a prediction"
+    print(f"Model {name}, k = {k or validation.model.options.k}, by {validation}: {scored}.")
     drawing.table([("", "model", "baseline"), *wording.beside_baseline(validation, found, overall)])
     if validation.has_classes:
         labels = wording.by_label(rows)
@@ -90,11 +89,9 @@ def evaluate(
             lines = [(actual, *(f"{counts.get((actual, other), 0):,}" for other in labels)) for actual in labels]
             drawing.table([("actual \\ predicted", *labels), *lines])
     if coverage is not None:
-        width = f"{wording.amount(overall['width'])}{' labels' * validation.has_classes}"
-        print(
-            f"\nAt a coverage of {coverage:g}, {wording.percent(overall['coverage'])} of the rows are covered. "
-            f"The mean width is {width}."
-        )
+        covered, width = wording.percent(overall["coverage"]), wording.amount(overall["width"])
+        unit = " labels" if validation.has_classes else ""
+        print(f"\nAt a coverage of {coverage:g}, {covered} of the rows are covered. The mean width is {width}{unit}.")
     print(f"\n{wording.against_baseline(validation, found, overall)[1]}")
     if validation.model.options.metric == "euclidean" and not validation.model.definition.chosen:
         log.info("A model fitted with --metric learned is often more accurate.")
@@ -102,27 +99,23 @@ def evaluate(
 
 @command("knnsql tune --db bank.duckdb --apply", flags.JUDGING, flags.PREDICTING, flags.RESULT, uses=["objective"])
 def tune(
-    job: Job,
-    max_k: Annotated[int, typer.Option(metavar="K", help="The largest k to try.")] = DEFAULT_MAX_K,
-    apply: Annotated[bool, typer.Option("--apply", help="Store the best k and weights in the model.")] = False,
+    run: Run,
+    max_k: Annotated[int, option("K", "The largest k to try.")] = DEFAULT_MAX_K,
+    apply: Annotated[bool, Option("--apply", help="Store the best k and weights in the model.")] = False,
 ) -> None:
     """Score every k and weighting, draw the curve and name the best.
 
     --objective scores a stored model by another one. With -o or --format, the result is the rows of knn_tune.
     """
-    from knnsql import api
-    from knnsql.evaluation import scores, tuning, wording
-    from knnsql.functions.evaluate import TUNE, adopt, tune_rows
-    from knnsql.options import checked_k
-
-    if apply and job.train:
-        raise typer.BadParameter("a model from --train is not stored. Use knnsql fit --k auto.", param_hint="--apply")
-    with validating(job, "Tuning") as (validation, snapshot):
-        candidates = tune_rows(validation, job.arguments | {"max_k": checked_k("--max-k", max_k)})
+    if apply and run.train:
+        raise BadParameter("a model from --train is not stored. Use knnsql fit --k auto.", param_hint="--apply")
+    con = run.connect()
+    with validating(run, con, "Tuning") as (validation, snapshot):
+        candidates = tune_rows(validation, run.arguments | {"max_k": checked_k("--max-k", max_k)})
     definition, best = validation.model.definition, tuning.best_of(candidates)
-    objective = scores.objective_of(definition.options, job.arguments.get("objective"))
-    if job.wants_rows:
-        _show_rows(job, TUNE, snapshot, candidates)
+    objective = scores.objective_of(definition.options, run.arguments.get("objective"))
+    if run.wants_rows:
+        run.show(con.sql(TUNE.sql(snapshot, run.arguments, literal(json.dumps(candidates)))))
     else:
         name = wording.objective_name(validation, objective)
         print(f"Model {plain(definition.name)}: {name} by {validation}, {wording.direction(objective)}.\n")
@@ -134,31 +127,29 @@ def tune(
     if tuning.is_at_end(candidates, validation):
         log.warning("The best k lies at the end of the range, so a larger one may be better. Raise --max-k.")
     if apply:
-        job.close()  # Readers were welcome during the search; only this step needs the file to itself.
-        with api.statement_of(job.connect(write=True)) as statement:
+        run.close()  # Readers were welcome during the search; only this step needs the file to itself.
+        with api.statement_of(run.connect(write=True)) as statement:
             adopt(statement, definition, best.k, best.weights)
         log.info("Model %s now has k = %d and %s weights.", definition.name, best.k, best.weights)
 
 
 @command("knnsql report --db bank.duckdb -o risk.html", flags.JUDGING, flags.PREDICTING, uses=["k", "objective"])
 def report(
-    job: Job,
-    output: Annotated[str, typer.Option("-o", "--output", metavar="FILE.html", help="The page to write.")],
+    run: Run,
+    output: Annotated[str, option("FILE.html", "The page to write.", "-o", "--output")],
     positive: Annotated[
-        str | None, typer.Option(metavar="LABEL", help="The class whose threshold is shown. By default the rarest.")
+        str | None, option("LABEL", "The class whose threshold is shown. By default the rarest.")
     ] = None,
 ) -> None:
     """Write one self-contained page on how good a model is and what it relies on."""
-    from knnsql.store.files import outputs
-
     if not output.lower().endswith((".html", ".htm")):
         raise Error(f"The report is a web page, but {output} does not end in .html. Name a file such as report.html.")
     require("jinja2", "report")
     require("matplotlib", "report")
-    from knnsql.functions.evaluate import k_of
-    from knnsql.report.page import page
-
-    with outputs.atomic_write(output) as partial, validating(job, "Writing the report") as (validation, _):
-        text = page(validation, k_of(validation.model, job.arguments), job.arguments.get("objective"), positive)
+    with (
+        outputs.atomic_write(output) as partial,
+        validating(run, run.connect(), "Writing the report") as (validation, _),
+    ):
+        text = page(validation, k_of(validation.model, run.arguments), run.arguments.get("objective"), positive)
         Path(partial).write_text(text, "utf-8")
     log.info("Wrote %s.", output)

@@ -3,42 +3,42 @@
 import os
 from typing import Annotated
 
-import typer
+from typer import BadParameter, Option
+lazy import duckdb
 
 from knnsql.cli import flags, printing
-from knnsql.cli.common import Job, command, log
+from knnsql.cli.command import Run, command, log
+from knnsql.cli.flags import argument, option
 from knnsql.errors import counted
-from knnsql.store.quoting import literal
+from knnsql.options import Options
+lazy from knnsql import api
+lazy from knnsql.fitting.option_changes import describe_changes, stored_options
+lazy from knnsql.store import files, tables
+lazy from knnsql.store.quoting import sql
 
-ModelName = Annotated[str, typer.Argument(metavar="NAME", help="A model's name.")]
+ModelName = Annotated[str, argument("NAME", "A model's name.")]
 
 
 @command("knnsql load data/borrowers.csv --table borrowers --db bank.duckdb", flags.READING)
 def load(
-    job: Job,
-    paths: Annotated[list[str], typer.Argument(metavar="FILE...", help="Files, globs or folders.")],
-    table: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The table to make. By default it is named after the file.")
-    ] = None,
-    append: Annotated[bool, typer.Option("--append", help="Add the rows to the table if it exists.")] = False,
+    run: Run,
+    paths: Annotated[list[str], argument("FILE...", "Files, globs or folders.")],
+    table: Annotated[str | None, option("NAME", "The table to make. By default it is named after the file.")] = None,
+    append: Annotated[bool, Option("--append", help="Add the rows to the table if it exists.")] = False,
 ) -> None:
     """Put a file into a table.
 
     Either every row is loaded or none is.
     """
-    import duckdb
-
-    from knnsql.store import files, tables
-
     table = table or flags.name_from(paths[0])
-    if append and job.db and os.path.exists(job.db):
-        con = job.connect(write=True)
-        select = tables.select_to_append(con, table, paths, job.reading)
+    if append and run.db and os.path.exists(run.db):
+        con = run.connect(write=True)
+        select = tables.select_to_append(con, table, paths, run.reading)
     else:
         # Checked before the database is opened, so that a bad file neither makes one nor holds its lock.
         with duckdb.connect() as scratch:
-            select = files.select(scratch, paths, job.reading)
-        con = job.connect(write=True, create=True)
+            select = files.select(scratch, paths, run.reading)
+        con = run.connect(write=True, create=True)
         files.prepare(con, paths)
     rows = tables.load_atomically(con, table, select, append)
     log.info("Loaded %s into %s.", counted(rows, "row"), table)
@@ -52,54 +52,49 @@ def load(
     flags.READING,
 )
 def fit(
-    job: Job,
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="The examples: a table, a view or a file.")],
+    run: Run,
+    source: Annotated[str, argument("SOURCE", "The examples: a table, a view or a file.")],
     name: Annotated[
-        str | None, typer.Option("--name", "--model", metavar="NAME", help="The model's name. By default the source's.")
+        str | None, option("NAME", "The model's name. By default the source's.", "--name", "--model")
     ] = None,
-    replace: Annotated[bool, typer.Option("--replace", help="Replace a model of that name.")] = False,
+    replace: Annotated[bool, Option("--replace", help="Replace a model of that name.")] = False,
 ) -> None:
     """Store a model, and say what it found.
 
     A model on a table follows that table. A file is first copied into the table NAME_examples.
     """
-    from knnsql.fitting.option_changes import describe_changes, stored_options
-    from knnsql.options import Options
-    from knnsql.store import files
-
-    if not {"label", "features"} & job.options.keys():
-        raise typer.BadParameter("name the column to predict, as in --label overdue.", param_hint="--label")
-    Options.checked(job.options)
+    if not {"label", "features"} & run.options.keys():
+        raise BadParameter("name the column to predict, as in --label overdue.", param_hint="--label")
+    Options.checked(run.options)
     is_path = files.is_path(source)
-    con = job.connect(write=True, create=is_path)
+    con = run.connect(write=True, create=is_path)
     name = name or (flags.name_from(source) if is_path else source)
     before = stored_options(con, name) if replace else {}
-    found = job.fit(name, source, replace)
+    found = run.fit(con, name, source, replace)
     if before and (changes := describe_changes(before, stored_options(con, name))):
         log.info("Replacing %s changed %s. Options that are not given take their defaults.", name, "; ".join(changes))
-    if job.format == "table":
+    if run.format == "table":
         printing.show_facts({name: value for name, value in found.items() if name != "warnings"})
     else:
-        job.show(con.sql(f"SELECT unnest({literal(found)})"))
+        run.show(con.sql(sql(t"SELECT unnest({found})")))
 
 
 @command("knnsql models --db bank.duckdb", flags.RESULT)
-def models(job: Job) -> None:
+def models(run: Run) -> None:
     """List the stored models."""
-    from knnsql import api
-
-    job.show(api.models(job.connect()))
+    con = run.connect()
+    run.show(con.from_arrow(api.models(con)))
 
 
 @command("knnsql use risk --db bank.duckdb")
-def use(job: Job, name: ModelName) -> None:
+def use(run: Run, name: ModelName) -> None:
     """Make a model the default."""
-    [(name,)] = job.connect(write=True).execute(f"CALL knn_use({literal(name)})").fetchall()
+    [(name,)] = run.connect(write=True).execute(sql(t"CALL knn_use({name})")).fetchall()
     log.info("The default model is now %s.", name)
 
 
 @command("knnsql drop risk --db bank.duckdb")
-def drop(job: Job, name: ModelName) -> None:
+def drop(run: Run, name: ModelName) -> None:
     """Remove a model. Its table of examples stays."""
-    job.connect(write=True).execute(f"CALL knn_drop({literal(name)})").fetchall()
+    run.connect(write=True).execute(sql(t"CALL knn_drop({name})")).fetchall()
     log.info("Dropped the model %s. Its table of examples is unchanged.", name)

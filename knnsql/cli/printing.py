@@ -7,12 +7,18 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+lazy import tempfile
+
+lazy import duckdb
+lazy from duckdb import DuckDBPyRelation
+lazy from rich.cells import cell_len
+lazy from rich.console import Console
+lazy from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from knnsql.errors import Error, words_of
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyRelation
+lazy from knnsql.store.files import outputs
+lazy from knnsql.store.quoting import joined
+lazy from knnsql.store.sources import NUMBERS
 
 ROWS_ON_A_TERMINAL = 40
 ROWS_THAT_SET_WIDTHS = 10_000
@@ -44,9 +50,6 @@ def progress(description: str, quiet: bool, total: float | None = None) -> Itera
     if quiet or not sys.stderr.isatty():
         yield lambda **changes: None
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
     title = TextColumn("{task.description}", markup=False)
     columns = title, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
@@ -82,10 +85,6 @@ def show(relation: DuckDBPyRelation, form: str) -> None:
 
 def write(relation: DuckDBPyRelation, path: str) -> int:
     """Write a result to a file. The writer works through a temporary view, which no list of tables should show."""
-    import duckdb
-
-    from knnsql.store.files import outputs
-
     if re.search(r"(?i)\b(show\s|information_schema\.|duckdb_(views|columns)\b)", relation.sql_query()):
         relation = relation.materialize()
     try:
@@ -108,8 +107,6 @@ def show_facts(facts: Mapping[str, object]) -> None:
 
 def _show_as_file(relation: DuckDBPyRelation, extension: str) -> None:
     """The very bytes that -o would write, and none of them if the query fails halfway."""
-    import tempfile
-
     with tempfile.TemporaryDirectory(prefix="knnsql-") as folder:
         path = f"{folder}/result.{extension}"
         write(relation, path)
@@ -119,11 +116,10 @@ def _show_as_file(relation: DuckDBPyRelation, extension: str) -> None:
 
 def _show_whole_table(relation: DuckDBPyRelation) -> None:
     """DuckDB's own table stops at 10,000 rows, so a pipe or a file gets this one."""
-    from knnsql.store.sources import NUMBERS
-
     names = [plain(name) for name in relation.columns]
     right = [kind.id in NUMBERS for kind in relation.types]
-    texts = relation.project(", ".join(f"coalesce(#{place + 1}::VARCHAR, 'NULL')" for place in range(len(names))))
+    columns = joined(t"coalesce(#{place + 1}::VARCHAR, 'NULL')" for place in range(len(names)))
+    texts = relation.project(str(columns))  # DuckDB would take a subclass of str for one column's name.
     rows = ([plain(cell) for cell in row] for row in texts.iter_rows())
     first = list(islice(rows, ROWS_THAT_SET_WIDTHS))
     widths = column_widths([names, *first])
@@ -137,16 +133,12 @@ def column_widths(rows: Iterable[Iterable[str]]) -> list[int]:
 
 def aligned(cells: Iterable[str], widths: Sequence[int], right: Sequence[bool]) -> str:
     """One line of a table, with each cell to the right or the left of its column."""
-    padded = (
-        " " * (width - _width(cell)) + cell if to_right else cell + " " * (width - _width(cell))
-        for cell, width, to_right in zip(cells, widths, right, strict=True)
-    )
+    padded = []
+    for cell, width, to_right in zip(cells, widths, right, strict=True):
+        padding = " " * (width - _width(cell))
+        padded.append(padding + cell if to_right else cell + padding)
     return "  ".join(padded).rstrip(" ")
 
 
 def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    from rich.cells import cell_len
-
-    return cell_len(text)
+    return len(text) if text.isascii() else cell_len(text)

@@ -3,82 +3,73 @@
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
+from typer import BadParameter
+lazy from duckdb import DuckDBPyConnection, Statement
 
 from knnsql.cli import flags, printing
-from knnsql.cli.app import EXAMPLE
-from knnsql.cli.common import Job, command, log
+from knnsql.cli.command import Run, command, log
+from knnsql.cli.flags import argument, option
 from knnsql.errors import Error
+lazy from knnsql import api
+lazy from knnsql.functions.file_views import create_view
+lazy from knnsql.store import scripts, statements
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection, Statement
+EXAMPLE = """\
+knnsql query "SELECT *, knn_classify(age, income, 3) AS overdue FROM applicants" \\
+  --train data/borrowers.csv --label overdue --table applicants=data/applicants.csv"""
 
 Tables = Annotated[
-    list[str] | None,
-    typer.Option("--table", metavar="NAME=FILE", help="Give a file a table's name for this run. May be repeated."),
+    list[str] | None, option("NAME=FILE", "Give a file a table's name for this run. May be repeated.", "--table")
 ]
 
 
 @command(EXAMPLE, flags.RESULT, flags.PREDICTING)
 def query(
-    job: Job,
-    sql: Annotated[str | None, typer.Argument(metavar="SQL", help="One or more statements.")] = None,
-    file: Annotated[
-        str | None, typer.Option("-f", "--file", metavar="FILE.sql", help="Read the SQL from a file, or - for input.")
-    ] = None,
+    run: Run,
+    sql: Annotated[str | None, argument("SQL", "One or more statements.")] = None,
+    file: Annotated[str | None, option("FILE.sql", "Read the SQL from a file, or - for input.", "-f", "--file")] = None,
     table: Tables = None,
 ) -> None:
     """Run SQL and print its results.
 
     Statements run in order and stop at the first error. With -o, the last result goes to the file.
     """
-    run_sql(job, read_sql(sql, file), table)
+    run_sql(run, read_sql(sql, file), table)
 
 
-def run_sql(job: Job, sql: str, table: list[str] | None, read_only: bool = False) -> None:
+def run_sql(run: Run, sql: str, table: list[str] | None, read_only: bool = False) -> None:
     """Check a script, open the database as the script needs it, and run it."""
-    from knnsql.store import scripts
-
     script = scripts.parse(sql)
-    if job.output:
-        scripts.check_output(script, job.output, [_named(entry)[1] for entry in table or []])
+    if run.output:
+        scripts.check_output(script, run.output, [_named(entry)[1] for entry in table or []])
     writes = not read_only and scripts.needs_write_access(script)
-    con = job.connect(write=writes, create=writes, memory=True)
-    name_tables(job, con, table)
-    run_script(job, con, script)
-    if not job.db and scripts.ends_in_local_change(script):
+    con = run.connect(write=writes, create=writes, memory=True)
+    name_tables(run, con, table)
+    run_script(run, con, script)
+    if not run.db and scripts.ends_in_local_change(script):
         log.info("This ran in memory, so nothing was saved. Add --db FILE to keep it.")
 
 
-def run_script(job: Job, con: DuckDBPyConnection, script: list[Statement]) -> None:
+def run_script(run: Run, con: DuckDBPyConnection, script: list[Statement]) -> None:
     """Run statements in order, and show the result of each that gives rows."""
-    from knnsql.store import statements
-
-    last = max(
-        (position for position, statement in enumerate(script) if statements.gives_rows(statement)), default=None
-    )
-    shown = False
+    with_rows = [position for position, statement in enumerate(script) if statements.gives_rows(statement)]
     for position, statement in enumerate(script):
         relation = con.sql(statements.bare(statement.query))
-        if position == last and job.output:
-            job.show(relation)
+        if run.output and position in with_rows[-1:]:
+            run.show(relation)
         elif statements.gives_rows(statement):
-            if shown and job.format in ("table", "csv"):
+            if position > with_rows[0] and run.format in ("table", "csv"):
                 print(flush=True)
-            printing.show(relation, job.format)
-            shown = True
+            printing.show(relation, run.format)
 
 
-def name_tables(job: Job, con: DuckDBPyConnection, tables: list[str] | None) -> None:
+def name_tables(run: Run, con: DuckDBPyConnection, tables: list[str] | None) -> None:
     """Make a temporary view of each --table."""
-    from knnsql import api
-    from knnsql.functions.file_views import create_view
-
     for name, path in map(_named, tables or []):
         with api.statement_of(con) as statement:
-            create_view(con, statement, name, path, job.model)
+            create_view(con, statement, name, path, run.model)
 
 
 def _named(table: str) -> tuple[str, str]:
@@ -87,20 +78,20 @@ def _named(table: str) -> tuple[str, str]:
     if not equals or os.path.exists(table):
         name, path = flags.name_from(table), table
     if not (name and path):
-        raise typer.BadParameter(f"{table!r} must be NAME=FILE, as in loans=loans.csv.", param_hint="--table")
+        raise BadParameter(f"{table!r} must be NAME=FILE, as in loans=loans.csv.", param_hint="--table")
     return name, os.path.expanduser(path)  # A shell leaves the ~ in NAME=~/FILE alone.
 
 
 def read_sql(sql: str | None, file: str | None) -> str:
     """The SQL in the argument, in the file or else on standard input."""
     if sql is not None and file is not None:
-        raise typer.BadParameter("give either the SQL or -f FILE.sql, not both.", param_hint="SQL")
+        raise BadParameter("give either the SQL or -f FILE.sql, not both.", param_hint="SQL")
     if sql is not None:
         if sql.lower().endswith(".sql") and os.path.isfile(sql):
-            raise typer.BadParameter(f"{sql} is a file. Run it with -f {sql}.", param_hint="SQL")
+            raise BadParameter(f"{sql} is a file. Run it with -f {sql}.", param_hint="SQL")
         return sql
     if file is None and sys.stdin.isatty():
-        raise typer.BadParameter('give a statement in quotes, as in "SELECT 42", or -f FILE.sql.', param_hint="SQL")
+        raise BadParameter('give a statement in quotes, as in "SELECT 42", or -f FILE.sql.', param_hint="SQL")
     content = sys.stdin.buffer.read() if file in (None, "-") else Path(file or "").expanduser().read_bytes()
     try:
         return content.decode("utf-8-sig")

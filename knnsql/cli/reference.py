@@ -4,10 +4,8 @@ from typing import Any
 
 import typer
 
-from knnsql.cli import COMMANDS
-from knnsql.cli.app import build, sections
+from knnsql.cli.app import COMMANDS, build, sections
 
-_OWN = ("Arguments", "Options")
 _TOP = """\
 # Command reference
 
@@ -24,12 +22,10 @@ def page() -> str:
         context = typer.Context(command, info_name=f"knnsql {name}")
         usage = " ".join(["knnsql", name, *command.collect_usage_pieces(context)])
         parts += [f"## knnsql {name}", command.help, f"```text\n{usage}\n\n{command.epilog}\n```"]
-        found = {
-            heading: dict(parameter.get_help_record(context) for parameter in parameters if parameter.name != "help")
-            for heading, parameters in sections(command, context).items()
-        }
-        parts.append(_table({**found.get("Arguments", {}), **found["Options"]}))
-        groups = {heading: rows for heading, rows in found.items() if heading not in _OWN}
+        groups = sections(command, context)
+        own = groups.pop("Arguments", {}) | groups.pop("Options")
+        del own["--help"]
+        parts.append(_table(own))
         for heading, rows in groups.items():
             shared.setdefault(heading, {}).update(rows)
         if groups:
@@ -41,10 +37,9 @@ def page() -> str:
 
 
 def _table(rows: dict[str, str]) -> str:
-    cells = [
-        (f"`{flag}`".replace("|", r"\|"), " ".join(text.split()).replace("|", r"\|")) for flag, text in rows.items()
-    ]
-    return "\n".join(["| flag | meaning |", "|---|---|", *(f"| {flag} | {text} |" for flag, text in cells)])
+    cells = ((f"`{flag}`", " ".join(text.split())) for flag, text in rows.items())
+    lines = ("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in cells)
+    return "\n".join(["| flag | meaning |", "|---|---|", *lines])
 
 
 if __name__ == "__main__":

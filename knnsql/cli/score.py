@@ -3,56 +3,46 @@
 import sys
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from knnsql.cli import flags, signals
-from knnsql.cli.common import Job, command, log
+from knnsql.cli.command import Run, command, log
+from knnsql.cli.flags import argument, option
 from knnsql.cli.printing import progress
 from knnsql.errors import counted
+lazy from knnsql.batch.job import ScoringJob
+lazy from knnsql.batch.settings import Settings
 
 EXAMPLE = "knnsql score data/applicants.csv -o scored.csv --train data/borrowers.csv --label overdue --proba"
 
 
 @command(EXAMPLE, flags.PREDICTING, uses=["k"])
 def score(
-    job: Job,
-    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, globs or folders, or one table or SELECT.")],
+    run: Run,
+    inputs: Annotated[list[str], argument("INPUT...", "Files, globs or folders, or one table or SELECT.")],
     output: Annotated[
-        str,
-        Option("-o", "--output", help="A file, or a folder that gets one Parquet file for each input.", metavar="OUT"),
+        str, option("OUT", "A file, or a folder that gets one Parquet file for each input.", "-o", "--output")
     ],
     proba: Annotated[bool, Option("--proba", help="Add a column proba_LABEL for each label.")] = False,
     neighbors: Annotated[bool, Option("--neighbors", help="Add the neighbours' ids, labels and distances.")] = False,
     coverage: flags.Coverage = None,
-    prefix: Annotated[
-        str, Option("--prefix", help="Put this before the name of each added column.", metavar="TEXT")
-    ] = "",
+    prefix: Annotated[str, option("TEXT", "Put this before the name of each added column.")] = "",
     new_only: Annotated[bool, Option("--new-only", help="Skip every output that exists, however it was made.")] = False,
     max_unscored: Annotated[
-        float,
-        Option(
-            "--max-unscored", help="Fail if a larger part of an input gets no prediction.", metavar="PART", min=0, max=1
-        ),
+        float, option("PART", "Fail if a larger part of an input gets no prediction.", min=0, max=1)
     ] = 0.5,
-    summary: Annotated[
-        str | None, Option("--summary", help="Write the model's identity and the counts here.", metavar="FILE.json")
-    ] = None,
-    cluster: Annotated[
-        str | None, Option("--cluster", help="Run on the Dask scheduler at this address, or local.", metavar="ADDRESS")
-    ] = None,
+    summary: Annotated[str | None, option("FILE.json", "Write the model's identity and the counts here.")] = None,
+    cluster: Annotated[str | None, option("ADDRESS", "Run on the Dask scheduler at this address, or local.")] = None,
 ) -> None:
     """Write rows with their predictions. Each output appears whole or not at all."""
-    from knnsql.batch.job import ScoringJob
-    from knnsql.batch.settings import Settings
-
-    k = None if job.train else job.options.get("k")
-    settings = Settings(k, proba, neighbors, prefix, max_unscored, job.reading, coverage)
-    also_read = [path for path in (job.train, job.metrics) if path]
-    scoring = ScoringJob(inputs, output, settings, job.model, new_only, summary, cluster, also_read)
+    k = None if run.train else run.options.get("k")
+    settings = Settings(k, proba, neighbors, prefix, max_unscored, run.reading, coverage)
+    also_read = [path for path in (run.train, run.metrics) if path]
+    scoring = ScoringJob(inputs, output, settings, run.model, new_only, summary, cluster, also_read)
     signals.interrupters.append(scoring.stop)
-    con = job.connect()
-    with progress("Scoring", job.quiet) as update:
-        report = scoring.run(con, release=job.close, progress=update if sys.stderr.isatty() else None)
+    con = run.connect()
+    with progress("Scoring", run.quiet) as update:
+        report = scoring.run(con, release=run.close, progress=update if sys.stderr.isatty() else None)
     log.info("%s", _line(report, output))
 
 

@@ -8,61 +8,54 @@ from typing import Annotated
 from typer import Option
 
 from knnsql.cli import flags, signals
-from knnsql.cli.common import Job, command, log
+from knnsql.cli.command import Run, command, log
+from knnsql.cli.flags import option
+lazy from knnsql.service.config import ServerConfig
+lazy from knnsql.service.flight.server import Server
 
 
 @command("knnsql serve --db bank.duckdb --allow-dir data", flags.METRICS, flags.READING)
 def serve(
-    job: Job,
-    host: Annotated[
-        str, Option("--host", metavar="HOST", help="The address to listen on. Any but loopback needs TLS.")
-    ] = "127.0.0.1",
-    port: Annotated[
-        int, Option("--port", metavar="PORT", min=0, max=65535, help="The port, or 0 for any that is free.")
-    ] = 31337,
+    run: Run,
+    host: Annotated[str, option("HOST", "The address to listen on. Any but loopback needs TLS.")] = "127.0.0.1",
+    port: Annotated[int, option("PORT", "The port, or 0 for any that is free.", min=0, max=65535)] = 31337,
     write: Annotated[bool, Option("--write", help="Let clients change data, fit models and ingest rows.")] = False,
     allow_dir: Annotated[
-        list[str] | None,
-        Option(metavar="FOLDER", help="A folder or s3:// prefix that clients may reach. May be repeated."),
+        list[str] | None, option("FOLDER", "A folder or s3:// prefix that clients may reach. May be repeated.")
     ] = None,
-    tls_cert: Annotated[str | None, Option(metavar="FILE", help="The server's certificate chain, as PEM.")] = None,
-    tls_key: Annotated[str | None, Option(metavar="FILE", help="The certificate's private key, as PEM.")] = None,
-    timeout: Annotated[
-        float, Option(metavar="SECONDS", min=0, help="Stop a request after this long, or never if 0.")
-    ] = 300,
+    tls_cert: Annotated[str | None, option("FILE", "The server's certificate chain, as PEM.")] = None,
+    tls_key: Annotated[str | None, option("FILE", "The certificate's private key, as PEM.")] = None,
+    timeout: Annotated[float, option("SECONDS", "Stop a request after this long, or never if 0.", min=0)] = 300,
     memory_limit: Annotated[
-        str | None, Option(metavar="SIZE", help="The memory that queries may use between them, such as 4GB.")
+        str | None, option("SIZE", "The memory that queries may use between them, such as 4GB.")
     ] = None,
     spill_dir: Annotated[
-        str | None, Option(metavar="FOLDER", help="Let queries spill to this folder, which clients can then read.")
+        str | None, option("FOLDER", "Let queries spill to this folder, which clients can then read.")
     ] = None,
-    max_transactions: Annotated[int, Option(metavar="N", min=1, help="How many transactions may be open.")] = 64,
+    max_transactions: Annotated[int, option("N", "How many transactions may be open.", min=1)] = 64,
     transaction_timeout: Annotated[
-        float, Option(metavar="SECONDS", min=0, help="Roll back a transaction that is idle this long, or never if 0.")
+        float, option("SECONDS", "Roll back a transaction that is idle this long, or never if 0.", min=0)
     ] = 600,
 ) -> None:
     """Serve a database over Arrow Flight SQL.
 
     Clients need the token in KNNSQL_TOKEN, or else the random one that is printed at the start.
     """
-    from knnsql.service.config import ServerConfig
-    from knnsql.service.flight.server import Server
-
     config = ServerConfig(
         host, port, write, allow_dir or (), tls_cert, tls_key, timeout, memory_limit, spill_dir,
-        max_transactions, transaction_timeout, job.metrics,
+        max_transactions, transaction_timeout, run.metrics,
     )  # fmt: skip
-    server = Server(job.connect(write=write, create=write), config)
+    server = Server(run.connect(write=write, create=write), config)
 
     received: SimpleQueue[int] = SimpleQueue()
     with signals.watching(dict.fromkeys([signal.SIGINT, signal.SIGTERM], signals.carry_on), received.put):
         if not os.environ.get("KNNSQL_TOKEN"):
             print(f"Token: {config.token}")
-        print(f"Serving {job.db} ({'writable' if write else 'read-only'}) at {server.uri}", flush=True)
+        print(f"Serving {run.db} ({'writable' if write else 'read-only'}) at {server.uri}", flush=True)
         status = 0 if received.get() == signal.SIGTERM else 130
         ended = server.stop()
         log.info("The server has stopped.")
         if not ended:
             os._exit(status)  # A request is stuck. Every acknowledged write is in the write-ahead log.
-        job.close()
+        run.close()
     raise SystemExit(status)

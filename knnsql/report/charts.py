@@ -27,7 +27,7 @@ from knnsql.report.reliability import Reliability
 
 BLUE, ORANGE, GREEN, GREY, INK = "#1f6fb2", "#d9730d", "#2a9474", "#8a94a0", "#1d2733"
 COLOURS = [BLUE, ORANGE, GREEN, "#b5487f", "#7a5cc0", "#a08a00", "#3aa6c9", "#8c564b", "#c23b3b"]
-MARKERS = "o^sDvP<X>"
+MARKERS = "o^sDvP<X>o"
 PALETTE = [*COLOURS, GREY]
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -175,16 +175,15 @@ def feature_weights(axes: Axes, weights: dict[str, float]) -> None:
 
 def _mark_effects(axis: Any, scale: Scale, low: float, high: float) -> None:
     if not scale.is_factor:
-        factor = 100 if scale.kind == "probability" else 1
+        unit = 100 if scale.kind == "probability" else 1
         axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-        axis.set_major_formatter(FuncFormatter(lambda value, _: "+" * int(value > 0) + _number(value * factor)))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: ("+" if value > 0 else "") + _number(value * unit)))
         return
     # The smallest round factor whose powers give at most five ticks.
     step = next((one for one in (1.02, 1.05, 1.1, 1.25, 1.5, 2, 3, 5, 10) if high - low < 4.5 * np.log(one)), 100)
     powers = np.arange(np.ceil(low / np.log(step)), np.floor(high / np.log(step)) + 1)
-    axis.set_ticks(
-        powers * np.log(step), [f"×{float(f'{step**power:.{2 + (1 < step**power < 2)}g}'):g}" for power in powers]
-    )
+    rounded = [float(f"{factor:.3g}" if 1 < factor < 2 else f"{factor:.2g}") for factor in step**powers]
+    axis.set_ticks(powers * np.log(step), [f"×{factor:g}" for factor in rounded])
 
 
 def _mark_dates(axis: Any, microseconds: np.ndarray) -> None:
@@ -229,7 +228,7 @@ def effect_curve(axes: Axes, panel: Panel, scale: Scale, ends: tuple[float, floa
         side.set_xticks([0], ["gap"], fontsize=9)
 
 
-def _mark(axis: Any, of: Axis) -> None:
+def _mark_feature(axis: Any, of: Axis) -> None:
     axis.set_label_text(_short(of.name, 34))
     if of.categories is not None:
         slanted = axis.axis_name == "x" and len(of.categories) * max(map(len, of.categories)) > 36
@@ -261,17 +260,18 @@ def decision_map(axes: Axes, found: Regions, classes: Sequence[str] | None, labe
         named = np.sort(named) if len(named) > 2 else named
         slot = np.full(len(classes), len(COLOURS))
         slot[named] = np.arange(len(named))
-        palette, markers = PALETTE, MARKERS + "o"
         painted = np.ma.masked_array(slot[np.nan_to_num(answers).astype(np.intp)], np.isnan(answers))
-        limits: Any = {"vmin": -0.5, "vmax": len(palette) - 0.5}
-        axes.imshow(painted, ListedColormap(palette), alpha=0.22, interpolation="nearest", **box, **limits)
-        labels, handles = [_short(classes[code], 13) for code in named] + ["others"] * (len(classes) > len(named)), []
+        limits: Any = {"vmin": -0.5, "vmax": len(PALETTE) - 0.5}
+        axes.imshow(painted, ListedColormap(PALETTE), alpha=0.22, interpolation="nearest", **box, **limits)
+        labels, handles = [_short(classes[code], 13) for code in named], []
+        if len(classes) > len(named):
+            labels.append("others")
         for place in range(len(labels)):
             own = slot[outcomes] == place
-            axes.scatter(x.dots[own], y.dots[own], color=palette[place], marker=markers[place], **dot)
-            handles.append(Line2D([], [], color=palette[place], marker=markers[place], linestyle=""))
+            axes.scatter(x.dots[own], y.dots[own], color=PALETTE[place], marker=MARKERS[place], **dot)
+            handles.append(Line2D([], [], color=PALETTE[place], marker=MARKERS[place], linestyle=""))
         _legend(axes, handles, labels)
     axes.set(xlim=x.edges[[0, -1]], ylim=y.edges[[0, -1]])
     axes.grid(False)
-    _mark(axes.xaxis, x)
-    _mark(axes.yaxis, y)
+    _mark_feature(axes.xaxis, x)
+    _mark_feature(axes.yaxis, y)

@@ -45,14 +45,7 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
         # A learned k is chosen by this score. Under a threshold, counting errors favours k = 1, which ignores it.
         objective = smooth
     name, smooth_name = (wording.objective_name(validation, one) for one in (objective, smooth))
-    positive = model.options.positive if positive is None else positive
-    if positive is not None:
-        summaries.need_classes(validation, "--positive")
-    flagged = None
-    if validation.has_classes:
-        flagged = (
-            summaries.rarest_class(validation) if positive is None else summaries.positive_class(validation, positive)
-        )
+    flagged = _flagged_class(validation, model.options.positive if positive is None else positive)
     found = scores.predictions(validation.portion(0.1), given_k)
     rows = summaries.evaluate(validation, found, given_k)
     if flagged is not None and not found.is_whole:
@@ -110,6 +103,14 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
     )
 
 
+def _flagged_class(validation: Validation, positive: str | None) -> int | None:
+    """The code of the class whose threshold is shown. A regression has none."""
+    if positive is None:
+        return summaries.rarest_class(validation) if validation.has_classes else None
+    summaries.need_classes(validation, "--positive")
+    return summaries.positive_class(validation, positive)
+
+
 def _sampled(validation: Validation, most: int) -> Validation:
     """One that judges about `most` rows at most. Its training parts are the same, and so is what they have learned."""
     held_out, outcome = sum(len(split.held_out) for split in validation.splits), validation.outcome
@@ -133,12 +134,11 @@ def _of_effects(model: Model, effects: Effects) -> dict[str, Any]:
     drawn = np.concatenate([[0.0], *(np.ravel(part) for p in found for part in (p.effects, p.gap) if part is not None)])
     margin = np.ptp(drawn) / 12 or 0.1
     ends = drawn.min() - margin, drawn.max() + margin
+    charted = effects.main or list(effects.weights)[:1]
     return {
         "weights": effects.weights,
         "main": effects.main,
-        "chart": charts.feature_weights(
-            {name: effects.weights[name] for name in effects.main or list(effects.weights)[:1]}
-        ),
+        "chart": charts.feature_weights({name: effects.weights[name] for name in charted}),
         "scale": effects.scale,
         "colours": charts.PALETTE,
         "curves": [(panel, charts.effect_curve(panel, effects.scale, ends)) for panel in found],
@@ -147,19 +147,11 @@ def _of_effects(model: Model, effects: Effects) -> dict[str, Any]:
 
 def _roots(candidates: list[Candidate], worth: list[Importance]) -> tuple[list[Candidate], list[Importance]]:
     """Squared errors in the label's own units, which a reader can picture."""
-    rows = ((name, without or 0.0, rise or 0.0, error) for name, without, rise, error in worth)
-    return (
-        [candidate._replace(score=candidate.score**0.5) for candidate in candidates],
-        [
-            Importance(
-                name,
-                without**0.5,
-                without**0.5 - max(without - rise, 0) ** 0.5,
-                error and error / (2 * without**0.5 or 1),
-            )
-            for name, without, rise, error in rows
-        ],
-    )
+    rooted = []
+    for name, without, rise, error in worth:
+        root, root_with = (without or 0.0) ** 0.5, max((without or 0.0) - (rise or 0.0), 0) ** 0.5
+        rooted.append(Importance(name, root, root - root_with, error and error / (2 * root or 1)))
+    return [candidate._replace(score=candidate.score**0.5) for candidate in candidates], rooted
 
 
 def _template() -> jinja2.Template:

@@ -5,7 +5,7 @@ from numbers import Integral
 from string.templatelib import Template
 from typing import Any
 
-from duckdb.sqltypes import DuckDBPyType
+lazy from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.errors import Error
 

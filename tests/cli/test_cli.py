@@ -1,4 +1,4 @@
-"""The command line, run as a process."""
+"""The command line, run as a process where that is the point."""
 
 import json
 import signal
@@ -12,11 +12,14 @@ from pathlib import Path
 import duckdb
 import pyarrow.parquet as pq
 import pytest
-from programs import ENDLESS, KNNSQL, ROOT, environment, make_bank, run, started
+from in_process import run
+from programs import ENDLESS, KNNSQL, ROOT, environment, make_bank, started
+from programs import run as run_process
 from typer.testing import CliRunner
 
 import knnsql
-from knnsql.cli import COMMANDS, app, flags, reference
+from knnsql.cli import app, flags, reference
+from knnsql.cli.app import COMMANDS
 from knnsql.options import Options
 from knnsql.store.files import ReadOptions
 
@@ -41,7 +44,7 @@ def stored(sql):
 
 
 def test_the_main_query_needs_no_set_up_and_nothing_heavy(folder):
-    done = run("query", CLASSIFY, *TRAIN, *TABLE, PYTHONPROFILEIMPORTTIME="1")
+    done = run_process("query", CLASSIFY, *TRAIN, *TABLE, PYTHONPROFILEIMPORTTIME="1")
     assert done.stdout == " id  overdue\n---  -------\n101  Yes\n102  No\n"
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "duckdb" in imported
@@ -50,7 +53,7 @@ def test_the_main_query_needs_no_set_up_and_nothing_heavy(folder):
 
 
 def test_help_does_not_wait_for_the_engine():
-    done = run("--help", PYTHONPROFILEIMPORTTIME="1")
+    done = run_process("--help", PYTHONPROFILEIMPORTTIME="1")
     assert not {line.split("|")[-1].strip() for line in done.stderr.splitlines()} & {"duckdb", "numpy", "pyarrow"}
     assert all(f"\n  {name} " in done.stdout for name in COMMANDS)
     assert run("--version").stdout == f"knnsql {knnsql.__version__}\n"
@@ -223,6 +226,9 @@ def test_metrics_from_a_file(folder):
         (["query", "SELECT 1", "--train", "borrowers.csv"], 2, "--label"),
         (["query", "SELECT 1", "--scale", "none"], 2, "--train"),
         (["query", "SELECT 1", "--format", "xml"], 2, "jsonl"),
+        (["query", "SELECT 1", "--wait", -1], 2, "--wait"),
+        (["query", "SELECT 1", "--wait", "long"], 2, "--wait"),
+        (["load", *DB], 2, "Missing argument 'FILE...'"),
         (["qeury"], 2, "query"),
     ],
 )
@@ -233,11 +239,12 @@ def test_mistakes_get_one_paragraph_and_leave_nothing(folder, arguments, status,
     assert sorted(path.name for path in folder.iterdir()) == ["applicants.csv", "borrowers.csv"]
 
 
+@pytest.mark.slow
 def test_readers_share_a_file_and_a_writer_waits(bank):
     with duckdb.connect(bank, read_only=True) as other:
         reading = f"CREATE TEMP TABLE t AS {CLASSIFY}; COPY t TO 'copy.csv'; FROM t"
-        assert run("query", reading, *CSV, "--wait", 0, *DB).stdout == ANSWER
-        assert "--wait" in run("query", "CALL knn_drop('risk')", "--wait", 0.2, *DB, status=1).stderr
+        assert run_process("query", reading, *CSV, "--wait", 0, *DB).stdout == ANSWER
+        assert "--wait" in run_process("query", "CALL knn_drop('risk')", "--wait", 0.2, *DB, status=1).stderr
         with started("query", "DELETE FROM applicants", *DB) as process:
             assert "Waiting" in process.stderr.readline()
             other.close()
@@ -258,6 +265,7 @@ def test_a_signal_stops_a_statement_and_keeps_what_was_committed(bank, stop, sta
     assert ("never",) not in stored("SHOW TABLES")
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_threads_that_cannot_be_interrupted():
     program = textwrap.dedent("""
         import hashlib, threading

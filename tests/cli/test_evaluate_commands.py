@@ -5,7 +5,8 @@ import re
 
 import duckdb
 import pytest
-from programs import ROOT, make_bank, run
+from in_process import run
+from programs import ROOT, make_bank
 
 import knnsql
 from knnsql import api

@@ -7,7 +7,7 @@ import pytest
 
 import knnsql
 from knnsql.cli import printing
-from knnsql.cli.common import command
+from knnsql.cli.command import command
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -22,8 +22,8 @@ def same_logging(monkeypatch):
 @pytest.mark.parametrize("earlier", ["", "CREATE MACRO kept() AS 1;"])
 def test_a_new_database_stays_only_if_something_was_committed(failure, earlier):
     @command("")
-    def failing(job):
-        con = job.connect(write=True, create=True)
+    def failing(run):
+        con = run.connect(write=True, create=True)
         con.execute(f"{earlier} BEGIN; CREATE TABLE t AS SELECT hash(range) FROM range(700000)")
         raise failure
 

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from programs import run
+from in_process import run
 from sklearn.neighbors import LocalOutlierFactor
 
 import knnsql

@@ -11,7 +11,7 @@ import tempfile
 from knnsql import cli
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["pytest", "knnsql.api", "knnsql.batch.job", "knnsql.cli.app", *cli.COMMANDS.values()])
+FORKS.set_forkserver_preload(["pytest", "knnsql.api", "knnsql.batch.job", "knnsql.cli.app"])
 # A command with no redirection, variable or wildcard.
 PLAIN = re.compile(r"""knnsql( +([\w./,:=-]|'[^']*'|"[^"$`\\]*")+)+""")
 
