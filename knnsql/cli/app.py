@@ -49,12 +49,19 @@ def _process_value(parameter: Any, context: Any, value: Any) -> Any:
     return type(parameter).process_value(parameter, context, value)
 
 
-class _ExampleFirst:
-    """Shows the epilog as an example under the description, with its lines as written so that it can be pasted."""
+class _Overrides:
+    """What the group and its commands both do otherwise than Typer."""
 
     epilog: str | None
 
+    def get_params(self, ctx: Any) -> list[Any]:
+        parameters = super().get_params(ctx)  # type: ignore[misc]
+        for parameter in parameters:
+            parameter.process_value = partial(_process_value, parameter)
+        return parameters
+
     def format_help_text(self, ctx: Any, formatter: Any) -> None:
+        """Show the epilog as an example under the description, with its lines as written so that it can be pasted."""
         super().format_help_text(ctx, formatter)  # type: ignore[misc]
         with formatter.section("Example"):
             formatter.write("".join(f"  {line}\n" for line in (self.epilog or "").splitlines()))
@@ -63,16 +70,11 @@ class _ExampleFirst:
         pass
 
 
-class _Group(_ExampleFirst, TyperGroup):
+class _Group(_Overrides, TyperGroup):
     pass
 
 
-class _Command(_ExampleFirst, TyperCommand):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        for parameter in self.params:
-            vars(parameter).update(process_value=partial(_process_value, parameter))
-
+class _Command(_Overrides, TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = (one for one in self.params if one.param_type_name == "argument")
         return ["[OPTIONS]", *(f"{one.metavar}" if one.required else f"[{one.metavar}]" for one in arguments)]
