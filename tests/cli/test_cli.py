@@ -106,6 +106,7 @@ def test_a_table_in_a_pipe_is_whole_aligned_and_harmless():
     assert done.stdout.splitlines()[2:] == ["日本         1", "a\\nb\\x1b  NULL"]
 
 
+@pytest.mark.slow
 def test_a_reader_that_stops_early_gets_no_complaint():
     with started("query", "FROM range(1000000)", *CSV) as process:
         assert process.stdout.readline() == "range\n"
@@ -252,6 +253,7 @@ def test_readers_share_a_file_and_a_writer_waits(bank):
     assert stored("FROM applicants") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_stops_a_statement_and_keeps_what_was_committed(bank, stop, status):
     script = f"DELETE FROM applicants WHERE id = 101 RETURNING id; CREATE TABLE never AS {ENDLESS}"
@@ -319,6 +321,7 @@ def test_a_flood_of_signals_prints_nothing():
     assert (done.returncode, done.stderr[:200]) == (0, "")
 
 
+@pytest.mark.slow
 def test_the_installed_command_is_the_module():
     command = Path(sys.executable).with_name("knnsql")
     outputs = [subprocess.check_output([*way, "--help"], env=environment()) for way in ([command], KNNSQL)]

@@ -78,6 +78,7 @@ def test_any_number_of_classes_gets_its_curves(con, label, said):
     assert said in words(report(con, method="holdout"))
 
 
+@pytest.mark.slow
 def test_each_fold_learns_once_though_its_rows_are_sampled(con, monkeypatch):
     x, y = noisy_classes(60)
     knnsql.fit(con, "m", pa.table({"x": x, "y": y}), label="y", metric="learned", k=3)
@@ -92,7 +93,7 @@ def test_calibration_agrees_with_scikit_learn(con):
     x, y = noisy_classes()
     knnsql.fit(con, "m", pa.table({"x": x, "y": y}), label="y", k=13)
     shares = cross_val_predict(KNeighborsClassifier(13), x[:, None], y, cv=LeaveOneOut(), method="predict_proba")[:, 1]
-    observed, predicted = calibration_curve(y, shares, n_bins=10)
+    observed, predicted = calibration_curve(y, shares, n_bins=10, strategy="uniform")
     found = reliability(scores.predictions(Validation(api.snapshot(con), Workers()), 13), 1, 1.0)
     assert (found.observed, found.predicted) == (approx(observed), approx(predicted))
     first = y[shares <= 0.1]
@@ -100,6 +101,7 @@ def test_calibration_agrees_with_scikit_learn(con):
     assert (found.low[0], found.high[0]) == approx(interval, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stored_threshold_is_used_and_judged_by_its_cost(con):
     x, y = noisy_classes(120)
     knnsql.fit(con, "m", pa.table({"x": x, "y": y}), label="y", k=13, positive=True, threshold=0.25)
