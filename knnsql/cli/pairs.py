@@ -64,7 +64,7 @@ def _has_value(name: str, kind: str, text: str) -> Template:
 
 def picked_sql(con: DuckDBPyConnection, snapshot: Snapshot, source: str, pairs: list[str]) -> Sql:
     """A query for the features of the source's only row that has these values."""
-    definition, table = snapshot.definition, Sql(snapshot.statement.source_sql(source, None, snapshot.wanted()))
+    definition, table = snapshot.definition, snapshot.statement.source_sql(source, None, snapshot.wanted())
     kinds = column_types(con, sql(t"FROM {table}"))
     given = _values(pairs, "column", kinds, repr(source))
     conditions = [_has_value(name, kinds[name].id, text) for name, text in given.items()]
