@@ -54,7 +54,7 @@ class Columns:
         plain = [identifier(name) for name, kind in self.kinds.items() if not is_list(kind)]
         # A LIMIT takes twice as long. Any rows will do, so it is no matter if some have been deleted.
         first = t"WHERE rowid < 500" if self.has_rowids and not find("rowid", self.kinds) else t"LIMIT 500"
-        return self.con.sql(sql(t"SELECT {plain or [0]:list} FROM {self.source} {first}")).to_arrow_table(500)
+        return self.con.sql(sql(t"SELECT {plain or [Sql('0')]:list} FROM {self.source} {first}")).to_arrow_table(500)
 
     def aggregated(self, names: Collection[str], aggregates: Callable[[Sql], Template]) -> dict[str, list[float]]:
         """For each column, the values of the SQL that `aggregates` writes for it, with commas between."""

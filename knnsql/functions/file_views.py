@@ -6,13 +6,13 @@ from knnsql.errors import Error
 from knnsql.functions.snapshot import snapshot_of
 from knnsql.functions.statement import Statement
 from knnsql.store import files
-from knnsql.store.quoting import Sql, sql
+from knnsql.store.quoting import sql
 
 
 def create_view(con: duckdb.DuckDBPyConnection, statement: Statement, name: str, path: str, model: str | None) -> None:
     codes = dict.fromkeys(_text_categories(statement, model), "text")
     select = files.select(con, path, statement.session.reading, codes, others=None)
-    con.execute(sql(t"CREATE TEMP VIEW {name:id} AS {Sql(select)}"))
+    con.execute(sql(t"CREATE TEMP VIEW {name:id} AS {select}"))
 
 
 def _text_categories(statement: Statement, model: str | None) -> list[str]:

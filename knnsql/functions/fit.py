@@ -80,7 +80,7 @@ def _fit_files(statement: Statement, request: Request, paths: Any, reading: file
     if options.task == "classify":
         codes[options.label] = "class"
     with statement.lock:
-        return _fit(statement, request, Copied(Sql(files.select(statement.side, paths, reading, codes, others=None))))
+        return _fit(statement, request, Copied(files.select(statement.side, paths, reading, codes, others=None)))
 
 
 def _binds(name: Sql) -> Template:

@@ -146,4 +146,4 @@ class Statement(Bindings):
         if not files.is_path(source):
             return identifier(*parts)
         with self.lock:
-            return sql(t"({Sql(files.select(self.side, source, options, wanted, others))})")
+            return sql(t"({files.select(self.side, source, options, wanted, others)})")

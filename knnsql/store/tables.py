@@ -20,16 +20,16 @@ _IS_ROUNDED = t"""regexp_full_match(text, '-?[0-9]{{16,}}') AND try_cast(text AS
 )"""
 
 
-def load(con: DuckDBPyConnection, table: str, select: str, append: bool, schema: str | None = None) -> int:
+def load(con: DuckDBPyConnection, table: str, select: Sql, append: bool, schema: str | None = None) -> int:
     """Make a table from a SELECT, or with `append` add to one, in the caller's transaction. Returns the row count."""
     existing = stored_name(con, table, schema)
     if existing is None:
-        return int(value_of(con, t"CREATE TABLE {identifier(schema, table)} AS {Sql(select)}"))
+        return int(value_of(con, t"CREATE TABLE {identifier(schema, table)} AS {select}"))
     if not append:
         raise Error(f"There is already a table {existing!r}. Add to it with --append, or choose another name.")
 
     target = identifier(schema, existing)
-    con.execute(sql(t"CREATE TEMP TABLE {_STAGED} AS {Sql(select)}"))
+    con.execute(sql(t"CREATE TEMP TABLE {_STAGED} AS {select}"))
     incoming, stored = columns_of(con, _STAGED), columns_of(con, target)
     columns = {name: resolve("column", name, stored, f"the table {existing!r}") for name in incoming}
     for name, column in columns.items():
@@ -42,7 +42,7 @@ def load(con: DuckDBPyConnection, table: str, select: str, append: bool, schema:
     return int(rows)
 
 
-def load_atomically(con: DuckDBPyConnection, table: str, select: str, append: bool) -> int:
+def load_atomically(con: DuckDBPyConnection, table: str, select: Sql, append: bool) -> int:
     """Like `load`, in a transaction of its own. Appending to a table that is not there makes it, with a warning."""
     with transaction(con):
         is_new = stored_name(con, table) is None
@@ -71,11 +71,11 @@ def _select_to_append(con: DuckDBPyConnection, table: str, paths: list[str], rea
     wanted = {name: files.wanted_kind(str(kind)) for name, kind in types.items()}
     numbers = [name for name, kind in wanted.items() if kind == "number"]
     exact = {name: "exact" for name, kind in types.items() if kind.id in ("decimal", "hugeint", "uhugeint")}
-    as_text = files.select(con, paths, reading, dict.fromkeys(wanted, "text"), others=None) if numbers else ""
+    as_text = files.select(con, paths, reading, dict.fromkeys(wanted, "text"), others=None) if numbers else Sql()
 
     def refuse(name: str, column: str, condition: Template) -> None:
         """`condition` is on a number's text. Each call reads the files."""
-        texts = t"SELECT {name:id}::VARCHAR AS text FROM ({Sql(as_text)})"
+        texts = t"SELECT {name:id}::VARCHAR AS text FROM ({as_text})"
         if (value := value_of(con, t"FROM ({texts}) WHERE {condition} LIMIT 1")) is not None:
             raise _type_error(identifier(existing), column, types[column], value, "VARCHAR")
 
@@ -95,7 +95,7 @@ def _select_to_append(con: DuckDBPyConnection, table: str, paths: list[str], rea
     for name, kind in column_types(con, select).items():
         if kind.id == "double" and (column := find(name, numbers)):
             refuse(name, column, _IS_ROUNDED)
-    return Sql(select)
+    return select
 
 
 def _type_error(table: str, column: str, kind: DuckDBPyType, value: str, new_kind: object) -> Error:
