@@ -37,10 +37,9 @@ def option(metavar: str | None, meaning: str, *names: str, **settings: Any) -> A
 def _flag(
     name: str, kind: Any, metavar: str | None, meaning: str, *short: str, default: Any = None, **settings: Any
 ) -> Parameter:
-    annotation = Annotated[
-        kind | None if default is None else kind, option(metavar, meaning, *short, spelled(name), **settings)
-    ]
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+    kind = kind | None if default is None else kind
+    declared = option(metavar, meaning, *short, spelled(name), **settings)
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, declared])
 
 
 def _model_flag(field: Field[Any]) -> Parameter:
