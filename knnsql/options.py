@@ -10,6 +10,7 @@ from typing import Any
 from knnsql.errors import Error, unknown
 
 MAX_K = 10_000
+DEFAULT_MAX_K = 50  # the largest k that tuning tries, unless it is told
 MAX_FEATURES = 4_096
 MAX_MAGNITUDE = 1e100
 

@@ -15,8 +15,7 @@ from knnsql.cli.command import Run, command, log
 from knnsql.cli.flags import option
 from knnsql.cli.printing import plain, progress
 from knnsql.errors import Error, counted, require
-from knnsql.evaluation import DEFAULT_MAX_K
-from knnsql.options import checked_coverage, checked_k
+from knnsql.options import DEFAULT_MAX_K, checked_coverage, checked_k
 lazy from knnsql import api
 lazy from knnsql.evaluation import calibration, cautions, scores, summaries, tuning, wording
 lazy from knnsql.evaluation.scores import Predictions

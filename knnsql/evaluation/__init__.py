@@ -1,3 +1,1 @@
 """Splits, scores, calibration and what a model chooses from its examples: k, weights and significance."""
-
-DEFAULT_MAX_K = 50

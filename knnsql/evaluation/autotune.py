@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from knnsql.evaluation import DEFAULT_MAX_K, feature_weights, tuning
+from knnsql.evaluation import feature_weights, tuning
 from knnsql.evaluation.cautions import warn_of_copies
 from knnsql.evaluation.external import TestSet
 from knnsql.evaluation.method import Method
@@ -14,6 +14,7 @@ from knnsql.evaluation.validation import Validation
 from knnsql.learned.metric import Learned
 from knnsql.model.model import Model, check_label
 from knnsql.notices import log
+from knnsql.options import DEFAULT_MAX_K
 from knnsql.parallel import Workers
 lazy from knnsql.learned.fit import learn
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from knnsql.errors import Error
-from knnsql.evaluation import DEFAULT_MAX_K, scores
+from knnsql.evaluation import scores
 from knnsql.evaluation.leave_one_out import HeldOut
 from knnsql.evaluation.scores import Predictions
 from knnsql.evaluation.validation import Validation
 from knnsql.model.vote import Voters
-from knnsql.options import KERNELS, WEIGHTS
+from knnsql.options import DEFAULT_MAX_K, KERNELS, WEIGHTS
 from knnsql.search.kernels import preload_jit
 from knnsql.search.neighbors import TIE
 

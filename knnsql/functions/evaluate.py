@@ -29,13 +29,13 @@ from knnsql.functions.tables import check_names, prediction_sql, prediction_stru
 from knnsql.model.definition import Definition
 from knnsql.model.model import Model, check_label, match_inputs
 from knnsql.names import find
-from knnsql.options import checked_call_k, checked_coverage, checked_k
+from knnsql.options import DEFAULT_MAX_K, checked_call_k, checked_coverage, checked_k
 from knnsql.store.catalog import Catalog
 from knnsql.store.checksums import NUMBER, numbered
 from knnsql.store.loading import arrow_type
 from knnsql.store.quoting import Sql
 from knnsql.store.transactions import transaction
-lazy from knnsql.evaluation import DEFAULT_MAX_K, calibration, cautions, scores, summaries, tuning
+lazy from knnsql.evaluation import calibration, cautions, scores, summaries, tuning
 lazy from knnsql.evaluation.autotune import validation_of
 lazy from knnsql.evaluation.cross_predict import cross_predict, cross_prediction_fields
 lazy from knnsql.evaluation.external import TestSet

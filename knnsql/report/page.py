@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from knnsql import __version__
-from knnsql.evaluation import DEFAULT_MAX_K, autotune, cautions, importance, scores, summaries, tuning, wording
+from knnsql.evaluation import autotune, cautions, importance, scores, summaries, tuning, wording
 from knnsql.evaluation.importance import Importance
 from knnsql.evaluation.method import Method
 from knnsql.evaluation.scores import Predictions
@@ -17,6 +17,7 @@ from knnsql.evaluation.tuning import Candidate
 from knnsql.evaluation.validation import Split, Validation
 from knnsql.learned.effects import Effects
 from knnsql.model.model import Model
+from knnsql.options import DEFAULT_MAX_K
 from knnsql.report import charts
 from knnsql.report.curves import panels
 from knnsql.report.regions import regions
