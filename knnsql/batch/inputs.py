@@ -11,7 +11,7 @@ from knnsql.errors import Error, words_of
 from knnsql.store.files.outputs import local_file, partial_beside, write_into
 from knnsql.store.files.paths import File, expand, is_path, names_of
 from knnsql.store.frames import with_readable_types
-from knnsql.store.quoting import Sql, identifier, sql
+from knnsql.store.quoting import identifier, sql
 from knnsql.store.sources import is_query, name_parts, query_sql
 
 
@@ -51,7 +51,7 @@ def _table(con: duckdb.DuckDBPyConnection, names: list[str]) -> duckdb.DuckDBPyR
     if len(names) != 1 or not names[0] or (is_path(names[0]) and not is_query(names[0])):
         return None
     try:
-        source = Sql(query_sql(names[0])) if is_query(names[0]) else identifier(*name_parts(names[0]))
+        source = query_sql(names[0]) if is_query(names[0]) else identifier(*name_parts(names[0]))
         return con.sql(sql(t"FROM {source}"))
     except (duckdb.CatalogException, duckdb.BinderException) as error:
         if os.path.exists(os.path.expanduser(names[0])) or set(names[0]) & set("?["):
