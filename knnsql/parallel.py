@@ -9,17 +9,14 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from typing import Any
 
 # Handing work to another thread costs tens of microseconds, so a smaller piece is not worth it.
 SMALLEST_PIECE_SECONDS = 1.5e-4
 BETWEEN_BATCHES_SECONDS = 2e-3
 # A thread that has no core looks this often whether one has come free.
 NAP_SECONDS = 0.02
-_CORES = max(2, os.cpu_count() or 1)
+_CORES = max(2, os.process_cpu_count() or 1)
 
 
 class Interrupted(Exception):
@@ -33,7 +30,7 @@ class _Pool:
             os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
-        self.executor = ThreadPoolExecutor(max(32, os.cpu_count() or 1), thread_name_prefix="knnsql")
+        self.executor = ThreadPoolExecutor(max(32, _CORES), thread_name_prefix="knnsql")
         self.busy: set[object] = set()  # the ids of threads, and a token for each that was asked to help
         self.callers: dict[int, float] = {}  # when each thread last finished work of its own
 
@@ -115,7 +112,7 @@ class Workers:
             _pool.note_caller()
         return 1 + len(helpers)
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    def map[Item, Result](self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """The function's results in order. The caller works too, so a full pool never blocks it."""
         results: list[Any] = [None] * len(items)
         waiting = list(range(len(items)))[::-1]

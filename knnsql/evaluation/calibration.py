@@ -45,11 +45,11 @@ def calibration_from(found: Predictions, rows: np.ndarray | slice, coverage: flo
 
 def calibrate(model: Model, k: int | None, coverage: float, workers: Workers) -> Calibration:
     """It is worked out once for each version of the examples."""
-    found = model.once(("held out", k), lambda: _held_out(model, k, workers))
+    found = model.cached(("held out", k), lambda: _held_out(model, k, workers))
     if found is None:
         calibration = Calibration(np.inf)
     else:
-        calibration = model.once(("calibration", k, coverage), lambda: calibration_from(found, slice(None), coverage))
+        calibration = model.cached(("calibration", k, coverage), lambda: calibration_from(found, slice(None), coverage))
     calibration.warn_if_unbounded(0 if found is None else round(found.times.sum()), coverage)
     return calibration
 

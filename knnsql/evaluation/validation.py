@@ -105,7 +105,7 @@ class Validation:
             return Groups()
         if pa.types.is_nested(self.model.column(name).type):
             raise Error(f"group_by is {name!r}, which is a list feature. Name a column of single values.")
-        return self.model.once(("groups", name), lambda: Ids(self.model.column(name)).groups)
+        return self.model.cached(("groups", name), lambda: Ids(self.model.column(name)).groups)
 
     def _times(self, name: str) -> np.ndarray:
         if name == self.model.options.before:

@@ -188,7 +188,7 @@ def bind_outliers(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
                 f"{len(model.examples) - 1:,} others. Choose a smaller k, or add examples."
             )
         radius = np.inf if model.options.within is None else model.options.within
-        return model.once(
+        return model.cached(
             ("outliers", k), lambda: OutlierFactor(model.index(workers), model.examples.matrix, k, radius, workers)
         )
 

@@ -92,7 +92,7 @@ class Appended:
     def _candidates(self, batch: Batch, workers: Workers) -> np.ndarray:
         """Old examples among which are each row's k nearest old ones under the new scaling, and the next tie group."""
         base, k, stretch = self.base, int(batch.ks.max()) or 1, self.stretch * (1 + 2 * TIE)
-        found = [base.once("one of each class", lambda: _one_of_each_class(base))]
+        found = [base.cached("one of each class", lambda: _one_of_each_class(base))]
         index, rows, wanted = base.index(workers), np.arange(len(batch.matrix)), 2 * k + SPARE
 
         def unsure(block: Block) -> np.ndarray:
@@ -119,13 +119,13 @@ class Appended:
         examples = Examples(np.concatenate([old.matrix, new.matrix]), labels, weights)
         model = Model(self.definition, self.rows, examples, self.metric, examples)
         new_ids = self.rows.columns[options.id] if options.id else from_numpy(np.arange(len(new)) + len(base.rows) + 1)
-        model.once("example ids", lambda: pa.concat_arrays([base.example_ids.take(from_numpy(candidates)), new_ids]))
+        model.cached("example ids", lambda: pa.concat_arrays([base.example_ids.take(from_numpy(candidates)), new_ids]))
         if options.class_weights == "balanced":
             code_of = np.empty(len(base.labels.classes), np.intp)
             code_of[base.labels.codes[candidates]] = labels.codes[: len(old)]
             sizes = np.bincount(labels.codes[len(old) :], minlength=len(labels.classes))
-            sizes[code_of] += base.once("class sizes", lambda: np.bincount(base.labels.codes))
-            model.once("class weights", lambda: balanced(sizes))
+            sizes[code_of] += base.cached("class sizes", lambda: np.bincount(base.labels.codes))
+            model.cached("class weights", lambda: balanced(sizes))
         return model
 
 

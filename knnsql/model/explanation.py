@@ -141,7 +141,7 @@ def raw_type(feature: Feature, sql_type: str) -> str:
     kind = "VARCHAR" if feature.kind == "category" else "DOUBLE"
     if feature.kind == "date" and sql_type.startswith(("DATE", "TIMESTAMP")):
         kind = "DATE" if sql_type.startswith("DATE") else "TIMESTAMP"
-    return kind + "[]" * bool(feature.length)
+    return f"{kind}[]" if feature.length else kind
 
 
 def _categories(keys: Iterable[str | None], values: np.ndarray) -> pa.Array:

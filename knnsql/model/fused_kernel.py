@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from knnsql.model.vote import Rules, Tally, Voters, average_values, count_classes
+from knnsql.model.vote import Ballots, Rules, Tally, Voters, average_values, count_classes
 from knnsql.neighbors.entries import list_entries
 from knnsql.search.compiler import compiled, fetch_add, inlined
 from knnsql.search.neighbors import TIE, Neighbors, Queries, measure_and_cut
@@ -19,24 +19,12 @@ from knnsql.search.tree import Layout, Variant, Walks, gather, search_tree
 TAKEN, DONE, FAILED, MEASURED, KEPT = range(5)
 
 
-class Lookup(NamedTuple):
-    """From a point to its entries, and from an entry to what it brings to a vote. An empty array is not needed."""
-
-    starts: np.ndarray
-    examples: np.ndarray
-    outcome: np.ndarray
-    counts: np.ndarray
-    mass: np.ndarray
-    variance: np.ndarray
-    class_weights: np.ndarray
-
-
-class Searched(NamedTuple):
+class Prepared(NamedTuple):
     """All that stays the same from call to call."""
 
     layout: Layout
     space: Space
-    lookup: Lookup
+    ballots: Ballots
     rules: Rules
     # The class at each place in the tree's leaves, where neighbours lie together. Empty unless clear wins are sought
     # and each point is one example.
@@ -55,7 +43,7 @@ class Scratch(NamedTuple):
     parts: np.ndarray
 
 
-class Task(NamedTuple):
+class SharedCall(NamedTuple):
     """What the threads of a call share."""
 
     queries: Queries
@@ -67,21 +55,21 @@ class Task(NamedTuple):
 
 
 @inlined
-def _list_voters(lookup: Lookup, scratch: Scratch) -> bool:
+def _list_voters(ballots: Ballots, scratch: Scratch) -> bool:
     """Turn the points found into voters. False if there is no room for them."""
     found, voters, entry, count = scratch.found, scratch.voters, scratch.found.point, len(scratch.found.offsets) - 1
-    if len(lookup.starts):
+    if len(ballots.starts):
         entry = scratch.entry
-        if list_entries(found, 0, lookup.starts, len(entry), voters.offsets, entry, voters.distance) < count:
+        if list_entries(found, 0, ballots.starts, len(entry), voters.offsets, entry, voters.distance) < count:
             return False
     size = voters.offsets[count]
-    if len(lookup.examples):
-        gather(lookup.examples, entry, size, scratch.entry)
+    if len(ballots.examples):
+        gather(ballots.examples, entry, size, scratch.entry)
         entry = scratch.entry
-    gather(lookup.outcome, entry, size, voters.outcome)
-    gather(lookup.counts, entry, size, voters.counts)
-    gather(lookup.mass, entry, size, voters.mass)
-    gather(lookup.variance, entry, size, voters.variance)
+    gather(ballots.outcome, entry, size, voters.outcome)
+    gather(ballots.counts, entry, size, voters.counts)
+    gather(ballots.mass, entry, size, voters.mass)
+    gather(ballots.variance, entry, size, voters.variance)
     return True
 
 
@@ -115,28 +103,25 @@ def _drop_clear_wins(scratch: Scratch, k: int) -> None:
 
 
 @inlined
-def _find_voters(searched: Searched, walks: Walks, task: Task, rows: Any, scratch: Scratch, variant: Any) -> bool:
+def _find_voters(prepared: Prepared, walks: Walks, call: SharedCall, rows: Any, scratch: Scratch, variant: Any) -> bool:
     """False if there was no room for the candidates or for the voters."""
-    (layout, space, lookup, _, placed_classes), (offsets, point, distance), asked = (
-        searched,
-        scratch.found,
-        task.queries,
-    )
+    layout, space, ballots, _, placed_classes = prepared
+    (offsets, point, distance), asked = scratch.found, call.queries
     queries, count = Queries(asked.points[rows], asked.k, asked.radius, asked.windows[rows]), len(offsets) - 1
-    as_places = task.seeks_clear_wins and len(placed_classes) > 0
-    if search_tree(layout, queries, task.radius, walks, offsets, point, as_places, variant) < count:
+    as_places = call.seeks_clear_wins and len(placed_classes) > 0
+    if search_tree(layout, queries, call.radius, walks, offsets, point, as_places, variant) < count:
         return False
     if as_places:
         gather(placed_classes, point, offsets[count], scratch.voters.outcome)
         _drop_clear_wins(scratch, queries.k)
         gather(layout.boxes.point, point, offsets[count], point)
-    elif task.seeks_clear_wins:
-        if not _list_voters(lookup, scratch):
+    elif call.seeks_clear_wins:
+        if not _list_voters(ballots, scratch):
             return False
         _drop_clear_wins(scratch, queries.k)
-    fetch_add(task.counters, MEASURED, offsets[count])
-    fetch_add(task.counters, KEPT, measure_and_cut(space, queries, offsets, point, distance))
-    return _list_voters(lookup, scratch)
+    fetch_add(call.counters, MEASURED, offsets[count])
+    fetch_add(call.counters, KEPT, measure_and_cut(space, queries, offsets, point, distance))
+    return _list_voters(ballots, scratch)
 
 
 @inlined
@@ -147,40 +132,40 @@ def _for_rows(scratch: Scratch, count: int) -> Scratch:
 
 
 @inlined
-def _classify(searched: Searched, task: Task, scratch: Scratch, tally: Tally) -> None:
-    count_classes(scratch.voters, task.ks, searched.rules, searched.lookup.class_weights, scratch.totals, tally)
+def _classify(prepared: Prepared, call: SharedCall, scratch: Scratch, tally: Tally) -> None:
+    count_classes(scratch.voters, call.ks, prepared.rules, prepared.ballots.class_weights, scratch.totals, tally)
     # A clear win had no voters left to count, so it has -1 and 0. Its count is only made to show that it has some.
-    for i in range(len(tally.prediction) if task.seeks_clear_wins else 0):
+    for i in range(len(tally.prediction) if call.seeks_clear_wins else 0):
         tally.prediction[i] = max(tally.prediction[i], scratch.winners[i])
         tally.voter_count[i] += scratch.winners[i] >= 0
 
 
 @inlined
-def _regress(searched: Searched, task: Task, scratch: Scratch, tally: Tally) -> None:
-    average_values(scratch.voters, task.ks, searched.rules, scratch.entry, tally)
+def _regress(prepared: Prepared, call: SharedCall, scratch: Scratch, tally: Tally) -> None:
+    average_values(scratch.voters, call.ks, prepared.rules, scratch.entry, tally)
 
 
 @functools.cache
 def kernel(variant: Variant, has_classes: bool) -> Any:
-    def search_and_vote(searched: Searched, walks: Walks, scratch: Scratch, task: Task, polls: int) -> bool:
+    def search_and_vote(prepared: Prepared, walks: Walks, scratch: Scratch, call: SharedCall, polls: int) -> bool:
         """Take rows until none is left, and return whether the other threads have finished theirs."""
-        prediction, support, nearest, voter_count, _, _ = task.tally
+        prediction, support, nearest, voter_count, _, _ = call.tally
         count, block = len(prediction), len(scratch.winners)
-        first = fetch_add(task.counters, TAKEN, block)
+        first = fetch_add(call.counters, TAKEN, block)
         while first < count:
             rows, size = slice(first, first + block), min(block, count - first)
             own = _for_rows(scratch, size)
             tally = Tally(prediction[rows], support[rows], nearest[rows], voter_count[rows], own.votes, own.parts)
-            if not _find_voters(searched, walks, task, rows, own, variant):
-                fetch_add(task.counters, FAILED, size)
+            if not _find_voters(prepared, walks, call, rows, own, variant):
+                fetch_add(call.counters, FAILED, size)
             elif has_classes:
-                _classify(searched, task, own, tally)
+                _classify(prepared, call, own, tally)
             else:
-                _regress(searched, task, own, tally)
-            fetch_add(task.counters, DONE, size)
-            first = fetch_add(task.counters, TAKEN, block)
+                _regress(prepared, call, own, tally)
+            fetch_add(call.counters, DONE, size)
+            first = fetch_add(call.counters, TAKEN, block)
         for _ in range(polls):  # noqa: SIM110
-            if fetch_add(task.counters, DONE, 0) == count:
+            if fetch_add(call.counters, DONE, 0) == count:
                 return True
         return False
 

@@ -18,7 +18,8 @@ def _by_column(definition: Definition, gaps: np.ndarray | None, *kinds: str) -> 
         return 0, ""
     counts = sorted(zip(gaps[:, columns].sum(axis=0).tolist(), columns, strict=True), key=lambda pair: -pair[0])
     named = [f"{definition.features[j].name!r} ({count:,})" for count, j in counts if count]
-    return rows, ", ".join(named[:MOST_NAMED]) + f" and {len(named) - MOST_NAMED:,} more" * (len(named) > MOST_NAMED)
+    more = f" and {len(named) - MOST_NAMED:,} more" if len(named) > MOST_NAMED else ""
+    return rows, ", ".join(named[:MOST_NAMED]) + more
 
 
 def warn_of_queries(definition: Definition, gaps: np.ndarray | None) -> None:
@@ -65,10 +66,14 @@ def warn_of_left_out(definition: Definition, rows: Rows, usable: Examples, examp
 def warn_of_filled(definition: Definition, rows: Rows, usable: Examples) -> None:
     gaps = rows.gaps if rows.gaps is None or usable.kept is None else rows.gaps[usable.kept]
     if (found := _by_column(definition, gaps, "impute", "flag"))[0]:
-        how = "takes the median" + " and a flag, so that being missing counts" * (definition.options.missing == "auto")
+        how = "takes the median"
+        if definition.options.metric == "learned":
+            how = "gets an effect of its own"
+        elif definition.options.missing == "auto":
+            how += " and a flag, so that being missing counts"
         warn(
             f"{found[0]:,} of the {counted(len(usable), 'example')} have a gap, in {found[1]}. "
-            f"A gap {'gets an effect of its own' if definition.options.metric == 'learned' else how}. "
+            f"A gap {how}. "
             "Use missing := 'null' to leave such rows out."
         )
 
@@ -77,12 +82,12 @@ def no_examples(definition: Definition, rows: Rows) -> Error:
     options, cause = definition.options, "there are no rows. Add some examples."
     if len(rows):
         gaps = _by_column(definition, rows.gaps, "null")[1]
-        lacks = [
-            *["lacks a label"] * (not rows.has_label(definition).all()),
-            *[f"lacks a number in {gaps}"] * bool(gaps),
-            *[f"has 0 in {listed([options.row_weights])}"] * bool(options.row_weights),
-            *["is a zero vector"] * (options.metric == "cosine"),
-        ]
-        cause = f"each of its {counted(len(rows), 'row')} {' or '.join(lacks)}."
+        faults = {
+            "lacks a label": not rows.has_label(definition).all(),
+            f"lacks a number in {gaps}": gaps,
+            f"has 0 in {listed([options.row_weights])}": options.row_weights,
+            "is a zero vector": options.metric == "cosine",
+        }
+        cause = f"each of its {counted(len(rows), 'row')} {' or '.join(text for text in faults if faults[text])}."
         cause += " Exclude the columns with gaps, or use missing := 'impute'." if gaps else " Add some that do not."
     return Error(f"Model {definition.name!r} has no usable examples: in {definition.table.name!r}, {cause}")

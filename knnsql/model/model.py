@@ -4,7 +4,7 @@ import json
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +28,6 @@ from knnsql.parallel import Workers
 from knnsql.search.neighbors import ALL
 from knnsql.search.space import MetricFunction
 
-Built = TypeVar("Built")
 # The k of a call: one for each row, or one for all, or 'all', or the model's own.
 type K = pa.Array | float | str | None
 _K = Feature("k", "number")
@@ -115,7 +114,7 @@ class Model:
             part._built["class weights"] = self.class_weights
         return part
 
-    def once(self, key: Hashable, build: Callable[[], Built]) -> Built:
+    def cached[Built](self, key: Hashable, build: Callable[[], Built]) -> Built:
         """Something that follows from this version of the model. The first thread to ask builds it."""
         if key not in self._built:
             with self._lock:
@@ -156,10 +155,10 @@ class Model:
 
     @property
     def class_weights(self) -> np.ndarray:
-        return self.once("class weights", lambda: self.labels.class_weights(self.options.class_weights))
+        return self.cached("class weights", lambda: self.labels.class_weights(self.options.class_weights))
 
     def index(self, workers: Workers) -> NeighborIndex:
-        return self.once("index", lambda: NeighborIndex(self.metric, self.examples.matrix, workers))
+        return self.cached("index", lambda: NeighborIndex(self.metric, self.examples.matrix, workers))
 
     def predictor(self, workers: Workers, has_classes: bool | None = None, by_example: bool = False) -> Predictor:
         """For the model's own task, unless `has_classes` says which."""
@@ -171,12 +170,12 @@ class Model:
                 return Classifier(self.index(workers), self.examples, self.options, self.class_weights, by_example)
             return Regressor(self.index(workers), self.examples, self.options, by_example)
 
-        return self.once(("predictor", has_classes, by_example), build)
+        return self.cached(("predictor", has_classes, by_example), build)
 
     def column(self, name: str) -> pa.Array:
         """The examples' values in the id column, or in another that was read with them."""
         column, kept = self.rows.columns[name], self.examples.kept
-        return column if kept is None else self.once(("column", name), lambda: column.take(from_numpy(kept)))
+        return column if kept is None else self.cached(("column", name), lambda: column.take(from_numpy(kept)))
 
     @property
     def example_ids(self) -> pa.Array:
@@ -187,19 +186,19 @@ class Model:
                 return self.column(self.options.id)
             return from_numpy(self.examples.table_rows(np.arange(len(self.examples))) + 1)
 
-        return self.once("example ids", build)
+        return self.cached("example ids", build)
 
     @property
     def example_labels(self) -> pa.Array:
         """Each example's label, as its class is spelled."""
         if not self.has_classes:
             return self.labels.array
-        return self.once("labels", lambda: self.labels.classes.take(from_numpy(self.labels.codes)))
+        return self.cached("labels", lambda: self.labels.classes.take(from_numpy(self.labels.codes)))
 
     @property
     def ids(self) -> Ids:
         """The examples, grouped by their ids."""
-        return self.once("ids", lambda: Ids(self.column(self.options.id or "")))
+        return self.cached("ids", lambda: Ids(self.column(self.options.id or "")))
 
     def example_at(self, rows: np.ndarray) -> np.ndarray:
         """The example in each of these rows of the table, or -1."""
@@ -231,7 +230,7 @@ class Model:
     def ks(self, k: K = None) -> np.ndarray:
         """A checked k for each row, or one for all. It is the model's own if none is given, and 0 for a NULL."""
         if not isinstance(k, pa.Array):
-            return self.once(("ks", str(k)), lambda: np.array([self._checked(self.options.k if k is None else k)]))
+            return self.cached(("ks", str(k)), lambda: np.array([self._checked(self.options.k if k is None else k)]))
         if k.null_count == len(k):
             return np.zeros(1, np.int64)
         if is_text(k.type) and k.unique().to_pylist() == ["all"]:

@@ -1,39 +1,27 @@
 """The two tasks. A classifier or a regressor gives the examples in an index their labels, and has neighbours vote."""
 
-from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from knnsql.model import vote
 from knnsql.model.examples import Examples
-from knnsql.model.vote import Rules, Tally, Voters, voted
-from knnsql.neighbors.arrays import count_repeats, in_row_order, starts_of
-from knnsql.neighbors.entries import NO_COUNTS, Entries, Groups
-from knnsql.neighbors.index import PIECE, Block, NeighborIndex, Query
+from knnsql.model.fused import Fused
+from knnsql.model.vote import Ballots, Rules, Tally, Voters, voted
+from knnsql.neighbors.arrays import starts_of
+from knnsql.neighbors.entries import Entries, Groups
+from knnsql.neighbors.index import Block, NeighborIndex, Query
 from knnsql.options import WEIGHTS, Options
 from knnsql.parallel import Workers
-
-Result = TypeVar("Result")
 
 NONE = np.empty(0)
 # The most classes for which examples that share no category with a query are counted, and not listed.
 MOST_COUNTED_CLASSES = 256
-# Search and vote are fused for batches of this many rows and up to this k, once this many voters have been asked for.
-FEWEST_FUSED, MOST_FUSED_K, FUSED_AFTER = 64, 2000, 1_000_000
-# Results that need every voter are fused only up to this k.
+# Results that need every voter are fused with the search only up to this k.
 MOST_LISTED_K = 200
-# Fusing ends once ties have called for room for this many more voters a row.
-MOST_SPARE = 200
-# Rows on which a new tree is timed.
-TRIAL_ROWS = 256
-# The fused call reserves room for the most entries that any point has, so that must be small.
-MOST_FUSED_ENTRIES = 8
-
-# The voters that this process has asked for, by the fused kernel that would serve them. Each takes seconds to compile.
-_voters_asked: Counter[object] = Counter()
 
 
 class Batch(NamedTuple):
@@ -62,8 +50,6 @@ class Predictor:
     entries: Entries
     outcome: np.ndarray  # each entry's
     variance = class_weights = NONE
-    _fused: Any = None  # or False once it is known not to suit
-    _is_new = True
 
     def __init__(self, index: NeighborIndex, examples: Examples, options: Options, by_example: bool) -> None:
         self.index, self.options, self.rules, self.weights = index, options, Rules.of(options), examples.weights
@@ -86,7 +72,7 @@ class Predictor:
         query = batch.query(self.options.within, next_group, all_ties=self.rules.ties != vote.FIRST)
         return query._replace(radius=self.index.farthest.radius) if self._counts_farthest else query
 
-    def map(
+    def map[Result](
         self, use: Callable[[np.ndarray, Voters], Result], batch: Batch, workers: Workers, next_group: bool = False
     ) -> list[Result]:
         """What `use` makes of each block of rows and their voters. A row with a missing number is in no block."""
@@ -98,19 +84,9 @@ class Predictor:
     ) -> pa.Array:
         """`result` for each row, or NULL where a number is missing."""
         query = self.query(batch)
-        if variant := getattr(self.index.searcher.filter, "variant", None):
-            _voters_asked[variant, type(self)] += len(batch.matrix) * query.k
-        if query.k <= MOST_LISTED_K and (fused := self.fused_for(query, batch.ks)):
-            rows, queries = self.index.prepared(query)
-
-            def piece(some: slice) -> tuple[np.ndarray, pa.Array] | None:
-                votes = fused.vote(queries.take(some), batch.ks)
-                return votes and (rows[some], result(*votes))
-
-            most = PIECE * 8 // (query.k + 3)
-            parts = workers.map(piece, workers.spans(len(rows), fused.seconds_each, most)) if len(rows) else []
-            if None not in parts:
-                return in_row_order(parts, len(query.matrix), kind)  # type: ignore[arg-type]
+        fused = self.fused if query.k <= MOST_LISTED_K else None
+        if fused and (found := fused.answer(result, kind, query, batch.ks, workers)) is not None:
+            return found
 
         def use(block: Block) -> pa.Array:
             voters = self.voters(block, query)
@@ -120,62 +96,17 @@ class Predictor:
 
     def predictions(self, batch: Batch, workers: Workers) -> pa.Array:
         """Each row's class code or value. That alone takes less work than a whole tally."""
-        is_first, self._is_new = self._is_new, False
-        if is_first and self._needs_trial(batch, workers):
-            parts = np.split(batch.matrix, [TRIAL_ROWS])
-            return pa.concat_arrays([self.predictions(batch._replace(matrix=part), workers) for part in parts])
-        query = self.query(batch)
-        if fused := self.fused_for(query, batch.ks):
-            rows, queries = self.index.prepared(query)
-            if (found := fused.predict(queries, batch.ks, workers)) is not None:
-                return in_row_order([(rows, found)], len(query.matrix), self.kind)
+        if self.fused and (found := self.fused.predict(self.query(batch), batch.ks, workers)) is not None:
+            return found
         return self.answer(lambda _, tally: voted(tally, tally.prediction), self.kind, batch, workers)
 
-    def _needs_trial(self, batch: Batch, workers: Workers) -> bool:
-        """Whether to time the tree on a few of these rows first, so that the rest can be fused."""
-        size, searcher = len(batch.matrix), self.index.searcher
-        if size < 4 * TRIAL_ROWS or len(batch.ks) > 1 or batch.excluded is not None:
-            return False
-        searcher.prepare(size, workers)
-        return searcher.has_tree and 2 * count_repeats(batch.matrix) < size
-
-    def fused_for(self, query: Query, ks: np.ndarray) -> Any:
-        """A `Fused`, if the query is a plain one on a quick tree, in a job large enough to repay another kernel."""
-        is_plain = len(ks) == 1 and query.excluded is None and not query.next_group and 0 < ks[0] <= MOST_FUSED_K
-        if not is_plain or self._fused is False or self.index.is_crowded or len(query.matrix) < FEWEST_FUSED:
+    @cached_property
+    def fused(self) -> Fused | None:
+        """The quicker way to answer large jobs, if it suits this predictor."""
+        if self._counts_farthest or not Fused.suits(self.index, self.entries):
             return None
-        if not self.index.searcher.has_quick_tree():
-            return None
-        if (fused := self._fused) is None or (fused and fused.tree is not self.index.searcher.filter):
-            return self._new_fused(len(query.matrix) * query.k)
-        return fused if fused and fused.spare <= MOST_SPARE else None
-
-    def _new_fused(self, voters: int) -> Any:
-        """A `Fused`; or False if it never suits this predictor, or None until its kernel is worth compiling."""
-        from knnsql.model import fused, fused_kernel
-        from knnsql.search.tree import Tree
-
-        searcher = self.index.searcher
-        tree = searcher.filter  # Another thread's race may have replaced the tree since the caller looked.
-        entries = self.entries
-        if (
-            entries.in_row_order
-            or entries.longest > MOST_FUSED_ENTRIES
-            or self._counts_farthest
-            or not self.index.metric.is_searched_as_reported
-        ):
-            self._fused = False
-        elif not isinstance(tree, Tree) or _voters_asked[tree.variant, type(self)] + voters < FUSED_AFTER:
-            self._fused = None
-        else:
-            _voters_asked[tree.variant, type(self)] += voters
-            starts = np.empty(0, np.int64) if entries.starts is None else entries.starts
-            examples = NO_COUNTS if entries.examples is None else entries.examples
-            lookup = fused_kernel.Lookup(
-                starts, examples, self.outcome, entries.counts, self.mass, self.variance, self.class_weights
-            )
-            self._fused = fused.Fused(searcher, tree, lookup, self.rules, entries.longest)
-        return self._fused
+        ballots = Ballots.of(self.entries, self.outcome, self.mass, self.variance, self.class_weights)
+        return Fused(self.index, ballots, self.rules, self.entries.longest)
 
     def voters(self, block: Block, query: Query) -> Voters:
         offsets, distance, entry, counts = block.listing

@@ -129,11 +129,11 @@ def predict(
 
 
 def neighbors(
-    model: Model, batch: Batch, workers: Workers, with_ties: bool = False, carried: Mapping[str, pa.Array] | None = None
+    model: Model, batch: Batch, workers: Workers, with_ties: bool = False, extra: Mapping[str, pa.Array] | None = None
 ) -> pa.Array:
     """A list of NEIGHBORS, or NULL for none: the nearest first, and of tied examples the earlier. One k for all.
 
-    Each neighbour also gets its value in the `carried` columns, which have one for each example.
+    Each neighbour also gets its value in the `extra` columns, which have one for each example.
     """
     query, index, sizes = batch.query(model.options.within, all_ties=with_ties), model.index(workers), list[int]()
 
@@ -146,9 +146,9 @@ def neighbors(
                 + ("Lower within, or give a number as k." if query.k == ALL else "Leave out with_ties.")
             )
         example = from_numpy(listing.entry)
-        more = {name: column.take(example) for name, column in (carried or {}).items()}
+        more = {name: column.take(example) for name, column in (extra or {}).items()}
         items = struct(rank=from_numpy(rank), distance=from_numpy(listing.distance), example=example, **more)
         return lists(listing.offsets, items, listing.offsets[1:] > listing.offsets[:-1])
 
-    fields = [*NEIGHBORS.value_type, *(pa.field(name, column.type) for name, column in (carried or {}).items())]
+    fields = [*NEIGHBORS.value_type, *(pa.field(name, column.type) for name, column in (extra or {}).items())]
     return index.answer(use, pa.list_(pa.struct(fields)), query, index.examples, workers)

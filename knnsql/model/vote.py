@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from knnsql.neighbors.arrays import from_numpy, starts_of
+from knnsql.neighbors.entries import NO_COUNTS, Entries
 from knnsql.options import TIES, WEIGHTS, Options
 from knnsql.search.helpers import helper
 from knnsql.search.kernels import Kernel
@@ -48,6 +49,23 @@ class Voters(NamedTuple):
 
     def take(self, entries: np.ndarray, offsets: np.ndarray) -> Voters:
         return Voters(offsets, *(column.take(entries) if len(column) else column for column in self[1:]))
+
+
+class Ballots(NamedTuple):
+    """From a point to its entries, and from an entry to what it brings to a vote. An empty array is not needed."""
+
+    starts: np.ndarray
+    examples: np.ndarray
+    counts: np.ndarray
+    outcome: np.ndarray
+    mass: np.ndarray
+    variance: np.ndarray
+    class_weights: np.ndarray
+
+    @classmethod
+    def of(cls, entries: Entries, *others: np.ndarray) -> Ballots:
+        starts = np.empty(0, np.int64) if entries.starts is None else entries.starts
+        return cls(starts, NO_COUNTS if entries.examples is None else entries.examples, entries.counts, *others)
 
 
 class Tally(NamedTuple):

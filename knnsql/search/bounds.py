@@ -7,7 +7,7 @@ computes between rounded ones. Rounding moves z by at most eps |z|, and |z_a| <=
 distance. The arithmetic adds a relative (d + 8) eps. So r and D differ by at most a relative (d + 8) eps plus
 2 eps |z_q|, which depends on the query alone: an outlier among the examples loosens nothing. Category codes are
 scaled by a power of two, so they round not at all. If k examples have r <= R, the k-th true distance is within
-one such error of R, and whatever ties with it within two, plus TIE. `limit_for` allows exactly that. A box's gaps
+one such error of R, and whatever ties with it within two, plus TIE. `limit_for` allows exactly that. A box's deltas
 are no larger than any of its points', and rounding is monotonic, so a box beyond the limit holds no candidate.
 Where the type may overflow, the limit is infinite and every point is proposed.
 """
@@ -33,7 +33,7 @@ from knnsql.search.simd import (
 from knnsql.search.space import FAR, Space, coordinate_length
 from knnsql.search.tree_build import Boxes, coordinate
 
-# How the filter adds gaps up: their squares, themselves, the largest, or a power that is a whole number of 64ths.
+# How the filter adds deltas up: their squares, themselves, the largest, or a power that is a whole number of 64ths.
 SQUARES, SUM, LARGEST, POWERS = range(4)
 
 
@@ -59,13 +59,13 @@ def _needs_float64(space: Space) -> bool:
     rows = space.points[np.linspace(0, n - 1, min(n, 48)).astype(np.intp)]
     with np.errstate(over="ignore"):
         z = np.clip((rows - space.centre) * space.weights, -FAR, FAR)
-    gaps = np.abs(z[:, None] - z).sum(axis=2)
-    spacing = np.where(gaps > 0, gaps, np.inf).min(axis=1) * (len(z) / n) ** (1 / d)
+    deltas = np.abs(z[:, None] - z).sum(axis=2)
+    spacing = np.where(deltas > 0, deltas, np.inf).min(axis=1) * (len(z) / n) ** (1 / d)
     return int(np.count_nonzero(spacing < 4 * 2.0**-23 * np.abs(z[:, space.caps == FAR]).sum(axis=1))) > 1
 
 
 def margins_for(space: Space, precise: bool) -> tuple[int, Margins]:
-    """How to add gaps up, and with what margins. `precise` asks for float64."""
+    """How to add deltas up, and with what margins. `precise` asks for float64."""
     n, d = space.points.shape
     # Any other p is filtered by a nearby one: two norms differ by at most the factor d ** |1/p - 1/p'|.
     power = np.inf if space.p > 32 else min(round(space.p * 64) / 64, 16.0)
@@ -92,15 +92,15 @@ def margins_for(space: Space, precise: bool) -> tuple[int, Margins]:
 
 
 @inlined
-def _raised(gap: Any, power: float) -> Any:
-    """gap ** power by squares and square roots."""
+def _raised(delta: Any, power: float) -> Any:
+    """delta ** power by squares and square roots."""
     sixty_fourths = int(power * 64)
-    result, factor, whole = splat(1, gap), gap, sixty_fourths >> 6
+    result, factor, whole = splat(1, delta), delta, sixty_fourths >> 6
     while whole:
         if whole & 1:
             result = result * factor
         factor, whole = factor * factor, whole >> 1
-    factor, part = gap, sixty_fourths & 63
+    factor, part = delta, sixty_fourths & 63
     while part:
         factor = root(factor)
         if part & 32:
@@ -110,26 +110,26 @@ def _raised(gap: Any, power: float) -> Any:
 
 
 @inlined
-def _add_gap(total: Any, gap: Any, j: int, margins: Margins, norm: int, capped: bool) -> Any:
+def _add_delta(total: Any, delta: Any, j: int, margins: Margins, norm: int, capped: bool) -> Any:
     if capped or norm != SQUARES:
-        gap = abs(gap)
+        delta = abs(delta)
     if capped:
-        gap = vmin(gap, margins.caps[j])
+        delta = vmin(delta, margins.caps[j])
     if norm == SQUARES:
-        return fma(gap, gap, total)
+        return fma(delta, delta, total)
     if norm == SUM:
-        return total + gap
+        return total + delta
     if norm == LARGEST:
-        return vmax(gap, total)
-    return total + _raised(gap, margins.power)
+        return vmax(delta, total)
+    return total + _raised(delta, margins.power)
 
 
 @inlined
 def to_boxes(nodes: np.ndarray, node: int, x: np.ndarray, margins: Margins, norm: int, capped: bool) -> Any:
     total, at = splat(0, x), node * len(x) * 2 * LANES
     for j in range(len(x)):
-        gap = vmin(vmax(load(nodes, at), x[j]), load(nodes, at + LANES)) - x[j]
-        total = _add_gap(total, gap, j, margins, norm, capped)
+        delta = vmin(vmax(load(nodes, at), x[j]), load(nodes, at + LANES)) - x[j]
+        total = _add_delta(total, delta, j, margins, norm, capped)
         at += 2 * LANES
     return total
 
@@ -138,8 +138,8 @@ def to_boxes(nodes: np.ndarray, node: int, x: np.ndarray, margins: Margins, norm
 def to_points(leaves: np.ndarray, leaf: int, x: np.ndarray, margins: Margins, norm: int, capped: bool) -> Any:
     total, at = splat(0, x), leaf * len(x) * LANES
     for j in range(len(x)):
-        gap = load(leaves, at + j * LANES) - x[j]
-        total = _add_gap(total, gap, j, margins, norm, capped)
+        delta = load(leaves, at + j * LANES) - x[j]
+        total = _add_delta(total, delta, j, margins, norm, capped)
     return total
 
 

@@ -122,7 +122,7 @@ overload(helpers.smaller)(lambda x, y: lambda x, y: x if x < y else y)
 overload(helpers.larger)(lambda x, y: lambda x, y: x if x > y else y)
 
 
-def inlined(function: helpers.Function) -> helpers.Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """A piece of a kernel, which only compiled code calls."""
     return register_jitable(forceinline=True, **FLAGS)(function)
 

@@ -1,11 +1,9 @@
 """What kernels call, written so that the interpreter can run it too. The compiler gives each its native form."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Helpers that the compiler has yet to register with numba.
 pending: list[Callable[..., Any]] = []

@@ -21,6 +21,11 @@ from knnsql.search.kernels import jit_threshold
 from knnsql.search.neighbors import Neighbors, Queries, load_rerank, rerank
 from knnsql.search.space import MetricFunction, Space, coordinate_length, is_euclidean, pair_distances
 
+# These load numba, which a small job does without.
+lazy from knnsql.search.sweep import Sweep
+lazy from knnsql.search.tiles import TiledScan
+lazy from knnsql.search.tree import Tree
+
 # A step is short enough for Ctrl-C, and its pairs fit the cache.
 STEP_SECONDS, STEP_PAIRS = 0.05, 1 << 16
 # The tree always wins up to the first of these widths, and is tried first up to the second.
@@ -97,19 +102,12 @@ class Index:
         assert self.current
         return self.current.seconds_each
 
-    @property
-    def filter(self) -> Filter | None:
-        return self.current.filter if self.current else None
-
-    @property
-    def has_tree(self) -> bool:
-        return hasattr(self.filter, "walks")
-
-    def has_quick_tree(self) -> bool:
-        """Whether the filter is a tree that has proved quick, and no challenger is due."""
-        current = self.current
-        is_quick = current is not None and current.measured and current.seconds_each < QUICK_SECONDS
-        return is_quick and self.has_tree and not self.due()
+    def quick_tree(self) -> Tree | None:
+        """The filter, if it is a tree that has proved quick and no challenger is due."""
+        current = self.current  # Another thread's race may replace it at any moment.
+        if not (self.is_built and current and current.measured and current.seconds_each < QUICK_SECONDS):
+            return None
+        return current.filter if isinstance(current.filter, Tree) and not self.due() else None
 
     def search(self, queries: Queries, workers: Workers) -> Iterator[tuple[slice, Neighbors]]:
         """Blocks of neighbours, each with the queries that it is for."""
@@ -161,10 +159,6 @@ class Index:
             self.challengers = [precise, *self.challengers]
 
     def _first_filter(self, forced: str | None, workers: Workers) -> Throughput:
-        from knnsql.search.sweep import Sweep
-        from knnsql.search.tiles import TiledScan
-        from knnsql.search.tree import Tree
-
         space, d, build_seconds = self.space, self.space.points.shape[1], Tree.build_seconds(self.space)
         if forced:
             if forced not in FILTERS:

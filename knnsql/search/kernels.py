@@ -9,6 +9,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+lazy from knnsql.search.compiler import compiled
+
 # Seconds of interpreted work after which numba takes over: when it has yet to be imported, and when it has been.
 JIT_THRESHOLD = {"cold": 0.4, "loaded": 0.003}
 INTERPRETED_STEP_SECONDS = 2.5e-6
@@ -48,7 +50,5 @@ class Kernel:
 
     def fast(self, *arguments: Any) -> Any:
         if self.compiled is None:
-            from knnsql.search.compiler import compiled
-
             self.compiled = compiled(self.function, self.holds_gil)
         return self.compiled(*arguments)

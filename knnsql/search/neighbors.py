@@ -62,22 +62,24 @@ def fetch_point(points: np.ndarray, row: int) -> None:
 @helper
 def sort_by_key(keys: np.ndarray, items: np.ndarray, start: int, stop: int) -> None:
     """Shell sort by key, then item. It needs no memory, and is linear on the nearly sorted lists that filters give."""
-    gap, descents = 1, 0
+    stride, descents = 1, 0
     for i in range(start + 1, stop):
         before, at = np.uintp(i - 1), np.uintp(i)
         descents += (keys[before] > keys[at]) | ((keys[before] == keys[at]) & (items[before] > items[at]))
     if not descents:
         return
-    while gap * 8 < descents or gap * 256 < stop - start:
-        gap = 3 * gap + 1
-    while gap:
-        for i in range(start + gap, stop):
+    while stride * 8 < descents or stride * 256 < stop - start:
+        stride = 3 * stride + 1
+    while stride:
+        for i in range(start + stride, stop):
             key, item, j = keys[i], items[i], i
-            while j >= start + gap and (keys[j - gap] > key or (keys[j - gap] == key and items[j - gap] > item)):
-                keys[j], items[j] = keys[j - gap], items[j - gap]
-                j -= gap
+            while j >= start + stride and (
+                keys[j - stride] > key or (keys[j - stride] == key and items[j - stride] > item)
+            ):
+                keys[j], items[j] = keys[j - stride], items[j - stride]
+                j -= stride
             keys[j], items[j] = key, item
-        gap //= 3
+        stride //= 3
 
 
 @helper

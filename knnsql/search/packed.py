@@ -1,9 +1,9 @@
 """A second copy of the tree in 16-bit integers, two features to a word. A walk is as fast as the caches can feed it, so
 half the bytes take little more than half the time.
 
-Why it loses no neighbour. Coordinates and caps are rounded to a whole number of steps, so a gap moves by at most one
+Why it loses no neighbour. Coordinates and caps are rounded to a whole number of steps, so a delta moves by at most one
 step, and a distance by the norm of d such moves. A query's error grows by twice that. The arithmetic is exact, since no
-gap or sum can overflow for a query within `edge`, and any other walks the tree in floats. Rounding is monotonic, so
+delta or sum can overflow for a query within `edge`, and any other walks the tree in floats. Rounding is monotonic, so
 each box still holds its points.
 """
 
@@ -86,7 +86,7 @@ def pack(boxes: Boxes, margins: Margins, norm: int, size: int, workers: Workers)
         return Packed()
     nodes = boxes.nodes.reshape(-1, d, 2, LANES)
     farthest = float(np.nanmax(np.abs(nodes[0])))
-    # A gap must fit an int16, and the sum of d squares an int32. A few steps are spare for rounding.
+    # A delta must fit an int16, and the sum of d squares an int32. A few steps are spare for rounding.
     most_steps = min(2**15, (2**31 / d) ** 0.5 if norm == SQUARES else np.inf) - 4
     step = farthest * (1 + QUERY_REACH) / most_steps
     # A little over one step, for the rounding of the division by it. The stretch is that of the nearby norm.
@@ -127,14 +127,14 @@ def to_words(x: np.ndarray, packed: Packed, words: np.ndarray) -> bool:
 
 
 @inlined
-def _add_gaps(total: Any, gaps: Any, j: int, packed: Packed, norm: int, capped: bool) -> Any:
+def _add_deltas(total: Any, deltas: Any, j: int, packed: Packed, norm: int, capped: bool) -> Any:
     if capped or norm != SQUARES:
-        gaps = pair_abs(gaps)
+        deltas = pair_abs(deltas)
     if capped:
-        gaps = pair_min(gaps, packed.caps[j])
+        deltas = pair_min(deltas, packed.caps[j])
     if norm == LARGEST:
-        return pair_max(total, gaps)
-    return total + (pair_dot(gaps, gaps) if norm == SQUARES else pair_dot(gaps, 1 + HIGH_HALF))
+        return pair_max(total, deltas)
+    return total + (pair_dot(deltas, deltas) if norm == SQUARES else pair_dot(deltas, 1 + HIGH_HALF))
 
 
 @inlined
@@ -151,7 +151,7 @@ def to_packed_boxes(packed: Packed, node: int, words: np.ndarray, norm: int, cap
     total, at = splat(0, words), node * len(words) * 2 * LANES
     for j in range(len(words)):
         nearest = pair_min(pair_max(load(packed.nodes, at), words[j]), load(packed.nodes, at + LANES))
-        total = _add_gaps(total, pair_sub(nearest, words[j]), j, packed, norm, capped)
+        total = _add_deltas(total, pair_sub(nearest, words[j]), j, packed, norm, capped)
         at += 2 * LANES
     return _as_sums(total, packed.children[node], packed, norm, like)
 
@@ -160,5 +160,5 @@ def to_packed_boxes(packed: Packed, node: int, words: np.ndarray, norm: int, cap
 def to_packed_points(packed: Packed, leaf: int, words: np.ndarray, norm: int, capped: bool, like: np.ndarray) -> Any:
     total, at = splat(0, words), leaf * len(words) * LANES
     for j in range(len(words)):
-        total = _add_gaps(total, pair_sub(load(packed.leaves, at + j * LANES), words[j]), j, packed, norm, capped)
+        total = _add_deltas(total, pair_sub(load(packed.leaves, at + j * LANES), words[j]), j, packed, norm, capped)
     return _as_sums(total, packed.size - leaf * LANES, packed, norm, like)

@@ -4,7 +4,7 @@ Lists live in flat arrays, with 32 spare places after them for whole-vector stor
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,16 +17,13 @@ SORTED_UP_TO = 256
 LAST = 0x7FFFFFFF  # no key comes after this
 
 
-Lists = TypeVar("Lists")
-
-
 class ListCapacity:
     """The length of the lists of a filter that serves many queries at once. Ties can call for any length."""
 
     def __init__(self) -> None:
         self.length = 256
 
-    def fill(self, queries: Queries, attempt: Callable[[Queries, int], tuple[int, Lists]]) -> tuple[int, Lists]:
+    def fill[Lists](self, queries: Queries, attempt: Callable[[Queries, int], tuple[int, Lists]]) -> tuple[int, Lists]:
         """Try ever longer lists. An attempt says how many queries, from the first, had room for all candidates."""
         length = self.length + 3 * queries.expected
         while True:

@@ -100,7 +100,7 @@ def _operation(function: Any, arity: int, emit: Callable[..., Any], result: Any 
 
 
 def _arithmetic(name: str) -> Callable[..., Any]:
-    return lambda b, x, y: getattr(b, "f" * _is_float(x) + name)(x, y)
+    return lambda b, x, y: getattr(b, f"f{name}" if _is_float(x) else name)(x, y)
 
 
 def _mask(symbol: str) -> Callable[..., Any]:

@@ -1,4 +1,7 @@
-"""The points to search, and the one float64 definition of each built-in distance between them."""
+"""The points to search, and the one float64 definition of each built-in distance between them.
+
+A delta is the weighted difference in one feature, between two points or from a point to a box.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,11 +12,11 @@ from knnsql.search.helpers import helper, larger, smaller
 
 EUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, COSINE = range(5)
 
-# A weighted gap stops growing here, so that the sum of 4,096 squares stays finite.
+# A weighted delta stops growing here, so that the sum of 4,096 squares stays finite.
 FAR = 1e150
 # Cosine distances below this are rounding noise between parallel vectors.
 COSINE_ZERO = 1e-24
-# A gap smaller than this may underflow when it is squared.
+# A delta smaller than this may underflow when it is squared.
 TINY = 1e-150
 
 MetricFunction = Callable[[np.ndarray, np.ndarray], Any]
@@ -31,7 +34,7 @@ class Space(NamedTuple):
     inverse_norms: np.ndarray  # cosine: 1 / length of each point; otherwise empty
     groups: np.ndarray  # int32, ascending: points that queries' windows keep together; empty if there are no windows
     centre: np.ndarray  # a typical point; filters subtract it before they round
-    unit: float  # the power of two in `weights` that brings typical gaps near 1
+    unit: float  # the power of two in `weights` that brings typical deltas near 1
     zero: float  # filters keep all that lies within this distance, which may count as 0
 
 
@@ -45,31 +48,31 @@ def distance(space: Space, x: Any, a: Any, inverse: Any) -> Any:
     total: Any = 0.0
     if space.kind == COSINE:
         for j in range(len(weights)):
-            gap = x[j] - a[j] * inverse
-            total = total + gap * gap
+            delta = x[j] - a[j] * inverse
+            total = total + delta * delta
         return 0.5 * total * (0.5 * total >= COSINE_ZERO)
     if space.kind == EUCLIDEAN:
         for j in range(len(weights)):
-            gap = _gap(x[j], a[j], weights[j], caps[j])
-            total = total + gap * gap
+            delta = _delta(x[j], a[j], weights[j], caps[j])
+            total = total + delta * delta
         return np.sqrt(total) * (1 / space.unit)
     if space.kind == MANHATTAN:
         for j in range(len(weights)):
-            total = total + _gap(x[j], a[j], weights[j], caps[j])
+            total = total + _delta(x[j], a[j], weights[j], caps[j])
         return total * (1 / space.unit)
     widest: Any = 0.0
     for j in range(len(weights)):
-        widest = larger(widest, _gap(x[j], a[j], weights[j], caps[j]))
+        widest = larger(widest, _delta(x[j], a[j], weights[j], caps[j]))
     if space.kind == CHEBYSHEV:
         return widest * (1 / space.unit)
-    # Powers of gap / widest lie in [0, 1], so no p overflows.
+    # Powers of delta / widest lie in [0, 1], so no p overflows.
     for j in range(len(weights)):
-        total = total + np.float_power(_gap(x[j], a[j], weights[j], caps[j]) / (widest + (widest == 0)), space.p)
+        total = total + np.float_power(_delta(x[j], a[j], weights[j], caps[j]) / (widest + (widest == 0)), space.p)
     return widest * np.float_power(total, 1 / space.p) * (1 / space.unit)
 
 
 @helper
-def _gap(x: Any, a: Any, weight: float, cap: float) -> Any:
+def _delta(x: Any, a: Any, weight: float, cap: float) -> Any:
     return smaller(np.abs(x - a) * weight, cap)
 
 
@@ -125,7 +128,7 @@ def space_of(
         if not spread.any():
             spread = sample[-1] - sample[0]
         typical = float(np.clip((spread * weights).max() or 1.0, 1e-290, 1e290))
-        # Never so large that a gap of 2e100 would reach FAR, nor so small that ordinary gaps would underflow.
+        # Never so large that a delta of 2e100 would reach FAR, nor so small that ordinary deltas would underflow.
         headroom = max(0, int(164 - np.log2(max(weights.max(), 1e-250))))
         unit = 1.0 if inverse is not None else 2.0 ** min(max(-round(np.log2(typical)), -60), headroom)
         weights = np.minimum(weights * unit, 1e300)

@@ -22,7 +22,9 @@ HELD, REVIEW = range(2)
 
 
 class SweepLists(NamedTuple):
-    x: np.ndarray  # (query, feature): its coordinates, then their error, then its limit
+    x: np.ndarray  # (query, feature): its coordinates
+    error: np.ndarray  # that rounding them may cause
+    limit: np.ndarray  # the largest sum that a neighbour can have
     words: np.ndarray  # (query, pair): its coordinates, packed
     near: np.ndarray
     point: np.ndarray  # by its place in the leaves
@@ -33,17 +35,16 @@ class SweepLists(NamedTuple):
 def _kernel(variant: Variant) -> Any:
     def sweep(tree: Layout, queries: Queries, radius: float, stride: int, lists: SweepLists) -> int:
         """Fill the lists. Returns how many queries, from the first, had room for all their candidates."""
-        (done, d), (boxes, margins, _), leaves = queries.points.shape, tree, len(tree.boxes.point) // LANES
-        is_packed = place_queries(tree, queries.points, lists.x, lists.words)
+        done, (boxes, margins, _), leaves = len(queries.points), tree, len(tree.boxes.point) // LANES
+        is_packed = place_queries(tree, queries.points, lists.x, lists.error, lists.words)
         for i in range(done):
-            lists.x[i, d + 1] = limit_at(radius, lists.x[i, d], margins, variant[0])
+            lists.limit[i] = limit_at(radius, lists.error[i], margins, variant.norm)
             lists.progress[i, HELD], lists.progress[i, REVIEW] = 0, queries.k
         for step in range(leaves):
             leaf, last = step * stride % leaves, step == leaves - 1
             for i in range(done):
-                x = lists.x[i]
-                sums = leaf_sums(tree, leaf, Walker(queries, i, x[:d], lists.words[i], is_packed), variant)
-                within = sums <= x[d + 1]
+                sums = leaf_sums(tree, leaf, Walker(queries, i, lists.x[i], lists.words[i], is_packed), variant)
+                within = sums <= lists.limit[i]
                 if not within and not last:
                     continue
                 near, point, held = lists.near[i], lists.point[i], lists.progress[i, HELD]
@@ -55,8 +56,8 @@ def _kernel(variant: Variant) -> Any:
                 held += bit_count(within)
                 if last or held >= lists.progress[i, REVIEW]:
                     kth = kth_bound(near, point, 0, held, boxes.counts, queries.k)
-                    x[d + 1] = min(x[d + 1], limit_for(kth, x[d], margins, variant[0]))
-                    held = keep_within(near, point, held, x[d + 1])
+                    lists.limit[i] = min(lists.limit[i], limit_for(kth, lists.error[i], margins, variant.norm))
+                    held = keep_within(near, point, held, lists.limit[i])
                     lists.progress[i, REVIEW] = next_review(held)
                 lists.progress[i, HELD] = held
         return done
@@ -82,12 +83,15 @@ class Sweep:
     def _attempt(self, queries: Queries, room: int) -> tuple[int, SweepLists]:
         tree, (m, d) = self.tree, queries.points.shape
         real, radius = tree.layout.margins.caps.dtype, filter_radius(tree.space, queries)
-        x, words, progress = (
-            np.empty((m, d + 2), real),
-            np.empty((m, pairs_in(d)), np.int32),
-            np.empty((m, 2), np.int64),
+        lists = SweepLists(
+            x=np.empty((m, d), real),
+            error=np.empty(m, real),
+            limit=np.empty(m, real),
+            words=np.empty((m, pairs_in(d)), np.int32),
+            near=np.empty((m, room), real),
+            point=np.empty((m, room), np.int32),
+            progress=np.empty((m, 2), np.int64),
         )
-        lists = SweepLists(x, words, np.empty((m, room), real), np.empty((m, room), np.int32), progress)
         return _kernel(tree.variant)(tree.layout, queries, radius, self.stride, lists), lists
 
     def propose(self, queries: Queries) -> Neighbors:

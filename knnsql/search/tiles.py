@@ -195,9 +195,9 @@ def _length_between(space: Space, query: np.ndarray, point: int) -> float:
     row, inverse_length, total = space.points[point], inverse_norm(space, point), splat(0, query)
     for at in range(0, len(row), LANES):
         real = first_lanes(len(row) - at)
-        gap = load_lanes(query, at, real) - convert(load_lanes(row, at, real), np.float64) * inverse_length
-        gap = vmin(abs(gap) * load_lanes(space.weights, at, real), FAR)
-        total = fma(gap, gap, total)
+        delta = load_lanes(query, at, real) - convert(load_lanes(row, at, real), np.float64) * inverse_length
+        delta = vmin(abs(delta) * load_lanes(space.weights, at, real), FAR)
+        total = fma(delta, delta, total)
     return np.sqrt(summed(total))
 
 

@@ -49,10 +49,15 @@ from knnsql.search.tree_build import Boxes, build
 TOGETHER, CACHED_VALUES = 16, 1 << 17
 # With more features than this, a first limit is too loose to tell which other nodes will be read.
 BESIDE_WIDTH = 5
+NO_ROOM = -1
 
 
-# What a kernel is compiled for: the norm, whether there are categories, and whether queries have windows.
-Variant = tuple[int, bool, bool]
+class Variant(NamedTuple):
+    """What a kernel is compiled for."""
+
+    norm: int
+    has_categories: bool
+    has_windows: bool
 
 
 class Layout(NamedTuple):
@@ -66,7 +71,9 @@ class Layout(NamedTuple):
 class Walks(NamedTuple):
     """Where each of a few queries is in the tree, and the candidates of the one being finished."""
 
-    x: np.ndarray  # (query, feature): its coordinates, then their error, then its first limit
+    x: np.ndarray  # (query, feature): its coordinates
+    error: np.ndarray  # that rounding them may cause
+    limit: np.ndarray  # the largest sum that a neighbour can have, by its nearest leaf alone
     words: np.ndarray  # (query, pair): its coordinates, packed
     bounds: np.ndarray  # (query, level, lane): how far the boxes of its node at each level are
     path: np.ndarray  # (query, level): that node, and last its nearest leaf
@@ -119,43 +126,43 @@ def _fetch_leaves(tree: Layout, node: int, lanes: int, is_packed: bool) -> None:
 
 
 @inlined
-def _box_sums(tree: Layout, node: int, walker: Walker, variant: Any) -> Any:
+def _box_sums(tree: Layout, node: int, walker: Walker, variant: Variant) -> Any:
     if walker.is_packed:
-        sums = to_packed_boxes(tree.packed, node, walker.words, variant[0], variant[1], walker.x)
+        sums = to_packed_boxes(tree.packed, node, walker.words, variant.norm, variant.has_categories, walker.x)
     else:
-        sums = to_boxes(tree.boxes.nodes, node, walker.x, tree.margins, variant[0], variant[1])
-    return boxes_in_window(sums, tree.boxes, node, walker.queries, walker.i) if variant[2] else sums
+        sums = to_boxes(tree.boxes.nodes, node, walker.x, tree.margins, variant.norm, variant.has_categories)
+    return boxes_in_window(sums, tree.boxes, node, walker.queries, walker.i) if variant.has_windows else sums
 
 
 @inlined
-def leaf_sums(tree: Layout, leaf: int, walker: Walker, variant: Any) -> Any:
+def leaf_sums(tree: Layout, leaf: int, walker: Walker, variant: Variant) -> Any:
     if walker.is_packed:
-        sums = to_packed_points(tree.packed, leaf, walker.words, variant[0], variant[1], walker.x)
+        sums = to_packed_points(tree.packed, leaf, walker.words, variant.norm, variant.has_categories, walker.x)
     else:
-        sums = to_points(tree.boxes.leaves, leaf, walker.x, tree.margins, variant[0], variant[1])
-    return points_in_window(sums, tree.boxes, leaf, walker.queries, walker.i) if variant[2] else sums
+        sums = to_points(tree.boxes.leaves, leaf, walker.x, tree.margins, variant.norm, variant.has_categories)
+    return points_in_window(sums, tree.boxes, leaf, walker.queries, walker.i) if variant.has_windows else sums
 
 
 @inlined
-def place_queries(tree: Layout, points: np.ndarray, x: np.ndarray, words: np.ndarray) -> bool:
+def place_queries(tree: Layout, points: np.ndarray, x: np.ndarray, error: np.ndarray, words: np.ndarray) -> bool:
     """Fill in each query's coordinates and their error. Returns whether all can use the packed tree."""
-    d, is_packed = points.shape[1], True
+    is_packed = True
     for i in range(len(points)):
-        x[i, d] = to_coordinates(points[i], tree.margins, x[i, :d])
-        is_packed = is_packed and to_words(x[i, :d], tree.packed, words[i])
+        error[i] = to_coordinates(points[i], tree.margins, x[i])
+        is_packed = is_packed and to_words(x[i], tree.packed, words[i])
     for i in range(len(points) if is_packed else 0):
-        x[i, d] += tree.packed.error
+        error[i] += tree.packed.error
     return is_packed
 
 
 @inlined
 def _walker(queries: Queries, first: int, i: int, walks: Walks, is_packed: bool) -> Walker:
-    return Walker(queries, first + i, walks.x[i, : queries.points.shape[1]], walks.words[i], is_packed)
+    return Walker(queries, first + i, walks.x[i], walks.words[i], is_packed)
 
 
 @inlined
 def _descend(
-    tree: Layout, queries: Queries, first: int, count: int, walks: Walks, is_packed: bool, variant: Any
+    tree: Layout, queries: Queries, first: int, count: int, walks: Walks, is_packed: bool, variant: Variant
 ) -> None:
     """Take a few queries down to their nearest leaves together, so that their cache misses overlap."""
     levels = tree.boxes.levels
@@ -167,7 +174,7 @@ def _descend(
             sums = _box_sums(tree, levels[level] + node, _walker(queries, first, i, walks, is_packed), variant)
             store(walks.bounds[i], level * LANES, sums)
             waiting = sums <= np.inf
-            lane = _nearest(sums, waiting) if waiting or not variant[2] else 0
+            lane = _nearest(sums, waiting) if waiting or not variant.has_windows else 0
             child = walks.path[i, level + 1] = node * LANES + lane
             if level + 1 < len(levels):
                 waiting &= ~(1 << lane)
@@ -179,29 +186,43 @@ def _descend(
 
 @inlined
 def _first_limits(
-    tree: Layout, queries: Queries, radius: float, first: int, count: int, walks: Walks, is_packed: bool, variant: Any
+    tree: Layout,
+    queries: Queries,
+    radius: float,
+    first: int,
+    count: int,
+    walks: Walks,
+    is_packed: bool,
+    variant: Variant,
 ) -> None:
     """A limit for each query from its nearest leaf alone. No query waits for another, and there is no branch."""
-    margins, d, depth = tree.margins, len(tree.margins.caps), len(tree.boxes.levels)
+    margins, depth = tree.margins, len(tree.boxes.levels)
     for i in range(count):
         leaf = walks.path[i, depth]
         store(walks.near, 0, leaf_sums(tree, leaf, _walker(queries, first, i, walks, is_packed), variant))
         store(walks.point, 0, counting(leaf * LANES))
         kth = kth_bound(walks.near, walks.point, 0, LANES, tree.boxes.counts, queries.k)
-        walks.x[i, d + 1] = limit_for(kth, walks.x[i, d], margins, variant[0])
+        walks.limit[i] = limit_for(kth, walks.error[i], margins, variant.norm)
         if radius < np.inf:
-            walks.x[i, d + 1] = min(walks.x[i, d + 1], limit_at(radius, walks.x[i, d], margins, variant[0]))
+            walks.limit[i] = min(walks.limit[i], limit_at(radius, walks.error[i], margins, variant.norm))
 
 
 @inlined
 def _fetch_ahead(
-    tree: Layout, queries: Queries, first: int, count: int, walks: Walks, is_packed: bool, as_places: Any, variant: Any
+    tree: Layout,
+    queries: Queries,
+    first: int,
+    count: int,
+    walks: Walks,
+    is_packed: bool,
+    as_places: Any,
+    variant: Variant,
 ) -> None:
     """Ask for the leaves within each query's first limit: those of its own node, then those of nodes beside it."""
     boxes, d, depth = tree.boxes, len(tree.margins.caps), len(tree.boxes.levels)
     level, looks_beside = max(depth - 2, 0), depth > 1 and d <= BESIDE_WIDTH and len(boxes.leaves) > 4 * CACHED_VALUES
     for i in range(count):
-        limit, leaf = walks.x[i, d + 1], walks.path[i, depth]
+        limit, leaf = walks.limit[i], walks.path[i, depth]
         near = (load(walks.bounds[i], (depth - 1) * LANES) <= limit) & ~(1 << (leaf % LANES))
         _fetch_leaves(tree, walks.path[i, depth - 1], near, is_packed)
         _fetch(boxes.point, leaf * LANES, 0 if as_places else 1)
@@ -210,7 +231,7 @@ def _fetch_ahead(
             _fetch_node(tree, boxes.levels[depth - 1] + walks.path[i, level] * LANES + first_lane(beside), is_packed)
             beside &= beside - 1
     for i in range(count if looks_beside else 0):
-        limit = walks.x[i, d + 1]
+        limit = walks.limit[i]
         beside = (load(walks.bounds[i], level * LANES) <= limit) & walks.unseen[i, level]
         while beside and limit < np.inf:
             node = walks.path[i, level] * LANES + first_lane(beside)
@@ -229,6 +250,73 @@ def gather(values: np.ndarray, index: np.ndarray, size: int, out: np.ndarray) ->
 
 
 @inlined
+def _list_points(
+    tree: Layout, node: int, leaves: int, walker: Walker, limit: Any, walks: Walks, held: int, variant: Variant
+) -> int:
+    """Add the points within the limit, in these leaves of a node, to the `held` candidates. Returns their new number.
+
+    The leaves are first measured in one run with no branch, so that their loads overlap.
+    """
+    hits = 0
+    while leaves:
+        lane = first_lane(leaves)
+        sums = leaf_sums(tree, node * LANES + lane, walker, variant)
+        store(walks.sums, lane * LANES, sums)
+        hits |= ((sums <= limit) != 0) << lane
+        leaves &= leaves - 1
+    while hits:
+        lane = first_lane(hits)
+        sums = load(walks.sums, lane * LANES)
+        within = sums <= limit
+        compress_store(walks.near, held, sums, within)
+        compress_store(walks.point, held, counting((node * LANES + lane) * LANES), within)
+        held += bit_count(within)
+        hits &= hits - 1
+    return held
+
+
+@inlined
+def _review(tree: Layout, walks: Walks, held: int, k: int, limit: Any, error: Any, variant: Variant) -> tuple[Any, int]:
+    """Tighten the limit by the k-th candidate, and drop those beyond it. Returns the limit, and how many are left."""
+    kth = kth_bound(walks.near, walks.point, 0, held, tree.boxes.counts, k)
+    limit = min(limit, tree.margins.caps.dtype.type(limit_for(kth, error, tree.margins, variant.norm)))
+    return limit, keep_within(walks.near, walks.point, held, limit)
+
+
+@inlined
+def _walk(tree: Layout, walker: Walker, walks: Walks, i: int, variant: Variant) -> int:
+    """Finish walk i, depth first from the node of its nearest leaf. Returns its candidates' number, or NO_ROOM."""
+    path, unseen, bounds, error, limit = walks.path[i], walks.unseen[i], walks.bounds[i], walks.error[i], walks.limit[i]
+    k, lowest_level = walker.queries.k, len(tree.boxes.levels) - 1
+    # The first limit lets k examples pass, so a list that grows no longer than that needs no review.
+    reviewed = 1 if len(tree.boxes.counts) and k < ALL else k
+    held, review_at, level, probed = 0, reviewed + 1, lowest_level, -1
+    while level >= 0:
+        node, box_sums = path[level], load(bounds, level * LANES)
+        waiting = unseen[level] & (box_sums <= limit)
+        if not waiting:
+            level -= 1
+        elif level < lowest_level:
+            lane = _nearest(box_sums, waiting)
+            unseen[level], child = waiting ^ (1 << lane), node * LANES + lane
+            level += 1
+            path[level], unseen[level] = child, ALL_LANES
+            store(bounds, level * LANES, _box_sums(tree, tree.boxes.levels[level] + child, walker, variant))
+        else:
+            # Where the limit rules out few of a node's leaves, the nearest goes first, and alone.
+            is_loose = limit == np.inf or (probed != node and bit_count(waiting) > LANES - 6)
+            leaves = 1 << _nearest(box_sums, waiting) if is_loose else waiting
+            unseen[level], probed = waiting ^ leaves, node
+            if held + (bit_count(leaves) + 1) * LANES > len(walks.near):
+                return NO_ROOM
+            held = _list_points(tree, node, leaves, walker, limit, walks, held, variant)
+            if held >= review_at:
+                limit, held = _review(tree, walks, held, k, limit, error, variant)
+                reviewed, review_at = held, next_review(held)
+    return _review(tree, walks, held, k, limit, error, variant)[1] if held > reviewed else held
+
+
+@inlined
 def search_tree(
     tree: Layout,
     queries: Queries,
@@ -237,80 +325,25 @@ def search_tree(
     offsets: np.ndarray,
     out: np.ndarray,
     as_places: bool | np.bool_,
-    variant: Any,
+    variant: Variant,
 ) -> int:
     """Propose candidates for as many queries as there is room for, and return how many that is.
 
     They come nearly in order, ready to be measured, or with `as_places` unsorted and as their places in the leaves.
     """
-    boxes, margins, is_packed = tree.boxes, tree.margins, False
-    d, depth, near, point, k = len(margins.caps), len(boxes.levels), walks.near, walks.point, queries.k
+    boxes, near, point, is_packed = tree.boxes, walks.near, walks.point, False
     offsets[0], done = 0, len(queries.points)
     for i in range(len(queries.points)):
         mine = i % TOGETHER
         if not mine:
             count = min(TOGETHER, len(queries.points) - i)
-            is_packed = place_queries(tree, queries.points[i : i + count], walks.x, walks.words)
+            is_packed = place_queries(tree, queries.points[i : i + count], walks.x, walks.error, walks.words)
             _descend(tree, queries, i, count, walks, is_packed, variant)
             _first_limits(tree, queries, radius, i, count, walks, is_packed, variant)
-            if len(boxes.leaves) > CACHED_VALUES and d <= 8:
+            if len(boxes.leaves) > CACHED_VALUES and queries.points.shape[1] <= 8:
                 _fetch_ahead(tree, queries, i, count, walks, is_packed, as_places, variant)
-        walker, error, limit = (
-            _walker(queries, i - mine, mine, walks, is_packed),
-            walks.x[mine, d],
-            walks.x[mine, d + 1],
-        )
-        path, unseen, bounds = walks.path[mine], walks.unseen[mine], walks.bounds[mine]
-        # The first limit lets k examples pass, so a list that grows no longer than that needs no review.
-        reviewed = 1 if len(boxes.counts) and k < ALL else k
-        held, review, level, probed = 0, reviewed + 1, depth - 1, -1
-        node, waiting, near_boxes = path[level], unseen[level], load(bounds, level * LANES)
-        while True:
-            waiting &= near_boxes <= limit
-            if waiting:
-                if level + 1 < depth:
-                    lane = _nearest(near_boxes, waiting)
-                    store(bounds, level * LANES, near_boxes)
-                    path[level], unseen[level] = node, waiting ^ (1 << lane)
-                    level, node, waiting = level + 1, node * LANES + lane, ALL_LANES
-                    near_boxes = _box_sums(tree, boxes.levels[level] + node, walker, variant)
-                    continue
-                # A node's leaves go in one run with no branch, so that their loads overlap. But where the limit
-                # rules out few of them, the nearest goes first, and alone.
-                loose = limit == np.inf or (probed != node and bit_count(waiting) > LANES - 6)
-                chosen, probed = 1 << _nearest(near_boxes, waiting) if loose else waiting, node
-                waiting ^= chosen
-                if held + (bit_count(chosen) + 1) * LANES > len(near):
-                    done = i
-                    break
-                hits = 0
-                while chosen:
-                    lane = first_lane(chosen)
-                    sums = leaf_sums(tree, node * LANES + lane, walker, variant)
-                    store(walks.sums, lane * LANES, sums)
-                    hits |= ((sums <= limit) != 0) << lane
-                    chosen &= chosen - 1
-                while hits:
-                    lane = first_lane(hits)
-                    sums = load(walks.sums, lane * LANES)
-                    within = sums <= limit
-                    compress_store(near, held, sums, within)
-                    compress_store(point, held, counting((node * LANES + lane) * LANES), within)
-                    held += bit_count(within)
-                    hits &= hits - 1
-                if held < review:
-                    continue
-            elif level:
-                level -= 1
-                node, waiting, near_boxes = path[level], unseen[level], load(bounds, level * LANES)
-                continue
-            elif held <= reviewed:
-                break
-            kth = kth_bound(near, point, 0, held, boxes.counts, k)
-            limit = min(limit, margins.caps.dtype.type(limit_for(kth, error, margins, variant[0])))
-            held = reviewed = keep_within(near, point, held, limit)
-            review = next_review(held)
-        if done == i or offsets[i] + held + LANES > len(out):
+        held = _walk(tree, _walker(queries, i - mine, mine, walks, is_packed), walks, mine, variant)
+        if held == NO_ROOM or offsets[i] + held + LANES > len(out):
             done = i
             break
         if not as_places and 1 < held <= SORTED_UP_TO:
@@ -338,7 +371,7 @@ class Tree:
 
     def __init__(self, space: Space, workers: Workers, precise: bool = False) -> None:
         norm, margins = margins_for(space, precise)
-        self.space, self.variant = space, (norm, bool((space.caps < FAR).any()), bool(len(space.groups)))
+        self.space, self.variant = space, Variant(norm, bool((space.caps < FAR).any()), bool(len(space.groups)))
         boxes = build(space, margins.factors, margins.caps, margins.edge, workers)
         self.layout = Layout(boxes, margins, pack(boxes, margins, norm, len(space.points), workers))
         # By thread id: a threading.local would not last, as DuckDB's threads get a new thread state for each batch.
@@ -356,7 +389,9 @@ class Tree:
         if walks is None or len(walks.near) < room:
             real, d, depth = self.layout.margins.caps.dtype, self.space.points.shape[1], len(self.layout.boxes.levels)
             walks = self._walks[me] = Walks(
-                np.empty((TOGETHER, d + 2), real),
+                np.empty((TOGETHER, d), real),
+                np.empty(TOGETHER, real),
+                np.empty(TOGETHER, real),
                 np.empty((TOGETHER, pairs_in(d)), np.int32),
                 aligned(TOGETHER * depth * LANES, real).reshape(TOGETHER, depth, LANES),
                 np.empty((TOGETHER, depth + 1), np.int64),

@@ -66,7 +66,7 @@ def _middle(low: int, high: int) -> int:
 
 @inlined
 def _widest(columns: np.ndarray, caps: np.ndarray, low: int, high: int, tied: int) -> int:
-    """The feature with the largest mean gap between sampled pairs. Unlike a variance, one outlier does not rule it.
+    """The feature with the largest mean delta between sampled pairs. Unlike a variance, one outlier does not rule it.
 
     To part the equal values of a feature `tied`, only another number will do, and there may be none: -1.
     """
@@ -76,8 +76,8 @@ def _widest(columns: np.ndarray, caps: np.ndarray, low: int, high: int, tied: in
     for j in range(len(caps)):
         total = splat(0, columns)
         for at in range(low, low + half, step):
-            gap = vmin(abs(load(columns[j], at) - load(columns[j], at + half)), caps[j])
-            total = total + choose(gap >= 0, gap, 0)
+            delta = vmin(abs(load(columns[j], at) - load(columns[j], at + half)), caps[j])
+            total = total + choose(delta >= 0, delta, 0)
         width = summed(total)
         if width > best and (tied < 0 or (j != tied and caps[j] == np.inf)):
             widest, best = j, width

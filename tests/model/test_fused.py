@@ -9,7 +9,7 @@ from small import column, refused
 
 import knnsql
 from knnsql import api
-from knnsql.model import predictors
+from knnsql.model import fused
 from knnsql.parallel import Workers
 
 pytestmark = pytest.mark.slow
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def fusing(monkeypatch):
-    monkeypatch.setattr(predictors, "FUSED_AFTER", 0)
+    monkeypatch.setattr(fused, "COMPILED_AFTER", 0)
     monkeypatch.setattr("knnsql.search.index.QUICK_SECONDS", 1.0)
     monkeypatch.setenv("KNNSQL_FILTER", "tree")
 
@@ -31,7 +31,7 @@ def test_fused_answers_are_those_of_a_scan(con, task, levels):
     knnsql.fit(con, "m", pa.table([*x.T, y], ["a", "b", "y"]), label="y", task=task, weights="distance")
     con.from_arrow(pa.table(list(queries.T), ["a", "b"])).create("q")
     got = con.execute("SELECT COLUMNS(* EXCLUDE (a, b)) FROM knn_predict('q')").fetchall()
-    assert api.snapshot(con).predictor(Workers())._fused._call and got[-7] == (None, None, None)
+    assert api.snapshot(con).predictor(Workers()).fused.on_tree and got[-7] == (None, None, None)
     for row in [*range(8700, 8990), 8999]:
         voters = reference.voters(reference.distances(x, queries[row], scale="zscore"), 5, weights="distance")
         label, shares = reference.classify(voters, y)
@@ -56,7 +56,7 @@ def test_a_clear_win_is_the_winner_of_the_whole_vote(con, ties, levels, classes,
     x, y, queries = tables(con, levels, classes, ties=ties)
     got = column(con, f"knn_classify(a, b, c, {k}) FROM q")
     # On the coarsest grid most votes are close, so clear wins are soon given up.
-    assert api.snapshot(con).predictor(Workers())._fused.seeks_clear_wins == (levels != 3)
+    assert api.snapshot(con).predictor(Workers()).fused.on_tree.seeks_clear_wins == (levels != 3)
     for row in range(6700, 7000):
         assert got[row] == reference.classify(reference.voters(reference.distances(x, queries[row]), k, ties), y)[0]
 
