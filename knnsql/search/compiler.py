@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 import pickle
+import re
 import sys
 import tempfile
 import threading
@@ -27,20 +28,23 @@ from knnsql.search import helpers
 # Serial and without fastmath: numba's own threads abort after a fork, and fastmath would change the last bits.
 FLAGS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
+_IMPORT = re.compile(r"from (knnsql[\w.]*) import (\([^)]*\)|.*)")
+
 _lock = threading.Lock()
 _entry_points: dict[Hashable, Callable[..., Any]] = {}
 
 
 @functools.cache
-def _source_digest() -> str:
-    """Kernels inline helpers from other files, so a change to any of them outdates the cache."""
-    package = Path(__file__).parents[1]
-    sources = sorted(
-        path
-        for layer in ("search", "neighbors", "model", "learned", "unsupervised")
-        for path in (package / layer).rglob("*.py")
-    )
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+def _source_digest(module: str) -> bytes:
+    """A kernel takes in helpers and constants from all that its module imports, so a change to any outdates it."""
+    root, sources, waiting = Path(__file__).parents[2], {}, [module]
+    while waiting:
+        path = root / f"{waiting.pop().replace('.', '/')}.py"
+        if path not in sources and path.exists():
+            sources[path] = path.read_bytes()
+            for package, names in _IMPORT.findall(sources[path].decode()):
+                waiting += [package, *(f"{package}.{name}" for name in re.findall(r"\w+", names))]
+    return hashlib.sha256(b"".join(sources[path] for path in sorted(sources))).digest()
 
 
 @functools.cache
@@ -55,16 +59,15 @@ class _CheckedFiles:
     and it runs whatever machine code it reads back.
     """
 
-    def __init__(self, folder: str, name: str) -> None:
-        self.folder, self.name = Path(folder), name
+    def __init__(self, folder: str, function: Callable[..., Any]) -> None:
+        self.folder, self.name, self.module = Path(folder), function.__name__, function.__module__
 
     def _path(self, key: Any) -> Path:
         digest = hashlib.sha256(repr((key, numba.__version__, sys.version)).encode()).hexdigest()
         return self.folder / f"{self.name}-{digest[:24]}.nbc"
 
-    @staticmethod
-    def _checksum(payload: bytes) -> bytes:
-        return hashlib.sha256(_source_digest().encode() + payload).digest()
+    def _checksum(self, payload: bytes) -> bytes:
+        return hashlib.sha256(_source_digest(self.module) + payload).digest()
 
     def load(self, key: Any) -> Any:
         with contextlib.suppress(OSError):
@@ -85,7 +88,7 @@ class _CheckedFiles:
 class _Cache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._cache_file = _CheckedFiles(self.cache_path, function.__name__)
+        self._cache_file = _CheckedFiles(self.cache_path, function)
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with contextlib.suppress(OSError):
