@@ -50,7 +50,7 @@ class Fused:
 
     def predict(self, query: Query, ks: np.ndarray, workers: Workers) -> pa.Array | None:
         """Each row's class code or value."""
-        if not (on_tree := self._ready_for(query, ks)):
+        if not (on_tree := self._ready_for(query, ks, workers)):
             return None
         rows, queries = self.index.prepared(query)
         found = on_tree.predict(queries, ks, workers)
@@ -65,7 +65,7 @@ class Fused:
         workers: Workers,
     ) -> pa.Array | None:
         """As `Predictor.answer`."""
-        if not (on_tree := self._ready_for(query, ks)):
+        if not (on_tree := self._ready_for(query, ks, workers)):
             return None
         rows, queries = self.index.prepared(query)
 
@@ -77,11 +77,13 @@ class Fused:
         parts = [part for part in workers.map(piece, pieces) if part]
         return in_row_order(parts, len(query.matrix), kind) if len(parts) == len(pieces) else None
 
-    def _ready_for(self, query: Query, ks: np.ndarray) -> FusedTree | None:
+    def _ready_for(self, query: Query, ks: np.ndarray, workers: Workers) -> FusedTree | None:
         """None unless the query is a plain one on a quick tree, and the kernel is loaded or the job repays that."""
         is_plain = len(ks) == 1 and query.excluded is None and not query.next_group and 0 < ks[0] <= MOST_K
         if not is_plain or len(query.matrix) < FEWEST_ROWS:
             return None
+        if not self._voters_asked:
+            self.index.try_out(query, workers)
         self._voters_asked += len(query.matrix) * query.k
         if self.index.is_crowded or not (tree := self.index.searcher.quick_tree()):
             return None

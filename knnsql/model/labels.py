@@ -19,15 +19,6 @@ def _sorted_classes(label: pa.Array) -> tuple[pa.Array, np.ndarray]:
     enum = label.dictionary if pa.types.is_dictionary(label.type) else None
     if pa.types.is_floating(label.type):
         label = from_numpy(view(label) + 0.0)  # -0.0 is 0.0
-    if pa.types.is_integer(label.type) and len(label):
-        values = view(label)
-        low, high = int(values.min()), int(values.max())
-        if high - low < 128:  # a table is quicker than hashing
-            offsets = np.subtract(values, values.dtype.type(low), dtype=np.int32, casting="unsafe")
-            present = np.zeros(high - low + 1, bool)
-            present[offsets if high - low > 1 else [0, -1]] = True
-            classes = np.array([low + int(offset) for offset in np.flatnonzero(present)], values.dtype)
-            return from_numpy(classes), offsets if present.all() else (np.cumsum(present, dtype=np.int32) - 1)[offsets]
     encoded = (label if enum is None else label.indices).dictionary_encode()
     order = pc.sort_indices(encoded.dictionary)
     distinct = encoded.dictionary.take(order)

@@ -26,12 +26,10 @@ UNSEEN = -1
 _TRUTHS = dict.fromkeys(["1", "t", "y", "yes"], "true") | dict.fromkeys(["0", "f", "n", "no"], "false")
 # Values that one NumPy call works on, so that the next call finds them in the cache.
 CHUNK_VALUES = 1 << 17
-# More columns than the first of these are loaded in blocks of up to the second many rows.
-FEW_COLUMNS, BLOCK_ROWS = 6, 1 << 14
 
 
-def row_chunks(matrix: np.ndarray, least: int = 1) -> list[slice]:
-    rows = max(1, least, CHUNK_VALUES // matrix.shape[1])
+def row_chunks(matrix: np.ndarray) -> list[slice]:
+    rows = max(1, CHUNK_VALUES // matrix.shape[1])
     return [slice(start, start + rows) for start in range(0, len(matrix), rows)]
 
 
@@ -157,19 +155,12 @@ class Encoding:
         matrix = np.empty((len(columns[0]), len(self.feature_of)), np.float32 if narrow else np.float64)
 
         numbers = [j for j in range(len(columns)) if j not in categories]
-        # Many columns go into a column-major block first, so that the matrix is written in one pass.
-        by_block = len(numbers) > FEW_COLUMNS and len(columns) == matrix.shape[1] and matrix.size > 4 * CHUNK_VALUES
 
         def fill_numbers(rows: slice) -> None:
-            # The spare rows keep the columns from falling into the same cache sets.
-            block = np.empty((len(columns), len(matrix[rows]) + 8)).T[:-8] if by_block else matrix[rows]
             for j in numbers:
-                self._fill(block, j, columns[j][rows], True, rows.start)
-            if by_block:
-                matrix[rows] = block
+                self._fill(matrix[rows], j, columns[j][rows], True, rows.start)
 
-        least = min(BLOCK_ROWS, 16 * CHUNK_VALUES // len(columns)) if by_block else 1
-        workers.map(fill_numbers, row_chunks(matrix, least))
+        workers.map(fill_numbers, row_chunks(matrix))
         workers.map(lambda j: self._fill(matrix, j, columns[j], learn=True), categories)
         return matrix
 

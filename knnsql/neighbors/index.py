@@ -20,6 +20,7 @@ from knnsql.search.space import FAR, pair_distances
 
 # Queries in one piece of a large batch: small enough that threads finish together.
 PIECE = 8192
+TRIAL_ROWS = 128
 _FIRST_ROWS = np.arange(2048)  # np.arange would let go of the GIL for each of DuckDB's batches
 
 
@@ -103,6 +104,15 @@ class NeighborIndex:
         points = points if points.flags.writeable else points.copy()  # numba would compile a read-only array apart
         return rows, Queries(points, query.k, metric.searched(query.radius), windows)
 
+    def try_out(self, query: Query, workers: Workers) -> None:
+        """Search for a few rows of a large first batch, to learn whether the filter is quick and the rows crowded."""
+        size = len(query.matrix)
+        self.searcher.prepare(size, workers)
+        if size >= 8 * TRIAL_ROWS and self.searcher.is_built and 2 * count_repeats(query.matrix) < size:
+            trial = query._replace(matrix=query.matrix[:TRIAL_ROWS])
+            found = sum(len(some.point) for _, some in self.searcher.search(self.prepared(trial)[1], workers))
+            self.is_crowded = _are_many(found, trial)
+
     def map[Result](
         self, use: Callable[[Block], Result], query: Query, entries: Entries, workers: Workers
     ) -> list[Result]:
@@ -137,7 +147,7 @@ class NeighborIndex:
             return block.rows, use(block)
 
         answers = in_row_order(self.map(part, query, entries, workers), len(query.matrix), kind)
-        self.is_crowded = sum(listed) > (64 + 4 * query.k) * len(answers) or 2 * len(answers) < size
+        self.is_crowded = _are_many(sum(listed), query) or 2 * len(answers) < size
         return answers if index is None or len(answers) == size else answers.take(from_numpy(index))
 
     def _blocks(
@@ -190,6 +200,10 @@ class NeighborIndex:
             for band in _bands(through):
                 more = queries.take(rows[band])._replace(k=int(through[band].max()) + beyond)
                 yield from ((rows[band][part], found) for part, found in self.searcher.search(more, workers))
+
+
+def _are_many(neighbors: int, query: Query) -> bool:
+    return neighbors > (64 + 4 * query.k) * len(query.matrix)
 
 
 def _bands(sizes: np.ndarray) -> list[np.ndarray]:

@@ -26,8 +26,6 @@ ROW_GROUP = 122_880
 WHOLE_VALUES = 10_000_000
 # Past this many features, hashing takes long enough to be worth a thread of its own.
 WIDE = 64
-# So does hashing this many values, if the table has fewer row groups than there are threads.
-APART_VALUES = 500_000
 _HASH = identifier("knn hash")
 
 
@@ -158,8 +156,7 @@ class Loader:
             check_count(lambda most: size, self.width)
         else:
             check_size(self.con, self.source, self.width)
-        leaves_threads_idle = size < ROW_GROUP * (workers.threads - 1) and size * self.width > APART_VALUES
-        apart, source = bool(ordered and size) and (self.width > WIDE or leaves_threads_idle), numbered(self.source)
+        apart, source = bool(ordered and size) and self.width > WIDE, numbered(self.source)
         if apart:
             # A last row holds the checksum, which another thread works out meanwhile.
             checksum = t"SELECT (SELECT {total(self.row_hash)} FROM {source})::UBIGINT AS {_HASH}"
