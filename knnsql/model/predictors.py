@@ -85,8 +85,13 @@ class Predictor:
         """`result` for each row, or NULL where a number is missing."""
         query = self.query(batch)
         fused = self.fused if query.k <= MOST_LISTED_K else None
-        if fused and (found := fused.answer(result, kind, query, batch.ks, workers)) is not None:
-            return found
+        found = fused.answer(result, kind, query, batch.ks, workers) if fused else None
+        return self._unfused(result, kind, batch, workers) if found is None else found
+
+    def _unfused(
+        self, result: Callable[[Voters, Tally], pa.Array], kind: pa.DataType, batch: Batch, workers: Workers
+    ) -> pa.Array:
+        query = self.query(batch)
 
         def use(block: Block) -> pa.Array:
             voters = self.voters(block, query)
@@ -98,7 +103,7 @@ class Predictor:
         """Each row's class code or value. That alone takes less work than a whole tally."""
         if self.fused and (found := self.fused.predict(self.query(batch), batch.ks, workers)) is not None:
             return found
-        return self.answer(lambda _, tally: voted(tally, tally.prediction), self.kind, batch, workers)
+        return self._unfused(lambda _, tally: voted(tally, tally.prediction), self.kind, batch, workers)
 
     @cached_property
     def fused(self) -> Fused | None:
