@@ -46,7 +46,11 @@ def _process_value(parameter: Any, context: Any, value: Any) -> Any:
             return None
     elif kind.item_type is str or value in (parameter.default, *(kind.choices or ())):
         return list(value) if kind.is_variadic else value
-    return type(parameter).process_value(parameter, context, value)
+    try:
+        return type(parameter).process_value(parameter, context, value)
+    except typer.BadParameter as error:  # pydantic's words leave out the value
+        error.message = error.message.removeprefix("Value error, ").replace("Input should", f"{value!r} should")
+        raise
 
 
 class _Overrides:
