@@ -39,7 +39,9 @@ def words_of(error: BaseException) -> str:
         r"(?:UDF|exception occurred[^\n]*?): (?:Bad\w+|Error): (.*?)(?:\n\nAt:\n|\n\nLINE \d+:|$)", text, re.S
     ):
         return ours[1]
-    if ours := re.search(r"Traceback \(most recent call last\):.*\n(?:Error|Denied): ([^\n]*)", text, re.S):
+    if ours := re.search(
+        r"Traceback \(most recent call last\):.*\nknnsql[\w.]*\.(?:Error|Denied): ([^\n]*)", text, re.S
+    ):
         return ours[1]  # From the file system through which DuckDB reads buckets.
     if column := re.search(r'Table function "query" does not support lateral .*? column "(.*?)"', text):
         return (

@@ -24,7 +24,10 @@ def is_locked(path):
 )
 @pytest.mark.slow
 def test_the_database_and_its_log_cannot_be_read(reader, writer, home, function):
-    writer.rows("CREATE OR REPLACE TABLE in_the_log AS SELECT 1")
+    # After other tests' large writes, the first commit may checkpoint, which deletes the log.
+    for _ in range(2):
+        writer.rows("CREATE OR REPLACE TABLE in_the_log AS SELECT 1")
+    assert (home / "write.duckdb.wal").exists()
     for server, name in (reader, "read.duckdb"), (writer, "write.duckdb"), (writer, "write.duckdb.wal"):
         refused(server, f"FROM {function}('{home / name}')", "UNAUTHORIZED|already attached")
 
