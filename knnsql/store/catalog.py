@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Annotated, NamedTuple
 
 import duckdb
@@ -15,10 +16,11 @@ from knnsql.neighbors.features import Feature
 from knnsql.options import FORMAT_1_METRICS, Options
 from knnsql.store.quoting import Sql, identifier, sql
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
-# The fields of a definition that `layout` holds as they are.
-_DETAILS = ("chosen", "learned_from", "trims_labels", "registered_metric", "learned")
+# `layout` holds every other field of a definition, and of its features. A row that lacks one gets its default, so the
+# default of a new field must keep the answers of stored models.
+_IN_COLUMNS = ("name", "table", "options")
 
 
 class Row(NamedTuple):
@@ -49,7 +51,8 @@ def _definition(row: Row, database: str) -> Definition:
     features = tuple(
         Feature(name, **details) for name, details in zip(row.features, layout.pop("features"), strict=True)
     )
-    layout |= {"conditions": tuple(Feature(**one) for one in layout["conditions"]), "chosen": tuple(layout["chosen"])}
+    layout["conditions"] = [Feature(**one) for one in layout["conditions"]]
+    layout = {name: tuple(value) if isinstance(value, list) else value for name, value in layout.items()}
     table = Table(row.table_catalog or database, row.table_schema, row.table_name)
     return Definition(row.name, table, features, options, **layout)
 
@@ -126,14 +129,9 @@ class Catalog:
         if old is not None:
             self._delete(old)
         options, table = dict(vars(definition.options)), definition.table
-        layout = {
-            "features": [
-                {name: value for name, value in vars(feature).items() if name != "name"}
-                for feature in definition.features
-            ],
-            "conditions": list(map(vars, definition.conditions)),
-            **{name: getattr(definition, name) for name in _DETAILS},
-        }
+        layout = {name: value for name, value in asdict(definition).items() if name not in _IN_COLUMNS}
+        for feature in layout["features"]:
+            del feature["name"]
         row = Row(
             definition.name,
             not self.rows or (old is not None and self.rows[old].is_default),

@@ -67,10 +67,10 @@ def test_a_newer_format_is_refused_and_left_untouched(tmp_path):
     path = tmp_path / "newer.duckdb"
     with knnsql.connect(path) as con:
         fitted(con, "x, y", "(0, 'a')")
-        con.execute("UPDATE knn_models SET format_version = 3; ALTER TABLE knn_models ADD novelty INT")
+        con.execute("UPDATE knn_models SET format_version = 99; ALTER TABLE knn_models ADD novelty INT")
         before = con.execute("FROM knn_models").fetchall()
         for sql in ("SELECT knn_classify(0, 1)", "CALL knn_drop('m')", "CALL knn_fit('n', 'ex', label := 'y')"):
-            refused(con, sql, "format version 3", "Upgrade knnsql")
+            refused(con, sql, "format version 99", "Upgrade knnsql")
     with duckdb.connect(path) as con:
         assert con.execute("FROM knn_models").fetchall() == before
 
