@@ -15,8 +15,8 @@ from duckdb.sqltypes import DuckDBPyType
 from knnsql.errors import Error, listed
 from knnsql.model.definition import Definition, Table, metric_class
 from knnsql.names import find, folded, resolve, words
+from knnsql.neighbors.coordinates import find_axes
 from knnsql.neighbors.features import Feature
-from knnsql.neighbors.metrics import find_axes
 from knnsql.options import Options, check_width
 from knnsql.store.memory import check_size
 from knnsql.store.quoting import Sql, identifier, sql

@@ -40,7 +40,9 @@ TABLE_FUNCTIONS = {
     "join": TableFunction(
         join.bind_join,
         ("source", "examples"),
-        tuple(dict.fromkeys(("features", "k", "with_ties", *SEARCH_NAMES, "exclude_self", "reading"))),
+        tuple(
+            dict.fromkeys(("features", "k", "with_ties", *SEARCH_NAMES, "exclude_self", "reading", "examples_reading"))
+        ),
     ),
     "impute": TableFunction(impute.bind_impute, ("source",), (*IMPUTE_NAMES, "reading")),
     "evaluate": TableFunction(evaluate.EVALUATE.bind, (), ("method", "k", *_VALIDATION, "coverage")),

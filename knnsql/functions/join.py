@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from duckdb.sqltypes import DuckDBPyType
+from duckdb.sqltypes import DOUBLE, DuckDBPyType
 
 from knnsql.errors import Error, listed
 from knnsql.fitting import defaults, features
-from knnsql.functions import binding
+from knnsql.functions import binding, join_features, join_places
 from knnsql.functions.arguments import comparable_type
-from knnsql.functions.binding import KEPT, RETURN_TYPES, Binder, Collector, ColumnsOf, Kinds, return_type_for
+from knnsql.functions.binding import KEPT, RETURN_TYPES, Binder, Collector, ColumnsOf, Deferred, Kinds, return_type_for
 from knnsql.functions.statement import Statement
 from knnsql.functions.tables import batch_of, check_names, neighbor_sql
 from knnsql.model import results
@@ -21,18 +21,24 @@ from knnsql.model.examples import Rows
 from knnsql.model.model import Model
 from knnsql.names import find, resolve
 from knnsql.neighbors.arrays import combine_chunks, from_numpy
-from knnsql.neighbors.metrics import find_axes
 from knnsql.notices import log
 from knnsql.options import SEARCH_NAMES, Options, flag
 from knnsql.search.neighbors import ALL
+from knnsql.search.space import MetricFunction
 from knnsql.store.checksums import NUMBER, numbered
 from knnsql.store.loading import among_examples, arrow_type, column_as
-from knnsql.store.quoting import Sql, identifier, struct_of
+from knnsql.store.quoting import Sql, identifier, sql, struct_of
 from knnsql.store.sources import NUMBERS, TEXTS, element_of, is_date, is_list
 
 PREFIX = "neighbor_"
 # The options whose columns may have another name on each side.
 _PAIRED = ("features", "same", "before")
+_UNITS = {
+    "none": "in their own units",
+    "zscore": "in standard deviations",
+    "robust": "in units of their interquartile ranges",
+    "minmax": "in shares of their ranges",
+}
 
 
 def codes_of(options: Options) -> dict[str, str]:
@@ -67,26 +73,35 @@ def collected(statement: Statement, rows: Sql, kinds: Kinds, compared: Collectio
     return Collector(statement, rows, struct_of(columns), compared)
 
 
-def model_of(
+def _model_of(
     statement: Statement,
     name: str,
     table: pa.Table,
     kinds: Kinds,
-    options: Mapping[str, Any],
-    candidates: Collection[str],
+    given: Mapping[str, Any],
+    shared: Collection[str],
+    function: MetricFunction | None,
 ) -> Model:
-    """A model with no label that is not stored, with the defaults of a fit. `name` is the source's, for messages."""
-    function = statement.shared.metric(Options.checked(options).metric)
+    """A model with no label that is not stored. Without features, it compares what it may of the `shared` columns."""
+    options = Options.checked(given)
     with statement.registered(table) as source:
         columns = features.Columns(statement.side, source, kinds)
-        definition, _ = features.define(columns, name, Table("", "", name), options, bool(function), candidates)
-    if definition.options.metric == "haversine" and options.get("metric") is None:
-        log.info("%s are taken for degrees, so distances are in kilometres.", listed(definition.feature_names))
+        given = {**given, "features": options.features or join_features.chosen(columns, shared, options)}
+        definition, _ = features.define(columns, name, Table("", "", name), given, bool(function))
     with among_examples(definition):
         rows = Rows.read(
             definition, [table], len(table), {n: str(kind) for n, kind in kinds.items()}, statement.workers
         )
     return defaults.first_model(definition, rows, function, statement.workers)
+
+
+def _unit(model: Model) -> str:
+    if model.options.metric == "haversine":
+        return "in kilometres"
+    if model.options.metric not in ("euclidean", "manhattan", "chebyshev", "minkowski"):
+        return f"by the metric {model.options.metric!r}"
+    units = ("as equal or different" if f.kind == "category" else _UNITS[f.scale] for f in model.definition.features)
+    return " and ".join(dict.fromkeys(units))
 
 
 def _pairs(option: str, value: Any, source: Kinds, examples: Kinds) -> dict[str, str]:
@@ -112,12 +127,14 @@ def _family(kind: DuckDBPyType) -> str:
     return f"a list of {family}" if is_list(kind) else family
 
 
-def _check_comparable(pairs: Mapping[str, str], source: Kinds, examples: Kinds, categories: Collection[str]) -> None:
-    """Text may spell a category of any type."""
-    for name, own in pairs.items():
-        kinds = examples[name], source[own]
+def _check_comparable(model: Model, rows: pa.Array, passed: Mapping[str, str], source: Kinds, examples: Kinds) -> None:
+    """Text may spell a category of any type. A column with no values may have any type, as it does in a CSV file."""
+    categories = model.options.categorical + model.options.same
+    for name in filter(passed.__contains__, model.definition.input_names):
+        kinds = examples[name], source[own := passed[name]]
         adaptable = {"boolean", "null", '"null"', *(["varchar", "enum"] if name in categories else [])}
-        if _family(kinds[0]) != _family(kinds[1]) and not {element_of(kind).id for kind in kinds} & adaptable:
+        is_adaptable = {element_of(kind).id for kind in kinds} & adaptable or rows.field(name).null_count == len(rows)
+        if _family(kinds[0]) != _family(kinds[1]) and not is_adaptable:
             raise Error(
                 f"{own!r} is {kinds[1]} in the source, but {name!r} is {kinds[0]} in the examples, so they cannot be "
                 "compared. Cast one of them, or leave the column out."
@@ -144,51 +161,55 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     }
     defaults.check_without_label(named)
     options = Options.checked(named)
-    is_self_join = given["source"] == given["examples"]
-    examples = statement.source_sql(given["examples"], given["reading"], codes_of(options), None)
-    source = (
-        examples if is_self_join else statement.source_sql(given["source"], given["reading"], codes_of(options), None)
-    )
+    is_self_join = given["source"] == given["examples"] and given["examples_reading"] is None
+    reading = given["reading"] if given["examples_reading"] is None else given["examples_reading"]
+    source = examples = statement.source_sql(given["examples"], reading, codes_of(options), None)
+    if not is_self_join:
+        own_codes = dict.fromkeys(given["same"], "category") if isinstance(given["same"], Mapping) else {}
+        source = statement.source_sql(given["source"], given["reading"], codes_of(options) | own_codes, None)
     kinds: Kinds = yield ColumnsOf(examples)
     own: Kinds = kinds if is_self_join else (yield ColumnsOf(source))
     check_names(own, ["rank", "distance", *(PREFIX + name for name in kinds)])
     check_returnable(kinds)
 
-    paired = {option: _pairs(option, given[option], own, kinds) for option in _PAIRED}
-    shared = {name: found for name in kinds if (found := find(name, own))}
-    others = {find(name, kinds) for name in (*options.exclude, *options.same, options.before or "")}
-    candidates = paired["features"] or {name: found for name, found in shared.items() if name not in others}
-    places = [find_axes([name for name in side if name not in options.exclude]) for side in (own, kinds)]
-    if not paired["features"] and places[0] and places[1] and not set(places[1]) <= shared.keys():
-        raise Error(
-            "Both sides have a latitude and a longitude, but under different names. Say which columns to compare: for "
-            f"the nearest place, features := {dict(zip(places[0], places[1], strict=True))}."
-        )
-    if not candidates:
-        raise Error(
-            f"The source has the columns {listed(own)}, and the examples {listed(kinds)}, so there is none to compare. "
-            "Pair them, as in features := {'lat': 'latitude', 'lon': 'longitude'}."
-        )
+    compared, same, before = (_pairs(option, given[option], own, kinds) for option in _PAIRED)
+    if compared:
+        compared = {name: found for name, found in compared.items() if not find(name, options.exclude)}
+    else:
+        compared = join_features.shared_columns(own, kinds, options, same | before)
+    place = join_places.place_of(compared, own, kinds, named)
+    # A registered metric serves only where it is named, even one that is called haversine.
+    function = statement.shared.metric(options.metric)
+    if place:
+        named |= {"features": place.axes, **place.options(named)}
+    is_on_sphere = place is not None and place.surface == "sphere"
     # Which of the shared columns is the id is known only from their values, so all that could be are passed.
+    shared = {name: found for name in kinds if (found := find(name, own))}
     ids = {name: found for name, found in shared.items() if exclude_self and _may_be_id(name, kinds[name], options)}
-    passed = ids | candidates | paired["same"] | paired["before"]
     # A self-join reads its rows once, so that their numbers tell each row from its duplicates.
     is_kept = is_self_join and exclude_self
-    collector = collected(statement, KEPT if is_kept else numbered(examples), kinds, passed)
+    example_rows, example_kinds, coordinates = KEPT if is_kept else numbered(examples), kinds, {}
+    if place and join_places.has_points(compared, own, kinds):
+        [(points, own_points)] = compared.items()
+        added = (t"{value} AS {name:id}" for name, value in join_places.coordinates_sql(points, place.axes).items())
+        example_rows = sql(t"(SELECT *, {added:list} FROM {example_rows})")
+        example_kinds = kinds | dict.fromkeys(place.axes, DOUBLE)
+        coordinates = join_places.coordinates_sql(own_points, place.axes)
+    passed = ids | ({} if coordinates else compared) | same | before
+    collector = collected(statement, example_rows, example_kinds, passed)
 
     def prepare(table: pa.Table | None) -> _Joined | None:
         if table is None:
             return None
-        table = table.combine_chunks()
-        model = model_of(statement, given["examples"], table, kinds, named, candidates)
-        names = model.definition.feature_names
-        if not paired["features"] and len(names) > 2 and (axes := find_axes(names)):
-            raise Error(
-                f"Both sides have {listed(names)}, which is a latitude and a longitude among others. Say which to "
-                f"compare: for the nearest place, features := {list(axes)}."
-            )
-        compared = {name: passed[name] for name in model.definition.input_names}
-        _check_comparable(compared, own, kinds, model.options.categorical + model.options.same)
+        searched = table = table.combine_chunks()
+        if place and is_on_sphere:
+            pair = [combine_chunks(table[name]) for name in place.axes]
+            for name, column in zip(place.axes, join_places.without_zeros(pair, "the examples"), strict=True):
+                searched = searched.set_column(table.column_names.index(name), name, column)
+        model = _model_of(statement, given["examples"], searched, example_kinds, named, compared, function)
+        if place and place.surface == "x and y":
+            join_places.check_is_map(model)
+        log.info("Compared %s, %s.", listed(compared if place else model.definition.feature_names), _unit(model))
         kept, columns = model.examples.kept, {name: combine_chunks(table[name]) for name in kinds}
         columns = columns if kept is None else {name: column.take(from_numpy(kept)) for name, column in columns.items()}
         return _Joined(model, np.array([ALL if options.k == "all" else options.k]), columns)
@@ -196,14 +217,23 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     def answer(rows: pa.Array, numbers: pa.Array | None = None) -> pa.Array:
         if not (joined := ready.result()):
             return pa.nulls(len(rows), results.NEIGHBORS)
+        _check_comparable(joined.model, rows, passed, own, kinds)
+        if place and is_on_sphere:
+            fields = {name: rows.field(name) for name in rows.type.names}
+            pair = join_places.without_zeros([fields[name] for name in place.axes], "the source")
+            fields |= dict(zip(place.axes, pair, strict=True))
+            rows = pa.StructArray.from_arrays(list(fields.values()), list(fields))
         batch = batch_of(joined.model, joined.ks, rows, exclude_self, numbers)
+        if is_on_sphere and not is_self_join and len(rows) >= join_places.FEWEST_ROWS:
+            first_check.result(joined.model, batch.matrix, compared, statement.workers)
         return results.neighbors(joined.model, batch, statement.workers, with_ties)
 
     def column_of(name: str) -> pa.Array | None:
         return joined.columns[name] if (joined := ready.result()) else None
 
-    ready = collector.then(prepare)
-    row = struct_of({name: column_as(found, own[found], comparable_type(own[found])) for name, found in passed.items()})
+    ready, first_check = collector.then(prepare), Deferred(join_places.check_not_exchanged)
+    values = {name: column_as(found, own[found], comparable_type(own[found])) for name, found in passed.items()}
+    row = struct_of(values | coordinates)
     arguments = [row, NUMBER] if is_kept else [row]
     call, columns, example = neighbor_sql(statement.per_row("neighbors", answer, *arguments, after=ready))
     columns |= {PREFIX + name: statement.value_at(example, kinds[name], partial(column_of, name)) for name in kinds}

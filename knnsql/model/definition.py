@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from knnsql.learned.metric import Learned
-from knnsql.neighbors.features import Feature
+from knnsql.neighbors.features import Condition, Feature
 from knnsql.neighbors.metrics import METRIC_CLASSES, Metric
 from knnsql.options import Options
 
@@ -45,7 +45,7 @@ class Definition:
     @cached_property
     def inputs(self) -> tuple[Feature, ...]:
         """What a query must give, in the order of the matrix. A column may be both a feature and a condition."""
-        return self.features + self.conditions
+        return *self.features, *(Condition(**vars(condition)) for condition in self.conditions)
 
     @cached_property
     def input_names(self) -> list[str]:

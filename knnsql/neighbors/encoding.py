@@ -14,7 +14,8 @@ from knnsql.names import find
 from knnsql.neighbors import columns as convert
 from knnsql.neighbors.arrays import Column, view
 from knnsql.neighbors.columns import BadList, category_key
-from knnsql.neighbors.features import Feature, per_column
+from knnsql.neighbors.conditions import comparable, exact_times
+from knnsql.neighbors.features import Condition, Feature, per_column
 from knnsql.notices import warn
 from knnsql.options import MAX_MAGNITUDE
 from knnsql.parallel import Workers
@@ -108,9 +109,10 @@ class Encoding:
         stops = np.cumsum([feature.width for feature in features]).tolist()
         self.slices = [slice(stop - feature.width, stop) for feature, stop in zip(features, stops, strict=True)]
         self.feature_of = per_column(features, range(len(features)))
-        self._is_plain = [f.kind == "number" and not f.length and not marks for f in features]
+        self._is_plain = [f.kind == "number" and f.width == 1 and not f.length and not marks for f in features]
         self.vocabularies = [Vocabulary() for _ in features]
         self.zones: list[str | None] = [None] * len(features)  # of timestamps with a time zone
+        self._types = [pa.null()] * len(features)  # of the examples
 
     def copy(self) -> Encoding:
         """One that can learn more categories without changing this one."""
@@ -181,9 +183,13 @@ class Encoding:
         array = convert.without_marks(convert.elements(array, feature) if feature.length else array, self.marks)
         if learn:
             self.zones[j], vocabulary.are_numbers = getattr(array.type, "tz", None), convert.is_number(array.type)
+            self._types[j] = array.type
+        if isinstance(feature, Condition):
+            array = comparable(array, feature, self._types[j])
         if feature.kind != "category":
             array = convert.parsed_numbers(array) if self.marks and feature.kind == "number" else array
-            return convert.numbers(array, feature, self.zones[j]).reshape(-1, feature.width), []
+            read = exact_times if isinstance(feature, Condition) else convert.numbers
+            return read(array, feature, self.zones[j]).reshape(-1, feature.width), []
         values, index = convert.distinct_values(array, feature)
         codes = np.array(list(map(vocabulary.add if learn else vocabulary.code, values)), np.float64)
         unseen = [values[at] for at in np.flatnonzero(codes == UNSEEN)[:1]]

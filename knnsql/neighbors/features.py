@@ -21,6 +21,14 @@ class Feature:
         return self.length or 1
 
 
+class Condition(Feature):
+    """A column of `same` or `before`, as the matrix holds it. A time takes two floats, so that it is exact."""
+
+    @property
+    def width(self) -> int:
+        return 1 if self.kind == "category" else 2
+
+
 # For reading a column that is no feature.
 ANY_NUMBER, ANY_CATEGORY = Feature("", "number"), Feature("", "category")
 

@@ -1,13 +1,12 @@
 """Each metric turns raw rows into points, in a space that `search` can search."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from knnsql.errors import Error, listed
-from knnsql.names import words
+from knnsql.neighbors.coordinates import latitude_among
 from knnsql.neighbors.encoding import Encoding, row_chunks
 from knnsql.neighbors.features import Feature
 from knnsql.neighbors.scaling import Scaler, statistics
@@ -16,7 +15,6 @@ from knnsql.parallel import Workers
 from knnsql.search.space import FAR, MetricFunction, Space, inverse_norms, space_of
 
 EARTH_RADIUS = 6371.0
-_AXES = ({"lat", "latitude"}, {"lon", "lng", "long", "longitude"})
 
 
 class Distance(NamedTuple):
@@ -179,14 +177,6 @@ class Cosine(Metric):
         return np.abs((x - a).T, order="C")
 
 
-def find_axes(names: Sequence[str], or_x_and_y: bool = False) -> tuple[str, str] | None:
-    """The latitude and the longitude, if exactly one of the names says each."""
-    found = [[name for name in names if axis & set(words(name))] for axis in _AXES]
-    if or_x_and_y and not any(found):
-        found = [[name for name in names if words(name)[-1:] == [axis]] for axis in "yx"]
-    return (found[0][0], found[1][0]) if [*map(len, found)] == [1, 1] and found[0] != found[1] else None
-
-
 class Haversine(Metric):
     """Kilometres on a sphere. Points are unit vectors, whose Euclidean distance is the chord of the arc."""
 
@@ -196,23 +186,28 @@ class Haversine(Metric):
         super().__init__(distance, matrix, workers)
         names = distance.names
         plain = all(feature.kind == "number" and not feature.length for feature in distance.features)
-        if not (plain and len(names) == 2 and (axes := find_axes(names, or_x_and_y=True))):
+        if not (plain and len(names) == 2):
             raise Error(
                 f"The metric 'haversine' takes a latitude and a longitude in degrees, but the features are "
-                f"{listed(names)}. Name just those two in features, with the words lat and lon in their names."
+                f"{listed(names)}. Name just those two in features, with the latitude first."
             )
-        self.latitude = names.index(axes[0])
+        self.latitude = names.index(latitude_among(*names) or names[0])
         self._degrees(matrix)
 
     def _degrees(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         matrix = self.scaler.fill(matrix) * self.scaler.weights
-        latitude = matrix[:, self.latitude]
+        latitude, longitude = matrix[:, self.latitude], matrix[:, 1 - self.latitude]
         if len(matrix) and abs(worst := latitude[np.abs(latitude).argmax()]) > 90:
             raise Error(
                 f"{self.distance.features[self.latitude].name!r} has the value {worst:g}, but a latitude is at most 90 "
                 "in size. Check that the two columns are not exchanged, or choose metric := 'euclidean'."
             )
-        return latitude, matrix[:, 1 - self.latitude]
+        if len(matrix) and abs(worst := longitude[np.abs(longitude).argmax()]) > 360:
+            raise Error(
+                f"{self.distance.features[1 - self.latitude].name!r} has the value {worst:g}, but a longitude is at "
+                "most 360 in size. If that marks a gap, name it in missing_values, or else choose another metric."
+            )
+        return latitude, longitude
 
     def points(self, matrix: np.ndarray) -> np.ndarray:
         latitude, longitude = self._degrees(matrix)

@@ -16,8 +16,8 @@ POINTS = np.random.default_rng(0).normal(size=(30, 2))
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "people.csv").write_text("who,lat,lon,kind\nann,0,0,a\nbob,0,10,b\n")
-    (tmp_path / "shops.csv").write_text("shop,latitude,longitude,kind\nx,1,0,b\ny,0,12,a\n")
+    (tmp_path / "people.csv").write_text("who,lat,lon,kind\nann,0,1,a\nbob,0,11,b\n")
+    (tmp_path / "shops.csv").write_text("shop,latitude,longitude,kind\nx,1,1,b\ny,0,13,a\n")
     (tmp_path / "gaps.csv").write_text("zip;x;y\n007;1;1,5\n007;2;\n008;2;9,5\n007;3;-1\n")
     np.savetxt("points.csv", POINTS, delimiter=",", header="a,b", comments="")
 
@@ -42,6 +42,21 @@ def test_join_pairs_names():
 
 def test_join_does_not_pass_over_coordinates_with_different_names():
     assert "{'lat': 'latitude', 'lon': 'longitude'}" in run("join", "people.csv", "shops.csv", status=1).stderr
+
+
+def test_join_says_once_what_it_compared():
+    join = ["join", "people.csv", "shops.csv", "--features", "lat=latitude,lon=longitude", "-o", "out.csv"]
+    assert run(*join).stderr.count("Compared 'latitude', 'longitude', in kilometres.") == 1
+    assert "Compared 'a', 'b', in standard deviations." in run("join", "points.csv", "points.csv").stderr
+
+
+def test_each_side_of_a_join_has_its_own_encoding(tmp_path):
+    (tmp_path / "new.csv").write_text("город\nТверь\n", encoding="utf-8")
+    (tmp_path / "old.csv").write_text("город,n\nТула,1\nТверь,2\n", encoding="cp1251")
+    [row] = rows("join", "new.csv", "old.csv", "--examples-encoding", "cp1251")
+    assert (row["город"], row["neighbor_город"], row["distance"]) == ("Тверь", "Тверь", 0)
+    found = rows("join", "old.csv", "new.csv", "--encoding", "cp1251", "--examples-encoding", "utf-8")
+    assert [row["distance"] for row in found] == [1, 0]
 
 
 def test_outliers_of_a_file_and_of_a_stored_model():

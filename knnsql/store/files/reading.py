@@ -17,7 +17,7 @@ from knnsql.store.files.cells import Cells
 from knnsql.store.files.formats.delimited import open_delimited, through_python
 from knnsql.store.files.formats.extra_rows import find_notes, find_totals
 from knnsql.store.files.formats.header import column_names
-from knnsql.store.files.formats.json_records import open_json
+from knnsql.store.files.formats.json_records import geojson_refusal, open_json
 from knnsql.store.files.formats.parquet import open_parquet
 from knnsql.store.files.formats.workbook import open_workbook
 from knnsql.store.files.inference.columns import Column, ColumnReader
@@ -25,7 +25,7 @@ from knnsql.store.files.inference.conventions import Conventions
 from knnsql.store.files.inference.shapes import count_shapes, overflow, trimmed
 from knnsql.store.files.kinds import PASSED_THROUGH, Wanted, by_folded_name
 from knnsql.store.files.options import ReadOptions, with_option
-from knnsql.store.files.paths import File, prepare
+from knnsql.store.files.paths import File, prepare, split_extension
 from knnsql.store.files.scan import Scan, cast, cell_at
 from knnsql.store.quoting import Sql, sql
 
@@ -99,6 +99,8 @@ def inspect_file(
     """Open a file, leave out its notes and totals, and count the shapes of its cells."""
     if file.name.lower().endswith(_ARCHIVES):
         raise Error(f"{file.name} is packed in a way that knnsql does not read. Unpack it, or pack it as .gz or .zst.")
+    if split_extension(file.name)[1].startswith(".geojson"):
+        raise geojson_refusal(file)
     kinds = by_folded_name(wanted)
     prepare(con, file.path)
     with file_errors(file):

@@ -25,6 +25,13 @@ _EVERY_KEY = {"sample_size": -1, "map_inference_threshold": -1, "field_appearanc
 _JSON_OWN_TYPES = ("boolean", "bigint", "ubigint", "hugeint", "double")
 
 
+def geojson_refusal(file: File) -> Error:
+    return Error(
+        f"{file.name} is GeoJSON, which knnsql does not read. Save it as GeoParquet or, under the extension .geojson, "
+        "let DuckDB read it: SELECT * REPLACE (ST_SetCRS(geometry, 'OGC:CRS84') AS geometry) FROM 'places.geojson'."
+    )
+
+
 def open_json(con: DuckDBPyConnection, file: File, options: ReadOptions) -> Cells:
     """An array of objects, or objects one after another. Strings are typed as the cells of a CSV file are."""
     with open_text(file, options) as text:
@@ -38,6 +45,8 @@ def open_json(con: DuckDBPyConnection, file: File, options: ReadOptions) -> Cell
             "a line. Remove what comes before them or, if the text is not UTF-8, give --encoding."
         )
 
+    if opening[0] == "{" and '"type":"FeatureCollection"' in "".join(start.split()):
+        raise geojson_refusal(file)
     if opening == "[{" and _last_character(file, options) != "]":
         raise Error(f"{file.name} opens a JSON array but does not end with ]. It may be cut short.")
 

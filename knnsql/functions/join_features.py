@@ -1,0 +1,80 @@
+"""What a join compares when no features are named. It chooses only where there is one reading."""
+
+from collections.abc import Collection, Mapping
+
+from knnsql.errors import Error, listed
+from knnsql.fitting.features import Columns, is_named_as_identifier
+from knnsql.functions.binding import Kinds
+from knnsql.names import find
+from knnsql.neighbors.coordinates import degree_pairs, grid_pairs, is_coordinate, xy_pairs
+from knnsql.options import Options
+from knnsql.store.quoting import literal
+from knnsql.store.sources import NUMBERS, TEXTS
+
+
+def _places(kinds: Kinds, unused: Collection[str | None]) -> list[tuple[str, ...]]:
+    """Each pair of coordinates, and each column of geometries."""
+    names = [name for name in kinds if name not in unused]
+    pairs = [*degree_pairs(names), *grid_pairs(names), *xy_pairs([n for n in names if kinds[n].id in NUMBERS])]
+    return [*dict.fromkeys(pairs), *((name,) for name in names if kinds[name].id == "geometry")]
+
+
+def _ask(shared: Collection[str], doubt: str, *choices: Collection[str]) -> Error:
+    written = " or ".join(f"features := {literal(list(choice))}" for choice in choices if choice)
+    return Error(f"Both sides have {listed(shared)}, {doubt}. Say which columns to compare, as in {written}.")
+
+
+def _asked_for(options: Options, names: Collection[str]) -> set[str | None]:
+    weighted = options.significance if isinstance(options.significance, dict) else ()
+    return {find(name, names) for name in (*options.categorical, *weighted)}
+
+
+def shared_columns(source: Kinds, examples: Kinds, options: Options, conditions: Mapping[str, str]) -> dict[str, str]:
+    """For each column of the examples that may be compared, the source's. `conditions` pairs columns in that way."""
+    unused = {*conditions, *(find(name, examples) for name in options.exclude)}
+    ids = {*filter(is_named_as_identifier, examples), find(options.id or "id", examples)}
+    unused |= ids - _asked_for(options, examples)
+    shared = {name: own for name in examples if name not in unused and (own := find(name, source))}
+
+    theirs = _places(examples, unused)
+    ours = _places(source, {*conditions.values(), *(find(name, source) for name in options.exclude)})
+    common = [place for place in theirs if shared.keys() >= set(place)]
+    if ours and theirs and not common:
+        alike = (dict(zip(a, b, strict=True)) for a in ours for b in theirs if len(a) == len(b))
+        if pairs := next(alike, None):
+            raise Error(
+                "Both sides have coordinates, but under different names. Say which columns to compare: for the "
+                f"nearest place, features := {literal(pairs)}."
+            )
+        raise Error(
+            f"The source has its places in {listed(ours[0])}, and the examples in {listed(theirs[0])}. Give both sides "
+            "two columns, with vertex_extract(point, 'y') and vertex_extract(point, 'x'), and name them in features."
+        )
+    if not shared:
+        raise Error(
+            f"The source has the columns {listed(source)}, and the examples {listed(examples)}, so there is none to "
+            "compare. Pair them, as in features := {'lat': 'latitude', 'lon': 'longitude'}."
+        )
+    if common and len(shared) > len(common[0]):
+        raise _ask(shared, "which are coordinates among others", *common)
+    paired = {*place for place in (*degree_pairs(source), *degree_pairs(examples))}
+    halves = [name for name, own in shared.items() if is_coordinate(name) or {name, own} & paired]
+    if halves and not common:
+        others = [name for name in shared if name not in halves]
+        raise _ask(shared, f"and {halves[0]!r} is half of a pair of coordinates", others, shared)
+    return shared
+
+
+def chosen(columns: Columns, shared: Collection[str], options: Options) -> list[str]:
+    """Those of the shared columns to compare, now that the examples' values are known."""
+    asked_for = _asked_for(options, shared)
+    empty = columns.empty([name for name in shared if name not in asked_for])
+    if not (names := [name for name in shared if name not in empty]):
+        raise Error(f"Both sides have {listed(shared)}, but the examples have no values there. Name other features.")
+    words = TEXTS | {"enum", "boolean"}
+    if len(names) == 1 or all(columns.kinds[name].id in words or name in asked_for for name in names):
+        return names
+    if identifiers := columns.identifiers([name for name in names if name not in asked_for]):
+        others = [name for name in names if name not in identifiers]
+        raise _ask(names, f"and the values of {listed(identifiers)} hardly repeat, like names", others, identifiers)
+    return names
