@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from knnsql.errors import Error, counted, listed
+from knnsql.fitting.text_content import MOST_CLASSES
 from knnsql.learned.metric import Learned
 from knnsql.model import missing_warnings
 from knnsql.model.definition import Definition, metric_class
@@ -15,30 +16,23 @@ from knnsql.model.labels import Labels
 from knnsql.model.model import Model
 from knnsql.neighbors.columns import DAY, is_number, is_text, parsed_numbers
 from knnsql.neighbors.features import Feature
-from knnsql.neighbors.scaling import NORMAL_IQR, robust_scale
+from knnsql.neighbors.scaling import ROBUST_RATIO, robust_scale
 from knnsql.notices import warn
 from knnsql.options import SEARCH_NAMES, Options, checked_objective
 from knnsql.parallel import Workers
 from knnsql.search.space import MetricFunction
-from knnsql.store.files import looks_like_number
 from knnsql.store.loading import among_examples
 
-# A number label with more distinct values than this is taken for an amount.
-MOST_CLASSES = 20
-# A feature is scaled robustly when its standard deviation is over this many times its robust scale.
-ROBUST_RATIO = 10
-GOLDEN_RATIO = (1 + 5**0.5) / 2
 _GAP_MARKS = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null"}
 
 
 def first_model(definition: Definition, rows: Rows, function: MetricFunction | None, workers: Workers) -> Model:
-    """The model with `missing` and `scale` settled for each feature."""
+    """The model with `missing` settled for each feature."""
     definition = _flagging_gaps(definition, rows)
     with among_examples(definition):
         usable = rows.usable(definition)
     model = Model.of(definition, rows, function, workers, usable)
-    _refuse_numbers_as_text(model)
-    model = _scaling_robustly(model, workers) if definition.options.scale == "auto" else model
+    _warn_of_robust_scales(model)
     missing_warnings.warn_of_left_out(model.definition, rows, model.usable, model.examples)
     missing_warnings.warn_of_filled(model.definition, rows, model.usable)
     _warn_of_units(model)
@@ -65,34 +59,12 @@ def _flagging_gaps(definition: Definition, rows: Rows) -> Definition:
     return replace(definition, features=tuple(features))
 
 
-def _scaling_robustly(model: Model, workers: Workers) -> Model:
-    """A few extreme values inflate the standard deviation, until their feature counts for nothing."""
-    statistics, features = model.metric.scaler.statistics, list(model.definition.features)
-    # Steps of the golden ratio spread the sample evenly, and fall in with no period of the rows.
-    sample = model.usable.matrix[(np.arange(1000) * GOLDEN_RATIO % 1 * len(model.usable)).astype(np.intp)]
-    for j, (feature, at) in enumerate(zip(features, model.encoding.slices, strict=False)):
-        if feature.scale != "zscore" or statistics is None:
-            continue
-        deviation = statistics.deviation[at.start]
-        if deviation <= ROBUST_RATIO * _least_robust_scale(sample[:, at.start]):
-            continue
-        median, scale = robust_scale(model.usable.matrix[:, at.start])
-        if deviation > ROBUST_RATIO * scale > 0:
-            features[j] = replace(feature, scale="robust")
-            low, high = statistics.low[at.start], statistics.high[at.start]
+def _warn_of_robust_scales(model: Model) -> None:
+    scaler = model.metric.scaler
+    for j, (median, _) in scaler.robust.items():
+        if scaler.statistics and (feature := model.definition.features[scaler.feature_of[j]]).scale == "auto":
+            low, high = scaler.statistics.low[j], scaler.statistics.high[j]
             _warn_of_extremes(feature, low, high, median, "so it is scaled by its interquartile range")
-    return model.redefined(replace(model.definition, features=tuple(features)), workers)
-
-
-def _least_robust_scale(sample: np.ndarray) -> float:
-    """A lower bound on the robust scale of the column that 1,000 rows were sampled from. It saves sorting the column.
-
-    The sample's own quartiles could lie on the far side of a jump in the values. Its 35th and 65th percentiles are
-    seven standard errors inside the column's quartiles, and the margin widens where gaps leave fewer values.
-    """
-    values = np.sort(sample[np.isfinite(sample)].astype(np.float64))
-    low = len(values) // 4 + len(sample) // 10
-    return float(values[-1 - low] - values[low]) / NORMAL_IQR if 2 * low < len(values) else 0.0
 
 
 def _warn_of_extremes(feature: Feature, low: float, high: float, median: float, effect: str) -> None:
@@ -140,38 +112,6 @@ def _warn_of_units(model: Model) -> None:
         )
 
 
-def _numeric_share(texts: Sequence[str | None], sizes: np.ndarray) -> tuple[bool, str]:
-    """Whether most rows that have a text have one that is a number, and examples for a message."""
-    commonest = np.argsort(-sizes, kind="stable")[:2000]
-    found = [(text, size) for code, size in zip(commonest, sizes[commonest], strict=True) if (text := texts[code])]
-    numbers, others = ([pair for pair in found if looks_like_number(pair[0]) == wanted] for wanted in (True, False))
-    if sum(size for _, size in numbers) <= sum(size for _, size in others):
-        return False, ""
-    return True, f"such as {numbers[0][0]!r}" + (f" (it also has {others[0][0]!r})" if others else "")
-
-
-def _refuse_numbers_as_text(model: Model) -> None:
-    """Compared as equal or different, '41' would be as far from '42' as from '90'."""
-    encoding, options = model.encoding, model.options
-    for feature, at, vocabulary in zip(model.definition.features, encoding.slices, encoding.vocabularies, strict=False):
-        is_plain_text = feature.kind == "category" and model.rows.types[feature.name].startswith("VARCHAR")
-        if not is_plain_text or feature.name in options.categorical or options.metric == "hamming":
-            continue
-        sizes = np.bincount(model.usable.matrix[:, at].ravel().astype(np.intp))
-        check_not_numbers(feature.name, list(vocabulary.codes), sizes)
-
-
-def check_not_numbers(name: str, texts: Sequence[str | None], sizes: np.ndarray) -> None:
-    """`sizes` has the number of rows with each text."""
-    mostly_numbers, examples = _numeric_share(texts, sizes)
-    if mostly_numbers:
-        raise Error(
-            f"The column {name!r} is text, but mostly numbers, {examples}. If they are amounts, cast the "
-            "column to a number, or name its marks for a gap in missing_values. If they are codes, name it in "
-            "categorical."
-        )
-
-
 def _is_amount(labels: Labels) -> bool:
     if len(labels.array[:1000].unique()) > MOST_CLASSES or len(labels.classes) > MOST_CLASSES:
         return True
@@ -192,14 +132,6 @@ def _task(model: Model) -> str:
         return "classify"
     if options.missing_values and is_number((parsed := parsed_numbers(labels.array)).type):
         return "regress" if _is_amount(Labels(parsed, labels.name)) else "classify"
-    classes, count = len(labels.classes), len(labels.array)
-    if classes > MOST_CLASSES or (count >= 10 and classes > 0.8 * count):
-        mostly_numbers, examples = _numeric_share(labels.texts.to_pylist(), np.bincount(labels.codes))
-        if mostly_numbers:
-            raise Error(
-                f"The label {labels.name!r} is text, but mostly numbers, {examples}. If they are amounts, cast it to a "
-                "number, or name its marks for a gap in missing_values. If they are classes, add task := 'classify'."
-            )
     return "classify"
 
 

@@ -13,11 +13,13 @@ from duckdb import DuckDBPyConnection
 from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.errors import Error, listed
+from knnsql.fitting.text_content import IDENTIFIER_SPREAD, Content, content_of
 from knnsql.model.definition import Definition, Table, metric_class
 from knnsql.names import find, folded, resolve, words
 from knnsql.neighbors.coordinates import find_axes
 from knnsql.neighbors.features import Feature
 from knnsql.options import Options, check_width
+from knnsql.store.checksums import NUMBER
 from knnsql.store.memory import check_size
 from knnsql.store.quoting import Sql, identifier, sql
 from knnsql.store.sources import INTEGERS, NUMBERS, TEXTS, element_of, is_date, is_list, value_of
@@ -26,8 +28,8 @@ from knnsql.store.sources import INTEGERS, NUMBERS, TEXTS, element_of, is_date, 
 IDENTIFIER_ROWS = 20
 # Text is an identifier, or free text, when more than this share of its values are distinct.
 DISTINCT_SHARE = 0.9
-# Unique integers are "nearly consecutive" when their range is at most this times their count.
-IDENTIFIER_SPREAD = 1.25
+# What a column of text holds is judged by this many of its values.
+SAMPLE_ROWS = 1000
 # What pandas, Polars and R call the row numbers that they save. The second kind could also be a real feature's name.
 _ROW_NUMBERS = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|row[._ ]?names")
 _PERHAPS_ROW_NUMBERS = re.compile(r"index|level_0|row_nr|column0+|c0|\.\.\.1|")
@@ -47,6 +49,7 @@ class Columns:
     ) -> None:
         """`has_rowids` says that it is a committed base table, whose rowids start at 0."""
         self.con, self.source, self.kinds, self.has_rowids = con, source, kinds, has_rowids
+        self._samples: dict[str, tuple[list[str], int]] = {}
 
     @cached_property
     def _first(self) -> Any:
@@ -61,6 +64,19 @@ class Columns:
         lists = (t"[{aggregates(identifier(name))}]::DOUBLE[]" for name in names)
         values = self.con.execute(sql(t"SELECT {lists:list} FROM {self.source}")).fetchall()[0] if names else []
         return dict(zip(names, values, strict=True))
+
+    def contents(self, names: Collection[str], marks: Collection[str] = ()) -> dict[str, Content]:
+        """What each column holds. One of another type than text holds "words", which is to say nothing hidden."""
+        texts = [name for name in names if element_of(self.kinds[name]).id == "varchar"]
+        if new := [name for name in texts if name not in self._samples]:
+            # A hash of the row's number samples the whole table, and the same rows each time.
+            parts = (t"min_by({n:id}, hash({NUMBER}), {SAMPLE_ROWS}), count({n:id})" for n in new)
+            rows = t"SELECT row_number() OVER () AS {NUMBER}, {new:ids} FROM {self.source}"
+            [found] = self.con.execute(sql(t"SELECT {parts:list} FROM ({rows})")).fetchall()
+            for name, sample, count in zip(new, found[::2], found[1::2], strict=True):
+                values = [*value for value in sample or ()] if is_list(self.kinds[name]) else sample or []
+                self._samples[name] = [value for value in values if value is not None][:SAMPLE_ROWS], count
+        return {name: content_of(*self._samples[name], marks) if name in texts else Content() for name in names}
 
     def list_length(self, name: str) -> int | None:
         return value_of(self.con, t"SELECT len({name:id}) FROM {self.source} WHERE len({name:id}) > 0 LIMIT 1")
@@ -84,7 +100,7 @@ class Columns:
         lists = [name for name in names if name not in plain and self.list_length(name) is None]
         return lists + [name for name, (count,) in counts.items() if not count]
 
-    def identifiers(self, names: Collection[str]) -> dict[str, str]:
+    def identifiers(self, names: Collection[str], marks: Collection[str] = ()) -> dict[str, str]:
         """Those that tell rows apart and say nothing else, each with the reason."""
         reasons = {name: _BY_NAME for name in names if is_named_as_identifier(name)}
 
@@ -98,6 +114,7 @@ class Columns:
         texts = [name for name in others if self.kinds[name].id in TEXTS]
         estimates = self.aggregated(texts, lambda c: t"count({c}), approx_count_distinct({c})")
         varied = [name for name, (count, distinct) in estimates.items() if distinct >= DISTINCT_SHARE / 2 * count]
+        varied = [name for name, content in self.contents(varied, marks).items() if content.may_be_identifier]
         suspects = self.aggregated(dict.fromkeys(varied + saved + dense), lambda c: t"count({c}), count(DISTINCT {c})")
         for name, (count, distinct) in suspects.items():
             if name in saved and count == distinct:
@@ -159,12 +176,18 @@ def _kind(name: str, kind: DuckDBPyType) -> Any:
     return "category"
 
 
-def _feature(columns: Columns, name: str, options: Options, is_number: bool, registered_metric: bool) -> Feature:
-    kind: Any = "number" if is_number else _kind(name, columns.kinds[name])
-    length = None
-    metric = metric_class(options.metric, registered_metric)
-    if is_list(columns.kinds[name]) and not (length := columns.list_length(name)):
-        raise Error(f"The list column {name!r} has no values, so its length is unknown. Exclude it.")
+def _feature(
+    columns: Columns, name: str, options: Options, content: Content, is_marked: bool, registered_metric: bool
+) -> Feature:
+    kind: Any = _kind(name, columns.kinds[name])
+    metric, length = metric_class(options.metric, registered_metric), content.list_length
+    if is_list(columns.kinds[name]):
+        if not (length := columns.list_length(name)):
+            raise Error(f"The list column {name!r} has no values, so its length is unknown. Exclude it.")
+    elif is_marked or length:
+        kind = "number"
+    if kind == "category" and not content.may_be_category and options.metric != "hamming":
+        raise content.refusal("column", name, "If they are codes, name it in categorical. Or exclude it.")
     if kind == "category" or name in options.categorical or options.metric == "hamming":
         if not metric.takes_categories:
             raise Error(
@@ -173,20 +196,37 @@ def _feature(columns: Columns, name: str, options: Options, is_number: bool, reg
             )
         return Feature(name, "category", length)
     is_scaled = length is None and options.metric != "cosine" and metric.scales
-    scale = options.scale if options.scale != "auto" else "zscore" if is_scaled else "none"
+    scale = options.scale if is_scaled or options.scale != "auto" else "none"
     fills = options.missing == "impute" and name not in (options.before, *options.same)
     return Feature(name, kind, length, scale, "impute" if fills else "null")
 
 
-def _conditions(kinds: Mapping[str, DuckDBPyType], options: Options) -> tuple[Feature, ...]:
+def _check_label(columns: Columns, options: Options) -> None:
+    """Refuse amounts that would be taken for classes."""
+    label, marks = options.label, options.missing_values
+    if not label or options.task == "classify" or label in options.categorical or options.positive is not None:
+        return
+    content = columns.contents([label], marks)[label]
+    is_amount = content.kind != "words" and (content.is_varied(fewest_rows=10) or options.task == "regress")
+    if is_amount and not columns.are_marked_numbers([label], marks):
+        raise content.refusal("label", label, "If they are classes, add task := 'classify'.")
+
+
+def _conditions(columns: Columns, options: Options) -> tuple[Feature, ...]:
+    kinds = columns.kinds
     for name in options.same:
         if is_list(kinds[name]) or kinds[name].id in ("struct", "map"):
             raise Error(f"same has {name!r}, which is a {kinds[name]}. Name columns of single values.")
     same = tuple(Feature(name, "category") for name in options.same)
     if not options.before:
         return same
+    if (content := columns.contents([options.before])[options.before]).kind != "words":
+        raise content.refusal("column", options.before, "before takes a date or a number.")
     if is_list(kinds[options.before]) or (kind := _kind(options.before, kinds[options.before])) == "category":
-        raise Error(f"before is {options.before!r}, which is a {kinds[options.before]}. It must be a date or a number.")
+        raise Error(
+            f"before is {options.before!r}, which is a {kinds[options.before]}. It must be a date or a number. "
+            "If a file's dates were read as text, give their pattern with --date-format."
+        )
     return *same, Feature(options.before, kind)
 
 
@@ -224,7 +264,9 @@ def _choose_features(
     check_width(len(names))
 
     optional = [name for name in names if name not in asked_for]
-    reasons = columns.identifiers(optional if id_column else [n for n in kinds if n not in roles | asked_for])
+    reasons = columns.identifiers(
+        optional if id_column else [n for n in kinds if n not in roles | asked_for], options.missing_values
+    )
     ignored = {name: reasons[name] for name in optional if name in reasons}
     ignored |= dict.fromkeys(columns.empty([name for name in optional if name not in ignored]), "empty")
     ignored |= {name: "the id" for name in optional if name == id_column}
@@ -273,7 +315,11 @@ def define(
                     f"The metric {options.metric!r} sets its own scales, so it takes no {option}. Leave that out."
                 )
     marked = columns.are_marked_numbers(names, options.missing_values)
-    features = tuple(_feature(columns, n, options, n in marked, registered_metric) for n in names)
+    contents = columns.contents([n for n in names if n not in categorical], options.missing_values)
+    features = tuple(
+        _feature(columns, n, options, contents.get(n, Content()), n in marked, registered_metric) for n in names
+    )
+    _check_label(columns, options)
     check_width(sum(feature.width for feature in features))
-    conditions = _conditions(kinds, options)
+    conditions = _conditions(columns, options)
     return Definition(name, table, features, options, conditions, registered_metric=registered_metric), ignored

@@ -174,7 +174,7 @@ def _check_replaceable(catalog: Catalog, request: Request, table: Table) -> None
 
 def _findings(model: Model, ignored: Mapping[str, str]) -> dict[str, Any]:
     definition, options = model.definition, model.options
-    scales = dict.fromkeys(feature.scale for feature in definition.features if feature.kind != "category")
+    scales = model.metric.scaler.scales_in_use()
     return {
         "model": definition.name,
         "task": options.task if options.label else "search",

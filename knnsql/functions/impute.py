@@ -18,6 +18,7 @@ from knnsql.names import resolve
 from knnsql.neighbors.arrays import combine_chunks, from_numpy
 from knnsql.neighbors.columns import without_marks
 from knnsql.neighbors.features import Feature
+from knnsql.neighbors.scaling import ROBUST_RATIO
 from knnsql.notices import warn
 from knnsql.options import IMPUTE_NAMES, Options, checked_k, one_of
 from knnsql.store.checksums import NUMBER, numbered
@@ -54,7 +55,11 @@ def _settled(
             identifiers.pop(name, None)
         if not (others := [name for name in wanted if name not in (*definition.feature_names, *identifiers)]):
             return definition, [], identifiers
-        more, _ = features.define(columns, source, where, {**given, "features": others, "significance": None}, False)
+        # Text that is filled but not compared is filled as it is written, whatever it holds.
+        marked = columns.are_marked_numbers(others, definition.options.missing_values)
+        texts = [name for name in others if kinds[name].id == "varchar" and name not in marked]
+        filled = {"features": others, "significance": None, "categorical": [*definition.options.categorical, *texts]}
+        more, _ = features.define(columns, source, where, given | filled, False)
     return definition, list(more.features), identifiers
 
 
@@ -74,10 +79,6 @@ def _check(column: Fillable, kind: DuckDBPyType, definition: Definition) -> None
         defaults.warn_if_extreme(column.feature, column.values[0], "which count in the means that fill its gaps")
     elif column.categories is not None and kind.id in ("varchar", "enum") and not column.feature.length:
         defaults.warn_of_gap_marks(repr(name), column.categories.to_pylist(), column.values[0], "a value and stays")
-    is_compared_text = kind.id == "varchar" and name in definition.feature_names
-    if is_compared_text and column.categories is not None and name not in definition.options.categorical:
-        sizes = np.bincount(column.values[0, ~column.is_gap].astype(np.intp))
-        defaults.check_not_numbers(name, column.categories.to_pylist(), sizes)
 
 
 def _fills(
@@ -103,7 +104,8 @@ def _fills(
                 f"{column.feature.name!r} is a list, so its gaps stay, in {counted(count, 'row')}. "
                 "To fill them, make a column of each element."
             )
-    if not (targets := [column for column in columns if column.feature.name in wanted and column.is_gap.any()]):
+    targets = [one for one in columns if one.feature.name in wanted and one.is_gap.any() and not one.feature.length]
+    if not targets:
         return {}
 
     spread = [column.feature for column in columns for _ in column.values]
@@ -112,7 +114,7 @@ def _fills(
         spread,
         dict.fromkeys(definition.feature_names, 1.0) | (options.significance or {}),
         _groups(table, options),
-        defaults.ROBUST_RATIO if options.scale == "auto" else np.inf,
+        ROBUST_RATIO if options.scale == "auto" else np.inf,
         statement.workers,
     )
     fills, counts = {}, {}

@@ -18,11 +18,12 @@ from knnsql.model.model import K, Model
 from knnsql.model.predictors import Batch
 from knnsql.neighbors.arrays import Column, from_numpy, starts_of
 from knnsql.neighbors.index import Block, Query
+from knnsql.neighbors.scaling import MOST_GROWTH
 from knnsql.parallel import Workers
 from knnsql.search.neighbors import TIE
 
-# A table with fewer rows than this is read again in little time, and so is one that has grown by more than a share.
-FEWEST_ROWS, MOST_GROWTH = 30_000, 1 / 32
+# A table with fewer rows than this is read again in little time, and so is one that has grown by over MOST_GROWTH.
+FEWEST_ROWS = 30_000
 # The most by which the weights of two features may have moved apart.
 MOST_STRETCH = 1.5
 # Making a small model costs about as much as indexing this many rows, besides its own.

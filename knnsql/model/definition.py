@@ -25,7 +25,7 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class Definition:
-    """Every `auto` in the options is settled, except `scale` and `missing`, which each feature settles for itself."""
+    """Every `auto` in the options is settled, except `missing`, which each feature settles, and `scale`."""
 
     name: str
     table: Table

@@ -17,6 +17,8 @@ from knnsql.neighbors.features import ANY_CATEGORY, ANY_NUMBER, Feature
 # Dates are held as whole microseconds, so that subtracting two is exact. Scaling turns them into days.
 DAY = 86_400_000_000
 _MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
+_ITEM = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|nan)"
+_LIST = rf"^\[\s*{_ITEM}((\s*,\s*|\s+){_ITEM})*\s*\]$"
 
 
 class BadList(Error):
@@ -117,10 +119,27 @@ def numbers(array: pa.Array, feature: Feature, zone: str | None = None) -> np.nd
     return np.where(flags(array.is_valid()), values, np.nan) if array.null_count else values
 
 
+def _parsed_lists(array: pa.Array, feature: Feature) -> pa.Array:
+    """Lists of numbers from text, as DuckDB, JSON, Python or NumPy prints them."""
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(array))
+    is_gap = pc.match_substring_regex(text, "^(|na|n/a|nan|null|none)$")
+    text = text.take(from_numpy(np.arange(len(text)), flags(pc.and_kleene(text.is_valid(), pc.invert(is_gap)))))
+    text = pc.replace_substring_regex(pc.replace_substring_regex(text, r"np\.\w+\(|\)", ""), "null|none", "nan")
+    if len(odd := array.filter(pc.invert(pc.match_substring_regex(text, _LIST)))):
+        raise Error(
+            f"{feature.name!r} is a list of {feature.width:,} values, but it was given {_example(odd)}. "
+            "Pass a list, such as [1.5, 2], or name that text in missing_values if it marks a gap."
+        )
+    bare = pc.utf8_trim_whitespace(pc.replace_substring_regex(text, r"[\[\],]", " "))
+    return pc.utf8_split_whitespace(bare).cast(pa.list_(pa.float64()))
+
+
 def elements(array: pa.Array, feature: Feature) -> pa.Array:
     """A list feature's elements, row after row. A NULL list gives NULL elements."""
     if array.null_count == len(array):
         return pa.nulls(len(array) * feature.width)
+    if is_text(array.type):
+        array = _parsed_lists(array, feature)
     if not is_list(array.type):
         raise Error(
             f"{feature.name!r} is a list of {feature.width:,} values, but it was given {_example(array)}. Pass a list."

@@ -180,7 +180,9 @@ class Encoding:
 
     def _values(self, j: int, array: pa.Array, learn: bool) -> tuple[np.ndarray, list[object]]:
         feature, vocabulary = self.features[j], self.vocabularies[j]
-        array = convert.without_marks(convert.elements(array, feature) if feature.length else array, self.marks)
+        array = convert.without_marks(array, self.marks)
+        if feature.length:
+            array = convert.without_marks(convert.elements(array, feature), self.marks)
         if learn:
             self.zones[j], vocabulary.are_numbers = getattr(array.type, "tz", None), convert.is_number(array.type)
             self._types[j] = array.type

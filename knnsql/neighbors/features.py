@@ -12,7 +12,7 @@ class Feature:
     name: str
     kind: Literal["number", "date", "category"]
     length: int | None = None  # of a list column
-    scale: str = "none"
+    scale: str = "none"  # "auto" is zscore or robust, whichever suits the examples as they are
     # What a missing number does: it voids its row, takes the median, or takes the median and sets a flag.
     missing: Literal["null", "impute", "flag"] = "null"
 

@@ -14,6 +14,12 @@ from knnsql.parallel import Workers
 
 # The interquartile range of a normal distribution, in standard deviations.
 NORMAL_IQR = 1.349
+# A few extreme values inflate the standard deviation, until their feature counts for nothing. So the scale auto is
+# robust where the deviation is over this many times the robust scale.
+ROBUST_RATIO = 10
+# A scaler can be extended by this share of its examples, which moves no quartile by more than this share of them.
+MOST_GROWTH = 1 / 32
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Statistics(NamedTuple):
@@ -64,6 +70,17 @@ def robust_scale(column: np.ndarray) -> tuple[float, float]:
     return median, (high - low) / NORMAL_IQR
 
 
+def _ordinary_deviation(column: np.ndarray, margin: int) -> float:
+    """Up to this deviation, auto is zscore even if the quartiles lie `margin` places from where they do here."""
+    values = np.sort(column[np.isfinite(column)].astype(np.float64, copy=False))
+    inner, outer = len(values) // 4 + margin + 1, max(len(values) // 4 - margin - 1, 0)
+    if 2 * inner >= len(values):
+        return 0.0
+    if values[outer] == values[-1 - outer]:  # there is no robust scale
+        return np.inf
+    return ROBUST_RATIO * float(values[-1 - inner] - values[inner]) / NORMAL_IQR
+
+
 class Scaler:
     """Each array has an item for each column that `fill` gives: the features' columns, and then the flags."""
 
@@ -90,8 +107,34 @@ class Scaler:
         factors = np.array([float(significance.get(feature.name, 1)) for feature in features])[self.feature_of]
         self._factors = factors ** (1 / power if power < np.inf else 1)
         robust = np.flatnonzero(self._scaling == "robust").tolist()
-        self._robust = dict(zip(robust, workers.map(robust_scale, [matrix[:, j] for j in robust]), strict=True))
-        self._set_scales(statistics(self.imputed(matrix), workers) if (self._scaling != "none").any() else None)
+        # The median and the robust scale of each column that is scaled by them.
+        self.robust = dict(zip(robust, workers.map(robust_scale, [matrix[:, j] for j in robust]), strict=True))
+        self._ordinary = np.full(len(feature_of), np.inf)  # past these deviations, auto may be robust
+        measured = statistics(self.imputed(matrix), workers) if (self._scaling != "none").any() else None
+        if measured:
+            self._choose_robust(matrix, measured.deviation)
+        self._set_scales(measured)
+
+    def _choose_robust(self, matrix: np.ndarray, deviation: np.ndarray) -> None:
+        """A sample saves sorting most columns: its 35th percentile is seven standard errors inside their quartile."""
+        if not len(automatic := np.flatnonzero(self._scaling == "auto")):
+            return
+        # Steps of the golden ratio spread the sample evenly, and fall in with no period of the rows.
+        sample = matrix[np.ix_((np.arange(1000) * GOLDEN_RATIO % 1 * len(matrix)).astype(np.intp), automatic)]
+        for j, column in zip(automatic.tolist(), sample.T, strict=True):
+            self._ordinary[j] = _ordinary_deviation(column, len(column) // 10)
+            if deviation[j] > self._ordinary[j]:
+                self._ordinary[j] = _ordinary_deviation(matrix[:, j], int(len(matrix) * MOST_GROWTH))
+            if deviation[j] > self._ordinary[j]:
+                median, scale = robust_scale(matrix[:, j])
+                if deviation[j] > ROBUST_RATIO * scale > 0:
+                    self.robust[j] = median, scale
+
+    def scales_in_use(self) -> list[str]:
+        """The scale of each number and date, once each, with what auto stands for now."""
+        scales = np.where(self._scaling == "auto", "zscore", self._scaling).tolist()
+        numbers = (j for j in range(len(scales)) if not self.categories[j])
+        return list(dict.fromkeys("robust" if j in self.robust else scales[j] for j in numbers))
 
     def _set_scales(self, measured: Statistics | None) -> None:
         self.statistics, scaling, flags = measured, self._scaling, np.ones(len(self.flagged))
@@ -101,7 +144,7 @@ class Scaler:
             is_scaled, by_range = scaling != "none", scaling == "minmax"
             origin = np.where(is_scaled, np.where(by_range, low, mean), origin)
             scale = np.where(is_scaled, np.where(by_range, high - low, deviation), scale)
-            for j, (median, size) in self._robust.items():
+            for j, (median, size) in self.robust.items():
                 if size:
                     origin[j], scale[j] = median, size
             scale[is_scaled & (low == high)] = np.inf
@@ -110,15 +153,15 @@ class Scaler:
             self.weights = np.minimum(self._factors / np.concatenate([scale, flags]), 1e300)
 
     def extended(self, count: int, more: np.ndarray, workers: Workers) -> Scaler | None:
-        """The scaler of these `count` examples and some more. None if it has medians, which need them all."""
-        if self.imputes or self._robust:
+        """The scaler of these `count` examples and some more. None if it may need medians, which need them all."""
+        if self.imputes or self.robust or len(more) > MOST_GROWTH * count:
             return None
         other = copy.copy(self)
         if self.statistics:
             parts = np.array([self.statistics, statistics(more, workers)]).transpose(1, 0, 2)
             sizes, origin = np.array([[count], [len(more)]]), self.statistics.mean
             other._set_scales(_merged(parts[0], parts[1], parts[2] - origin, parts[3] * np.sqrt(sizes), sizes, origin))
-        return other
+        return None if other.statistics and (other.statistics.deviation > self._ordinary).any() else other
 
     def stretch_from(self, other: Scaler) -> float:
         """The most by which two distances can compare differently under this scaler and the other."""

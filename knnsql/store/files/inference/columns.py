@@ -16,6 +16,7 @@ from knnsql.store.files.inference.shapes import (
     MISSING,
     NUMBERS,
     PLAIN,
+    SHORT_DATES,
     THOUSANDS_MARK,
     matches,
     overflow,
@@ -129,7 +130,8 @@ class ColumnReader:
     def _typed(self, kind: str | None) -> Column:
         """The column as `kind`, or as whichever type all of its cells have."""
         found, text = self.found, self.text.sql
-        may_be_dates = kind in (None, "date") and (found <= DATES or "%" in str(self.conventions.options.date_format))
+        given = self.conventions.options.date_format or ""
+        may_be_dates = kind in (None, "date") and (found <= (DATES | SHORT_DATES if given else DATES) or "%" in given)
         if may_be_dates and (dates := read_dates(self.con, self.conventions, self.i, self.cell)):
             return Column(*dates, text)
         is_number = kind in (None, "number", "boolean") and self.conventions.is_numeric(self.i)

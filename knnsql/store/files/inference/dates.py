@@ -9,9 +9,10 @@ from knnsql.store.files.scan import cast, try_cast
 from knnsql.store.quoting import Sql, sql
 
 # A short year comes before a long one, which would read 24 as the year 24.
-_CLEAR = ["%d.%m.%Y", "%d %b %y", "%d %b %Y", "%d %B %y", "%d %B %Y", "%d-%b-%y", "%d-%b-%Y", "%d-%B-%Y"]
+_CLEAR = ["%d %b %y", "%d %b %Y", "%d %B %y", "%d %B %Y", "%d-%b-%y", "%d-%b-%Y", "%d-%B-%Y"]
 _CLEAR += ["%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"]
-_ORDERS = {"dmy": ["%d/%m/%y", "%d/%m/%Y", "%d-%m-%Y"], "mdy": ["%m/%d/%y", "%m/%d/%Y", "%m-%d-%Y"]}
+_ORDERS = {"dmy": "%d{0}%m{0}", "mdy": "%m{0}%d{0}"}
+_YEAR_FIRST = ["%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d", "%Y年%m月%d日", "%Y년 %m월 %d일"]
 _TIMES = ["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"]
 
 
@@ -54,10 +55,11 @@ def read_dates(con: DuckDBPyConnection, conventions: Conventions, i: int, cell: 
 
 def _spelled(cell: Sql, iso: Sql, order: str, given: str) -> Sql:
     """Dates with points have the day first, unless the user says otherwise."""
-    dates = (["%m.%d.%Y"] if given == "mdy" else []) + _ORDERS[order] + _CLEAR
+    starts = [_ORDERS[order].format("/"), _ORDERS[order].format("-"), _ORDERS[given or "dmy"].format(".")]
+    dates = [start + year for start in starts for year in ("%y", "%Y")] + _CLEAR
 
     def parsed(patterns: list[str]) -> Sql:
         return sql(t"try_strptime({cell}, {[date + time for date in patterns for time in _TIMES]})")
 
-    year_first = t"coalesce({parsed(['%Y/%m/%d', '%Y.%m.%d', '%Y-%m-%d'])}, {iso})"
+    year_first = t"coalesce({parsed(_YEAR_FIRST)}, {iso})"
     return sql(t"(CASE WHEN regexp_matches({cell}, '^[0-9]{{4}}') THEN {year_first} ELSE {parsed(dates)} END)")

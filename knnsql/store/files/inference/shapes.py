@@ -35,6 +35,7 @@ INTEGERS = {"integer", "signed", "comma_groups", "point_groups", "address", "lon
 NUMBERS = PLAIN | INTEGERS | {"grouped_point", "comma", "grouped_comma", "comma_or_group"}
 ISO_DATES = {"date", "timestamp", "zoned"}
 DATES = ISO_DATES | {"dmy", "mdy", "spelled_date"}
+SHORT_DATES = {"short_date"}  # 23.04.21 may have the year first, or be a version, so it needs a date format.
 # The decimal mark that a shape shows.
 MARKS = dict.fromkeys(["point", "grouped_point", "comma_groups"], ".")
 MARKS |= dict.fromkeys(["comma", "grouped_comma", "point_groups", "address"], ",")
@@ -71,9 +72,11 @@ _PATTERNS = {
     "mdy": f"[0-9]{{1,2}}[-/]{_PAST_12}{_YEAR}{_CLOCK}",
     "spelled_date": (
         "([0-9]{1,2}/[0-9]{1,2}/[0-9]{2}|[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}|[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}"
-        "|[0-9]{1,2}[- ][A-Za-z]{3,9}[- ]([0-9]{2}){1,2}|[A-Za-z]{3,9} [0-9]{1,2},? [0-9]{4})"
+        "|[0-9]{1,2}[- ][A-Za-z]{3,9}[- ]([0-9]{2}){1,2}|[A-Za-z]{3,9} [0-9]{1,2},? [0-9]{4}"
+        "|[0-9]{4}年[0-9]{1,2}月[0-9]{1,2}日|[0-9]{4}년 [0-9]{1,2}월 [0-9]{1,2}일)"
         f"{_CLOCK}"
     ),
+    "short_date": f"[0-9]{{1,2}}[-.][0-9]{{1,2}}[-.][0-9]{{2}}{_CLOCK}",
 }
 
 
