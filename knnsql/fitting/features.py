@@ -172,7 +172,8 @@ def _kind(name: str, kind: DuckDBPyType) -> Any:
     if element.id in NUMBERS | {"time", "time_ns", "interval", "null"}:
         return "number"
     if element.id not in TEXTS | {"boolean", "enum"}:
-        raise Error(f"The column {name!r} has the type {kind}, which cannot be a feature. Exclude it, or cast it.")
+        shown = "GEOMETRY" if element.id == "geometry" else kind  # without its CRS, which can be pages long
+        raise Error(f"The column {name!r} has the type {shown}, which cannot be a feature. Exclude it, or cast it.")
     return "category"
 
 

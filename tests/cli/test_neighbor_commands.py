@@ -53,6 +53,7 @@ def test_join_says_once_what_it_compared():
 def test_each_side_of_a_join_has_its_own_encoding(tmp_path):
     (tmp_path / "new.csv").write_text("город\nТверь\n", encoding="utf-8")
     (tmp_path / "old.csv").write_text("город,n\nТула,1\nТверь,2\n", encoding="cp1251")
+    assert "--examples-encoding" in run("join", "new.csv", "old.csv", "--encoding", "cp1251", status=1).stderr
     [row] = rows("join", "new.csv", "old.csv", "--examples-encoding", "cp1251")
     assert (row["город"], row["neighbor_город"], row["distance"]) == ("Тверь", "Тверь", 0)
     found = rows("join", "old.csv", "new.csv", "--encoding", "cp1251", "--examples-encoding", "utf-8")

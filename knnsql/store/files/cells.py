@@ -1,8 +1,9 @@
 """A file's cells, before those that are text are given a type."""
 
+import codecs
 import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
@@ -65,9 +66,23 @@ def filled(row: list[str]) -> list[str]:
     return [cell.strip() for cell in row if cell.strip()]
 
 
+def _check_not_utf8(file: File, encoding: str | None) -> None:
+    """Most encodings take any bytes, and would garble UTF-8. Other text is hardly ever valid UTF-8 beyond ASCII."""
+    with open_binary(file.path) as raw, suppress(UnicodeError):
+        stream = pa.CompressedInputStream(raw, file.compression) if file.compression else raw
+        start = codecs.getincrementaldecoder("utf-8")().decode(stream.read(1 << 16))
+        if len(start) - len(start.encode("ascii", "ignore")) >= 3:
+            raise Error(
+                f"{file.name} is UTF-8 text, which the encoding {encoding} would garble. Read it without an encoding. "
+                "In a join, give the examples their own with --examples-encoding, or in SQL with examples_reading."
+            )
+
+
 @contextmanager
 def open_text(file: File, options: ReadOptions) -> Iterator[TextIO]:
     """A file as text, with its line ends as they are."""
+    if not options.is_utf8:
+        _check_not_utf8(file, options.encoding)
     with open_binary(file.path) as raw:
         stream = pa.CompressedInputStream(raw, file.compression) if file.compression else raw
         try:
