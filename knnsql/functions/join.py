@@ -100,8 +100,10 @@ def _unit(model: Model) -> str:
         return "in kilometres"
     if model.options.metric not in ("euclidean", "manhattan", "chebyshev", "minkowski"):
         return f"by the metric {model.options.metric!r}"
-    units = ("as equal or different" if f.kind == "category" else _UNITS[f.scale] for f in model.definition.features)
-    return " and ".join(dict.fromkeys(units))
+    units = [_UNITS[scale] for scale in model.metric.scaler.scales_in_use()]
+    if any(feature.kind == "category" for feature in model.definition.features):
+        units.append("as equal or different")
+    return " and ".join(units)
 
 
 def _pairs(option: str, value: Any, source: Kinds, examples: Kinds) -> dict[str, str]:

@@ -71,10 +71,12 @@ def chosen(columns: Columns, shared: Collection[str], options: Options) -> list[
     empty = columns.empty([name for name in shared if name not in asked_for])
     if not (names := [name for name in shared if name not in empty]):
         raise Error(f"Both sides have {listed(shared)}, but the examples have no values there. Name other features.")
-    words = TEXTS | {"enum", "boolean"}
-    if len(names) == 1 or all(columns.kinds[name].id in words or name in asked_for for name in names):
+    marked = columns.are_marked_numbers(names, options.missing_values)
+    lists = [name for name, content in columns.contents(names).items() if content.list_length]
+    typed = [name for name in names if columns.kinds[name].id not in TEXTS | {"enum", "boolean"}]
+    if len(names) == 1 or all(find(name, options.categorical) for name in marked + lists + typed):
         return names
-    if identifiers := columns.identifiers([name for name in names if name not in asked_for]):
+    if identifiers := columns.identifiers([name for name in names if name not in asked_for], options.missing_values):
         others = [name for name in names if name not in identifiers]
         raise _ask(names, f"and the values of {listed(identifiers)} hardly repeat, like names", others, identifiers)
     return names
