@@ -1,12 +1,15 @@
 """What a model chooses from its examples: k, the weighting, the significance or the whole distance."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from knnsql.evaluation import feature_weights, tuning
-from knnsql.evaluation.cautions import warn_of_copies
+import numpy as np
+
+from knnsql.evaluation import feature_weights, staleness, tuning
+from knnsql.evaluation.copies import copy_groups, originals
 from knnsql.evaluation.external import TestSet
 from knnsql.evaluation.method import Method
 from knnsql.evaluation.scores import objective_of
@@ -14,7 +17,7 @@ from knnsql.evaluation.validation import Validation
 from knnsql.learned.metric import Learned
 from knnsql.model.model import Model, check_label
 from knnsql.notices import log
-from knnsql.options import DEFAULT_MAX_K
+from knnsql.options import DEFAULT_MAX_K, MAX_K
 from knnsql.parallel import Workers
 lazy from knnsql.learned.fit import learn
 
@@ -27,9 +30,9 @@ type Progress = Callable[[float], None]
 
 
 def validation_of(model: Model, method: Method, workers: Workers, test: TestSet | None = None) -> Validation:
-    """A validation that never flatters: each training part makes the model's choices for itself."""
+    """A validation that never flatters: each training part makes the model's choices for itself, unless it is stale."""
     check_label(model.definition)
-    return Validation(model, workers, method, test, choose=chosen_again)
+    return staleness.believable(Validation(model, workers, method, test, choose=chosen_again))
 
 
 def chosen_again(model: Model, workers: Workers) -> Model:
@@ -49,10 +52,7 @@ def chosen_at_fit(model: Model, given: Mapping[str, Any], workers: Workers, prog
     definition = replace(model.definition, chosen=tuple(name for name, is_chosen in choices.items() if is_chosen))
     if (learns or choices["significance"]) and model.examples.matrix.size > 50_000:
         log.info("Learning the %s of %d features.", "distance" if learns else "significance", len(definition.features))
-    model = _choose(model.redefined(definition, workers), workers, progress)
-    if chooses_k and not learns:
-        warn_of_copies(Validation(model, workers))
-    return model
+    return _choose(model.redefined(definition, workers), workers, progress)
 
 
 def _choose(model: Model, workers: Workers, progress: Progress) -> Model:
@@ -75,18 +75,23 @@ def _choose(model: Model, workers: Workers, progress: Progress) -> Model:
 def _learned(model: Model, workers: Workers, progress: Progress) -> Model:
     assert isinstance(model.metric, Learned)
     definition, examples, width = model.definition, model.examples, model.metric.distance.width
-    given_k = None if "k" in definition.chosen or model.options.k == "all" else model.options.k
+    # Copies would predict each other, so it learns from one of each. They still take places among the k.
+    rows, groups, weights = originals(model), copy_groups(model), examples.weights
+    if groups is not None and weights is not None:
+        weights = np.bincount(groups, weights) / np.bincount(groups)
+    copies = len(examples) / len(rows)
+    given_k = None if "k" in definition.chosen or model.options.k == "all" else math.ceil(model.options.k / copies)
     distance, k = learn(
-        model.metric.inputs(examples.matrix[:, :width]),
+        model.metric.inputs(examples.matrix[rows, :width]),
         model.encoding.categories()[:width],
-        model.outcomes,
+        model.outcomes[rows],
         len(model.labels.classes) if model.has_classes else 0,
         workers,
-        examples.weights,
+        weights,
         given_k,
         progress,
     )
-    values = {"k": min(k, len(examples)), "weights": "exponential"}
+    values = {"k": min(round(k * copies), len(examples), MAX_K), "weights": "exponential"}
     definition = definition.with_options(**{name: values[name] for name in values.keys() & definition.chosen})
     # What the effects are on, for explanations: the table's classes and spread may change after the fit.
     label = {"classes": model.labels.texts.to_pylist()} if model.has_classes else {"deviation": model.outcomes.std()}
@@ -97,6 +102,9 @@ def _learned(model: Model, workers: Workers, progress: Progress) -> Model:
 def _significance(model: Model, objective: str, workers: Workers) -> dict[str, float]:
     """What the search finds, unless the objective itself is better with every feature alike."""
     options, alike = model.options, dict.fromkeys(model.definition.feature_names, 1.0)
+    # The search draws a sample, in which copies could no longer be told from chance.
+    if copy_groups(model) is not None:
+        model = model.trained_on(originals(model), workers)
     k = min(LEARNING_K if "k" in model.definition.chosen or options.k == "all" else options.k, len(model.examples) - 1)
     if not k or (learned := feature_weights.learn(model, k, objective, workers)) == alike:
         return alike

@@ -1,57 +1,147 @@
 """The held-out predictions that conformal ranges are calibrated on, and the coverage that they reach."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from knnsql.evaluation import scores, summaries
-from knnsql.evaluation.autotune import validation_of
+from knnsql.evaluation import scores, staleness, summaries
+from knnsql.evaluation.autotune import chosen_again
+from knnsql.evaluation.copies import copy_groups, originals
 from knnsql.evaluation.method import Method
 from knnsql.evaluation.scores import Predictions
+from knnsql.evaluation.staleness import Comparison
 from knnsql.evaluation.validation import NothingToJudge, Split, Validation
-from knnsql.model.conformal import Calibration
-from knnsql.model.model import Model
+from knnsql.model.conformal import Calibration, Votes
+from knnsql.model.model import Model, check_label
 from knnsql.neighbors.encoding import content_order
 from knnsql.parallel import Workers
 
 # A model that learned its distance learns it again for each fold, until this many examples have been held out.
 FOLDS, ENOUGH = 5, 2_000
 
+# Which rows of a validation get each calibration, as a mask.
+type Ranges = list[tuple[np.ndarray, Calibration]]
 
-def _held_out(model: Model, k: int | None, workers: Workers) -> Predictions | None:
-    """By leave-one-out, unless the distance has seen the examples' labels. The order of the rows plays no part."""
-    size, wanted = len(model.examples), int(model.ks(k)[0])
-    validation = validation_of(model, Method(), workers)
-    if {"metric", "significance"} & set(model.definition.chosen) and size >= FOLDS:
-        order = content_order(model.examples.matrix, model.encoding.categories(), model.outcomes)
-        order = order[np.random.default_rng(0).permutation(size)]
-        folds = [Split(np.sort(order[fold::FOLDS])) for fold in range(min(FOLDS, -(-ENOUGH * FOLDS // size)))]
-        validation = replace(validation, method=Method("kfold"), given_splits=folds)
+
+def _learns_distance(model: Model) -> bool:
+    return bool({"metric", "significance"} & set(model.definition.chosen))
+
+
+def _folds(model: Model) -> list[Split]:
+    """The order of the rows plays no part, and copies share a fold."""
+    rows, groups = originals(model), copy_groups(model)
+    order = content_order(model.examples.matrix[rows], model.encoding.categories(), model.outcomes[rows])
+    fold = np.empty(len(rows), np.int64)
+    fold[order[np.random.default_rng(0).permutation(len(rows))]] = np.arange(len(rows)) % FOLDS
+    fold = fold if groups is None else fold[groups]
+    return [Split(np.flatnonzero(fold == one)) for one in range(min(FOLDS, -(-ENOUGH * FOLDS // len(rows))))]
+
+
+def _held_out(model: Model, k: int | None, workers: Workers) -> Predictions | Comparison | None:
+    """By leave-one-out, unless the distance has seen the examples' labels."""
+    check_label(model.definition)
+    size, wanted, validation = len(model.examples), int(model.ks(k)[0]), Validation(model, workers)
+    if _learns_distance(model) and size >= FOLDS:
+        validation = Validation(model, workers, Method("kfold"), choose=chosen_again, given_splits=_folds(model))
     if k is not None or "k" not in model.definition.chosen or not validation.refits:
         k = wanted if model.definition.has_conditions else min(wanted, validation.largest_k)
     try:
+        if validation.refits:
+            return staleness.compared(validation, k)
         return scores.predictions(validation, k, scores.OWN) if size > 1 else None
     except NothingToJudge:
         return None
+
+
+def _votes(found: Predictions, rows: np.ndarray | slice = slice(None)) -> Votes:
+    return found.support[rows], found.nearest[rows], found.voter_count[rows]
 
 
 def calibration_from(found: Predictions, rows: np.ndarray | slice, coverage: float) -> Calibration:
     if found.actual.dtype.kind != "f":
         return Calibration.for_classes(found.own[rows], found.times[rows], coverage)
     errors = np.abs(found.actual - found.predicted)
-    votes = found.support[rows], found.nearest[rows], found.voter_count[rows]
-    return Calibration.for_values(errors[rows], votes, found.times[rows], coverage)
+    return Calibration.for_values(errors[rows], _votes(found, rows), found.times[rows], coverage)
+
+
+def _with_allowance(coverage: float, held_out: int) -> float:
+    """One standard error more, as far as a bounded range allows.
+
+    Conformal coverage is exact only if the model that is calibrated is the one that answers, and a learned one is not.
+    """
+    error = (coverage * (1 - coverage) / max(held_out, 1)) ** 0.5
+    return max(coverage, min(coverage + error, held_out / (held_out + 1)))
+
+
+def _of_learned(found: Comparison, coverage: float) -> Calibration:
+    """The stored distance has seen the labels. Those that were learned again have not, but they only resemble it.
+
+    Either can understate the errors, so the ranges must be wide enough for both.
+    """
+    again, stored, is_stale = found
+    calibration = calibration_from(stored, slice(None), coverage)
+    if is_stale:
+        return calibration
+    if again.actual.dtype.kind != "f":
+        return max(calibration, calibration_from(again, slice(None), coverage))
+    # Each fit has its own unit of distance and its own k, so a row's difficulty is that under the stored one.
+    _, in_again, in_stored = np.intersect1d(again.rows, stored.rows, return_indices=True)
+    errors = np.abs(again.actual - again.predicted)[in_again]
+    return calibration.widened(errors, _votes(stored, in_stored), again.times[in_again], coverage)
 
 
 def calibrate(model: Model, k: int | None, coverage: float, workers: Workers) -> Calibration:
     """It is worked out once for each version of the examples."""
     found = model.cached(("held out", k), lambda: _held_out(model, k, workers))
+    key = ("calibration", k, coverage)
     if found is None:
-        calibration = Calibration(np.inf)
+        calibration, held_out = Calibration(np.inf), 0
+    elif isinstance(found, Comparison):
+        held_out = len(found.stored.rows)
+        level = _with_allowance(coverage, held_out * len(originals(model)) // len(model.examples))
+        calibration = model.cached(key, lambda: _of_learned(found, level))
+        if found.is_stale:
+            staleness.warn_of_stale(model.definition)
     else:
-        calibration = model.cached(("calibration", k, coverage), lambda: calibration_from(found, slice(None), coverage))
-    calibration.warn_if_unbounded(0 if found is None else round(found.times.sum()), coverage)
+        calibration = model.cached(key, lambda: calibration_from(found, slice(None), coverage))
+        held_out = round(found.times.sum())
+    calibration.warn_if_unbounded(held_out, coverage)
     return calibration
+
+
+def ranges_of(validation: Validation, k: int | None, coverage: float, found: Predictions | None = None) -> Ranges:
+    """The ranges that the model which judges a row would give it. `found` saves predicting the rows again."""
+    size, workers = len(validation.outcome), validation.workers
+    if not validation.refits:
+        return [(np.ones(size, bool), calibrate(validation.model, k, coverage, workers))]
+    masks = [np.isin(np.arange(size), split.held_out) for split in validation.splits]
+    if validation.method.name == "kfold" and not validation.method.columns:
+        # Random folds are drawn as a model draws its own to calibrate, so the others can stand in for those.
+        return _by_the_others(validation, found or scores.predictions(validation, k, scores.OWN), masks, coverage)
+    models = map(validation.trained, range(len(masks)))
+    return [(rows, calibrate(one, k, coverage, workers)) for rows, one in zip(masks, models, strict=True) if one]
+
+
+def _by_the_others(validation: Validation, found: Predictions, parts: list[np.ndarray], coverage: float) -> Ranges:
+    """Each part of the rows, which is a mask, is calibrated on the predictions for the others."""
+    level, ranges = coverage, []
+    is_learned = validation.refits and _learns_distance(validation.model)
+    if is_learned:
+        # The folds' distances have different units.
+        found = found._replace(nearest=np.zeros(len(found.rows)))
+    for part in parts:
+        others = ~part[found.rows]
+        held_out = round(found.times[others].sum())
+        if is_learned:
+            level = _with_allowance(coverage, min(held_out, len(originals(validation.model))))
+        calibration = calibration_from(found, others, level)
+        calibration.warn_if_unbounded(held_out, coverage)
+        ranges.append((part, calibration))
+    return ranges
+
+
+def _fifths(validation: Validation) -> list[np.ndarray]:
+    fifth, groups = np.random.default_rng(0).permutation(len(validation.outcome)) % FOLDS, validation.groups.group_of
+    fifth = fifth if groups is None else fifth[groups]
+    return [fifth == one for one in np.unique(fifth)]
 
 
 def evaluated(
@@ -64,17 +154,16 @@ def evaluated(
 
 
 def coverage_scores(validation: Validation, found: Predictions, k: int | None, coverage: float) -> dict[str, float]:
-    """A test set gets the model's own ranges. Otherwise each fifth of the rows gets ranges calibrated on the others."""
     covered, widths = np.zeros(len(found.rows), bool), np.zeros(len(found.rows))
-    fold = np.random.default_rng(0).permutation(len(validation.outcome))[found.rows] % FOLDS
-    for own in [np.ones(len(fold), bool)] if validation.test else [fold == one for one in np.unique(fold)]:
-        if validation.test:
-            calibration = calibrate(validation.model, k, coverage, validation.workers)
-        else:
-            calibration = calibration_from(found, ~own, coverage)
-            calibration.warn_if_unbounded(round(found.times[~own].sum()), coverage)
+    if validation.method.name == "loo" and not validation.method.group_by:
+        # The model's own ranges would cover these predictions by construction.
+        ranges = _by_the_others(validation, found, _fifths(validation), coverage)
+    else:
+        ranges = ranges_of(validation, k, coverage, found)
+    for rows, calibration in ranges:
+        own = rows[found.rows]
         if not validation.has_classes:
-            margin = calibration.margin((found.support, found.nearest, found.voter_count))[own]
+            margin = calibration.margin(_votes(found, own))
             covered[own], widths[own] = np.abs(found.actual - found.predicted)[own] <= margin, 2 * margin
             continue
         least, classes = calibration.least_probability, len(validation.model.labels.classes)
@@ -82,8 +171,8 @@ def coverage_scores(validation: Validation, found: Predictions, k: int | None, c
         if least <= 0 or not found.is_whole:
             widths[own] = classes if least <= 0 else np.nan
         else:
-            row = np.repeat(np.arange(len(fold)), found.sizes)
-            widths[own] = (np.bincount(row, found.probability >= least, len(fold)) + (found.support < least))[own]
+            row = np.repeat(np.arange(len(own)), found.sizes)
+            widths[own] = (np.bincount(row, found.probability >= least, len(own)) + (found.support < least))[own]
     return {
         name: float(np.average(values, weights=found.weight))
         for name, values in [("coverage", covered), ("width", widths)]

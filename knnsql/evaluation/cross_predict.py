@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from knnsql.evaluation.calibration import calibrate
+from knnsql.evaluation.calibration import calibrate, ranges_of
 from knnsql.evaluation.external import labelled
 from knnsql.evaluation.leave_one_out import HeldOut
 from knnsql.evaluation.validation import Validation
@@ -21,8 +21,8 @@ def cross_prediction_fields(definition: Definition, with_range: bool) -> dict[st
 def cross_predict(validation: Validation, k: int | None, coverage: float | None) -> dict[str, pa.Array]:
     """A value for each row of the examples' table, or of the test source. A class is its code."""
     model, outcome, size = validation.model, validation.outcome, validation.source_size
-    calibration = None if coverage is None else calibrate(model, k, coverage, validation.workers)
-    kind = pa.struct(cross_prediction_fields(model.definition, bool(calibration)))
+    ranges = [] if coverage is None else ranges_of(validation, k, coverage)
+    kind = pa.struct(cross_prediction_fields(model.definition, bool(ranges)))
 
     def use(block: HeldOut) -> tuple[np.ndarray, pa.Array]:
         voters, actual = block.voters, outcome[block.rows]
@@ -31,6 +31,8 @@ def cross_predict(validation: Validation, k: int | None, coverage: float | None)
             fit = np.add.reduceat(tally.parts * (voters.outcome == voters.per_entry(actual)), voters.offsets[:-1])
         else:
             fit = actual - tally.prediction
+        # A block's rows are all of one split.
+        calibration = next((one for rows, one in ranges if rows[block.rows[0]]), None)
         columns = [*results.prediction_columns(model, voters, tally, calibration), from_numpy(fit)]
         return block.rows, pa.StructArray.from_arrays(columns, kind.names)
 
@@ -44,8 +46,11 @@ def cross_predict(validation: Validation, k: int | None, coverage: float | None)
     # A row with no label is no example, so all the examples may predict it.
     test = validation.test
     others = np.flatnonzero(~(labelled(outcome) if test else model.rows.has_label(model.definition)))
-    batch = Batch((test or model.rows).matrix[others], model.ks(k))
-    columns = list(results.predict(model, batch, validation.workers, calibration).values())
-    columns.append(pa.nulls(len(others), results.REAL))
-    parts = [(validation.source_rows(rows), held_out), (others, pa.StructArray.from_arrays(columns, kind.names))]
+    parts = [(validation.source_rows(rows), held_out)]
+    if len(others):
+        calibration = None if coverage is None else calibrate(model, k, coverage, validation.workers)
+        batch = Batch((test or model.rows).matrix[others], model.ks(k))
+        columns = list(results.predict(model, batch, validation.workers, calibration).values())
+        columns.append(pa.nulls(len(others), results.REAL))
+        parts.append((others, pa.StructArray.from_arrays(columns, kind.names)))
     return dict(zip(kind.names, in_row_order(parts, size, kind).flatten(), strict=True))

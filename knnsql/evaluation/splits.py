@@ -79,7 +79,9 @@ def in_order(
         if groups is not None:
             earlier &= ~np.isin(groups, groups[held_out])
         if not earlier.any():
-            raise Error("Every earlier example is in a group with a later one. Leave out group_by or order_by.")
+            raise Error(
+                "Every earlier example is a copy of a later one, or in a group with it. Leave out order_by or group_by."
+            )
         yield np.flatnonzero(held_out), np.flatnonzero(earlier)
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from knnsql.errors import Error, counted
 from knnsql.evaluation import splits
+from knnsql.evaluation.copies import copy_groups
 from knnsql.evaluation.external import TestSet, labelled
 from knnsql.evaluation.leave_one_out import HeldOut, Request, leave_one_out, predict_held_out, representatives
 from knnsql.evaluation.method import Method
@@ -53,7 +54,8 @@ class Validation:
     _chosen: dict[int, Definition] = field(default_factory=dict)  # for each split; copies of a validation share it
 
     def __str__(self) -> str:
-        return str(self.method)
+        has_copies = not self.method.group_by and self.groups.group_of is not None
+        return f"{self.method} with copies kept together" if has_copies else str(self.method)
 
     @property
     def refits(self) -> bool:
@@ -64,6 +66,10 @@ class Validation:
         if (model := change(self.model)) is None:
             return None
         return replace(self, _change=change) if self.refits else replace(self, model=model)
+
+    def choosing(self, choose: Chooser) -> Validation:
+        """The same validation, whose training parts make their choices in another way."""
+        return replace(self, choose=choose, _chosen={})
 
     def portion(self, share: float) -> Validation:
         """The same validation, whose run is only this share of the work in hand."""
@@ -101,8 +107,9 @@ class Validation:
 
     @cached_property
     def groups(self) -> Groups:
+        """The examples that are held out together: those of `group_by`, or else copies."""
         if (name := self.method.group_by) is None:
-            return Groups()
+            return Groups(None if self.test else copy_groups(self.model))
         if pa.types.is_nested(self.model.column(name).type):
             raise Error(f"group_by is {name!r}, which is a list feature. Name a column of single values.")
         return self.model.cached(("groups", name), lambda: Ids(self.model.column(name)).groups)
@@ -177,7 +184,7 @@ class Validation:
             return result
 
         for number, (rows, _) in enumerate(self.splits):
-            if (model := self._trained(number)) is None:
+            if (model := self.trained(number)) is None:
                 continue
             wanted = k or (ALL if model.options.k == "all" else model.options.k)
             size = len(model.examples)
@@ -200,7 +207,7 @@ class Validation:
             )
         return results
 
-    def _trained(self, number: int) -> Model | None:
+    def trained(self, number: int) -> Model | None:
         """The model that judges a split. Whatever the whole model chose from its examples, this one chooses anew."""
         if not self.refits:
             return self.model

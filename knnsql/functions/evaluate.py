@@ -35,7 +35,7 @@ from knnsql.store.checksums import NUMBER, numbered
 from knnsql.store.loading import arrow_type
 from knnsql.store.quoting import Sql
 from knnsql.store.transactions import transaction
-lazy from knnsql.evaluation import calibration, cautions, scores, summaries, tuning
+lazy from knnsql.evaluation import calibration, scores, summaries, tuning
 lazy from knnsql.evaluation.autotune import validation_of
 lazy from knnsql.evaluation.cross_predict import cross_predict, cross_prediction_fields
 lazy from knnsql.evaluation.external import TestSet
@@ -126,9 +126,7 @@ def threshold_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
 def tune_rows(validation: Validation, given: Mapping[str, Any]) -> Any:
     objective = scores.objective_of(validation.model.options, given.get("objective"))
     max_k = DEFAULT_MAX_K if given.get("max_k") is None else checked_k("max_k", given["max_k"])
-    candidates = tuning.tune(validation, objective, max_k)
-    cautions.warn_of_copies(validation)
-    return candidates
+    return tuning.tune(validation, objective, max_k)
 
 
 def importance_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:

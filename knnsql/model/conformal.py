@@ -64,6 +64,11 @@ class Calibration(NamedTuple):
         scaled = [one._replace(limit=_quantile(errors / one.margin(votes), times, coverage)) for one in unscaled]
         return min(scaled, key=lambda one: np.average(one.margin(votes), weights=times))
 
+    def widened(self, errors: np.ndarray, votes: Votes, times: np.ndarray, coverage: float) -> Calibration:
+        """With a limit that is high enough for these errors too."""
+        needed = _quantile(errors / self._replace(limit=1.0).margin(votes), times, coverage)
+        return self._replace(limit=max(self.limit, needed))
+
     def warn_if_unbounded(self, held_out: int, coverage: float) -> None:
         if self.limit == np.inf:
             needed = counted(math.ceil(coverage / (1 - coverage) - TIE), "example")

@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from knnsql import __version__
-from knnsql.evaluation import autotune, cautions, importance, scores, summaries, tuning, wording
+from knnsql.evaluation import autotune, importance, scores, summaries, tuning, wording
 from knnsql.evaluation.importance import Importance
 from knnsql.evaluation.method import Method
 from knnsql.evaluation.scores import Predictions
@@ -63,7 +63,6 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
     # The score changes slowly with a large k, so a learned distance tries a few, evenly spaced in their logarithm.
     only = {k, *np.geomspace(1, max_k, 20).round().astype(int).tolist()} if model.definition.learned else None
     candidates = tuning.tune(tuned.portion(0.4), objective, max_k, only=only)
-    cautions.warn_of_copies(tuned)
     worth = [row for row in importance.importance(sampled.portion(0.4), smooth, given_k) if row.importance is not None]
     if objective == "mse":
         name = smooth_name = "typical miss"

@@ -199,10 +199,10 @@ def test_replacing_a_model_says_which_options_changed(db):
     assert "features, dropping 'age'; exclude, adding 'age'." in run(*refit, "--exclude", "age").stderr
 
 
-def test_tune_hints_at_copies_unless_they_are_grouped(tmp_path):
+def test_the_commands_say_that_copies_are_kept_together(tmp_path):
     header, *rows = (ROOT / "data" / "borrowers.csv").read_text().splitlines()
     (path := tmp_path / "twice.csv").write_text("\n".join([header, *rows, *rows]))
     model = ["--train", path, "--label", "overdue"]
     for command in ("tune", "evaluate"):
-        assert run(command, *model).stderr.count("120 of 120 examples have an exact twin") == 1
-    assert "twin" not in run("tune", *model, "--group-by", "id").stderr
+        assert "with copies kept together" in run(command, *model).stdout
+    assert "copies" not in run("tune", *model, "--group-by", "id").stdout

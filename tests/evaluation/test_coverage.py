@@ -103,3 +103,48 @@ def test_a_row_with_few_voters_gets_a_wider_range(con):
     covered = con.execute("""SELECT avg((y BETWEEN prediction_low AND prediction_high)::INT)
         FROM knn_cross_predict(coverage := 0.9) WHERE voter_count > 0 GROUP BY voter_count""").fetchall()
     assert len(covered) == 5 and min(covered)[0] > 0.85
+
+
+@pytest.mark.parametrize("method", ["method := 'holdout'", "folds := 2"])
+def test_ranges_in_order_of_time_are_those_of_a_fit_on_the_past(con, method):
+    rng, day = np.random.default_rng(0), np.arange(1000)
+    x = rng.normal(size=1000)
+    days, cut = (
+        pa.table({"day": day, "x": x, "y": x + day / 50 + rng.normal(size=1000)}),
+        700 if "holdout" in method else 500,
+    )
+    con.register("later", days[cut:])
+    knnsql.fit(con, "past", days[:cut], label="y", features=["x"])
+    knnsql.fit(con, "m", days, label="y", features=["x"])
+    figures = "avg((y BETWEEN prediction_low AND prediction_high)::INT), avg(prediction_high - prediction_low)"
+    expected = one(con, f"{figures} FROM knn_predict('later', model := 'past', coverage := 0.9)")
+    arguments = f"model := 'm', {method}, order_by := 'day', coverage := 0.9"
+    assert expected[0] < 0.5
+    assert reached(con, arguments) == pytest.approx(expected)
+    assert one(con, f"{figures} FROM knn_cross_predict({arguments})") == pytest.approx(expected)
+
+
+def test_new_groups_get_the_ranges_that_the_model_would_give_them(con):
+    rng, shop = np.random.default_rng(0), np.arange(600) // 10
+    x, y = (rng.normal(size=60)[shop] + noise * rng.normal(size=600) for noise in (0.001, 0.1))
+    knnsql.fit(con, "m", pa.table({"shop": shop, "x": x, "y": y}), label="y", features=["x"])
+    covered, width = reached(con, "group_by := 'shop', coverage := 0.9")
+    figures = "avg((y BETWEEN prediction_low AND prediction_high)::INT), avg(prediction_high - prediction_low)"
+    crossed = one(con, f"{figures} FROM knn_cross_predict(group_by := 'shop', coverage := 0.9)")
+    assert crossed == pytest.approx((covered, width))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2, 8])
+@pytest.mark.parametrize("task", ["classify", "regress"])
+def test_learned_ranges_cover_a_label_that_is_noise(con, task, seed):
+    rng = np.random.default_rng(seed)
+
+    def noise(size):
+        y = rng.normal(size=size) if task == "regress" else rng.choice(["a", "b"], size)
+        numbers = {f"x{j}": rng.normal(size=size) for j in range(4)}
+        return pa.table(numbers | {"code": [f"c{code}" for code in rng.integers(400, size=size)], "y": y})
+
+    knnsql.fit(con, "m", noise(510), label="y", metric="learned", categorical=["code"])
+    con.register("q", noise(2000))
+    assert reached(con, "test := 'q', coverage := 0.9")[0] >= 0.85

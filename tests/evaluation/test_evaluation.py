@@ -245,7 +245,8 @@ def test_a_sample_keeps_a_rare_class_and_stands_for_all_rows():
 @pytest.mark.parametrize("method", ["loo", "kfold", "holdout"])
 def test_groups_stop_a_customer_from_judging_itself(con, method):
     # Each customer has three like rows, and its neighbours have the other label.
-    con.execute("CREATE TABLE ex AS SELECT i // 3 AS x, 'c' || x AS customer, x % 2 AS y FROM range(120) t(i)")
+    con.execute("""CREATE TABLE ex AS
+        SELECT i // 3 AS c, c + i / 1e4 AS x, 'c' || c AS customer, c % 2 AS y FROM range(120) t(i)""")
     knnsql.fit(con, "m", "ex", label="y", features=["x"], k=1)
     assert evaluated(con, f"method := '{method}'")["error"] < 0.3
     assert evaluated(con, f"method := '{method}', group_by := 'customer'")["error"] > 0.6

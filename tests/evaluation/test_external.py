@@ -1,8 +1,7 @@
-"""Warnings about test rows that do not match the examples, and about copied examples."""
+"""Warnings about test rows that do not match the examples."""
 
-import numpy as np
 import pytest
-from evaluating import evaluated, fit
+from evaluating import evaluated
 
 import knnsql
 
@@ -40,25 +39,3 @@ def test_many_unseen_classes_make_few_warnings(homes, caplog):
 
 def test_matching_rows_get_no_warning(homes, caplog):
     assert warnings_for(homes, caplog, "x - 2 AS x") == []
-
-
-@pytest.mark.parametrize(
-    ("values", "rate", "copied", "hinted"),
-    [
-        (10**6, 0.5, 1.0, True),
-        (10**6, 0.5, 0.7, True),
-        (10**6, 0.5, 0.2, False),
-        (20, 0.5, 1.0, True),
-        (20, 0.5, 0.0, False),
-        (20, 0.05, 0.0, False),
-        (4, 0.5, 0.0, False),
-    ],
-)
-def test_copies_are_told_from_values_that_repeat(con, caplog, values, rate, copied, hinted):
-    rng = np.random.default_rng(0)
-    x = rng.integers(values, size=(1000, 2)).astype(float)
-    y = rng.random(1000) < 2 * rate * x[:, 0] / values
-    rows = np.r_[:1000, : int(1000 * copied)]
-    fit(con, x[rows], y[rows])
-    con.execute("FROM knn_tune(max_k := 2)").fetchall()
-    assert caplog.text.count("group_by") == hinted
