@@ -70,3 +70,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+else:
+    # In every benchmark this folder comes first on the path, and numba imports the package `coverage` if there is one.
+    raise ImportError("benchmarks/coverage.py is a script, and not the package of that name.")
