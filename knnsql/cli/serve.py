@@ -36,6 +36,9 @@ def serve(
     transaction_timeout: Annotated[
         float, option("SECONDS", "Roll back a transaction that is idle this long, or never if 0.", min=0)
     ] = 600,
+    trust_clients: Annotated[
+        bool, Option("--trust-clients", help="Start even where clients could read the database's file.")
+    ] = False,
 ) -> None:
     """Serve a database over Arrow Flight SQL.
 
@@ -43,7 +46,7 @@ def serve(
     """
     config = ServerConfig(
         host, port, write, allow_dir or (), tls_cert, tls_key, timeout, memory_limit, spill_dir,
-        max_transactions, transaction_timeout, run.metrics,
+        max_transactions, transaction_timeout, run.metrics, trust_clients,
     )  # fmt: skip
     server = Server(run.connect(write=write, create=write), config)
 

@@ -30,6 +30,7 @@ class ServerConfig:
     max_transactions: int = 64
     transaction_timeout: float = 600
     metrics: str | None = None
+    trust_clients: bool = False
     token: str = field(default_factory=lambda: os.environ.get("KNNSQL_TOKEN") or secrets.token_urlsafe(24), repr=False)
 
     def __post_init__(self) -> None:

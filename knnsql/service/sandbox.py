@@ -49,7 +49,7 @@ def lock_down(con: DuckDBPyConnection, config: ServerConfig) -> None:
 
 
 def _protect(con: DuckDBPyConnection, database: Path, config: ServerConfig) -> None:
-    """Keep clients from reading the database's files or breaking its lock, or warn that they can."""
+    """Keep clients from reading the database's files or breaking its lock, or refuse to start unless they are trusted."""
     # The system's temporary folder may be above the database, and then new files in it could not be read.
     tempfile.tempdir = tempfile.mkdtemp(prefix="knnsql-serve-")
     atexit.register(shutil.rmtree, tempfile.tempdir, ignore_errors=True)
@@ -62,8 +62,13 @@ def _protect(con: DuckDBPyConnection, database: Path, config: ServerConfig) -> N
         lock_risk = ""
         database_files.deny_reading(database)
     except OSError as error:
-        advice = "Serve clients that you do not trust without --write, --allow-dir and --spill-dir"
-        log.warning("On this system clients can %s%s (%s). %s.", risk, lock_risk, error, advice)
+        problem = f"On this system clients can {risk}{lock_risk} ({error})."
+        if not config.trust_clients:
+            raise Error(
+                f"{problem} Serve without --write, --allow-dir and --spill-dir, or add --trust-clients if every "
+                "client may have the file."
+            ) from error
+        log.warning("%s", problem)
     else:
         for flag, folder in config.folders:
             if database.is_relative_to(Path(folder).resolve()):

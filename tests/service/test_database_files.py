@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
 import pytest
-from programs import make_bank, serving
+from programs import make_bank, run, serving
 
 from .clients import refused
 
@@ -56,12 +56,14 @@ def test_a_database_in_an_allowed_folder_is_protected_too(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [["--write"], ["--allow-dir", "."]])
-def test_without_landlock_the_server_warns_and_the_lock_still_holds(tmp_path, flags):
+def test_without_landlock_the_server_starts_only_for_trusted_clients(tmp_path, flags):
     # The server runs a metrics file as it starts. This one makes Landlock's system call an unknown one.
     patch = tmp_path / "patch.py"
     patch.write_text("from knnsql.service import database_files as d\nd._CREATE_RULESET = 9999\ndef m(a, b): ...")
     path = make_bank(tmp_path / "bank.duckdb")
-    with serving(path, "--metrics", patch, *flags) as server:
+    done = run("serve", "--db", path, "--port", 0, "--metrics", patch, *flags, status=1)
+    assert "--trust-clients" in done.stderr and "Serving" not in done.stdout
+    with serving(path, "--metrics", patch, "--trust-clients", *flags) as server:
         assert "clients can read the database's file" in server.log.read_text()
         assert server.rows(f"SELECT octet_length(content) FROM read_blob('{path}')") == [(path.stat().st_size,)]
         assert is_locked(path)

@@ -16,6 +16,7 @@ from knnsql.errors import Error
 from knnsql.service import execution
 from knnsql.service.config import ServerConfig
 from knnsql.service.flight import catalog, ipc, sql_info, transport
+from knnsql.service.flight.connections import Connections, in_doubt
 from knnsql.service.flight.ingest import ingest
 from knnsql.service.flight.messages import decode, encode, pack, unpack
 from knnsql.service.flight.results import ResultStore
@@ -42,6 +43,7 @@ class Server:
         [(database, schema)] = con.execute("SELECT current_database(), current_schema()").fetchall()
         self._session_options = {"catalog": database, "schema": schema}
         self._config, self._pool, self._results = config, CursorPool(con, config), ResultStore()
+        self._connections = Connections()
         self._actions = {
             "CreatePreparedStatement": self._prepare,
             "ClosePreparedStatement": lambda client, body: None,
@@ -69,12 +71,14 @@ class Server:
         return self._pool.close(seconds) and stopped.wait(seconds)
 
     def _handshake(self, client: Client, requests: Iterator[bytes]) -> list[bytes]:
-        client.send_bearer()
+        self._connections.greet(client)
         return []
 
     def _get_flight_info(self, client: Client, requests: Iterator[bytes]) -> Iterator[bytes]:
         descriptor = decode("FlightDescriptor", next(requests, b""))
         kind, request = _unpack(descriptor.command)
+        if kind == "CommandGetSqlInfo":
+            self._connections.greet(client)
         if kind in _METADATA:
             result = self._metadata(client, kind, request)
         else:
@@ -120,7 +124,9 @@ class Server:
             result = encode("DoPutPreparedStatementResult", handle=handle.SerializeToString())
             return [encode("PutResult", app_metadata=result)]
         if kind == "CommandStatementIngest":
-            transaction_id = request.transaction_id or client.transaction_id  # ADBC leaves it out of an ingest.
+            # ADBC leaves the transaction out of an ingest.
+            if (transaction_id := request.transaction_id or self._connections.transaction(client)) is None:
+                raise in_doubt()
             with self._pool.call(client.context, f"ingest into {request.table}", transaction_id) as call:
                 ingest(call, request, upload)
         else:
@@ -146,7 +152,7 @@ class Server:
 
     def _begin_transaction(self, client: Client, body: bytes) -> bytes:
         transaction_id = self._pool.begin()
-        client.send_bearer(transaction_id)
+        self._connections.begin(client, transaction_id)
         return pack("ActionBeginTransactionResult", transaction_id=transaction_id)
 
     def _end_transaction(self, client: Client, body: bytes) -> None:
@@ -154,7 +160,7 @@ class Server:
         if kind != "ActionEndTransactionRequest" or request.action not in (_COMMIT, _ROLLBACK):
             raise Error("EndTransaction must say whether to commit or to roll back. Use a Flight SQL driver.")
         self._pool.end(client.context, request.transaction_id, commit=request.action == _COMMIT)
-        client.send_bearer()
+        self._connections.end(client, request.transaction_id)
 
     def _get_session_options(self, client: Client, body: bytes) -> bytes:
         options = [{"name": name, "value": {"text": text}} for name, text in self._session_options.items()]
@@ -170,8 +176,8 @@ class Server:
         return encode("SetSessionOptionsResult", errors=errors)
 
     def _close_session(self, client: Client, body: bytes) -> bytes:
-        if client.transaction_id:
-            self._pool.end(client.context, client.transaction_id, commit=False)
+        if transaction_id := self._connections.transaction(client):
+            self._pool.end(client.context, transaction_id, commit=False)
         return encode("Enum", value=_CLOSED)
 
     def _handle(self, client: Client, kind: str, request: Any) -> Any:
@@ -181,11 +187,17 @@ class Server:
             handle = decode("Handle", request.SerializeToString())
         elif not hasattr(request, "handle"):
             raise Error(f"{kind} holds no SQL, so it does not belong in this call. Use a Flight SQL driver.")
-        elif handle.transaction_id and not self._pool.is_open(handle.transaction_id):
-            # ADBC goes on using a prepared statement after a commit, and means its connection's next transaction.
-            handle.transaction_id = client.transaction_id or handle.transaction_id
         if not isinstance(handle.query, str):
             raise Error("The SQL is not valid UTF-8. Send it in that encoding.")
+        if kind.startswith("CommandPrepared") and not self._pool.is_open(handle.transaction_id):
+            # ADBC goes on using a prepared statement after a commit, or after autocommit is turned off, and means
+            # the transaction that its connection has now.
+            current = self._connections.transaction(client)
+            if current is None:
+                with self._pool.call(client.context, handle.query, quiet=True) as call:
+                    if not statements.is_plain_query(execution.parse(call, handle.query)):
+                        raise in_doubt()
+            handle.transaction_id = current or handle.transaction_id
         return handle
 
     def _run_unless_query(self, client: Client, handle: Any) -> pa.Table | None:
@@ -213,8 +225,8 @@ class Server:
 
     def _metadata(self, client: Client, kind: str, request: Any) -> pa.Table:
         """These commands name no transaction, but a client expects to see the tables that its own has made."""
-        transaction_id = client.transaction_id if kind in catalog.COLUMNS else b""
-        with self._pool.call(client.context, kind, transaction_id, quiet=True) as call:
+        transaction_id = self._connections.transaction(client) if kind in catalog.COLUMNS else None
+        with self._pool.call(client.context, kind, transaction_id or b"", quiet=True) as call:
             if kind == "CommandGetSqlInfo":
                 return sql_info.sql_info(call.cursor, request, self._config)
             if kind == "CommandGetXdbcTypeInfo":

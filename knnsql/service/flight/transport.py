@@ -28,9 +28,7 @@ class Client:
     def __init__(self, context: Any, token: str) -> None:
         self.context, self._token = context, token
         scheme, _, given = dict(context.invocation_metadata()).get("authorization", "").partition(" ")
-        given, _, suffix = given.strip().partition(" ")
-        self.transaction_id = suffix.encode()
-        """The client's open transaction, for the requests that do not name it. See `send_bearer`."""
+        given, _, self.connection_id = given.strip().partition(" ")
         is_password = scheme.lower() == "basic"
         if not given:
             advice = "Send it as the password, or in the header 'authorization: Bearer TOKEN'."
@@ -39,9 +37,9 @@ class Client:
             advice = "Use the server's KNNSQL_TOKEN, or the one that it printed when it started."
             raise StatusError("UNAUTHENTICATED", f"The token is wrong. {advice}")
 
-    def send_bearer(self, transaction_id: bytes = b"") -> None:
-        """Drivers adopt this header for their later calls, so it can also carry the id of their transaction."""
-        header = f"Bearer {self._token} {transaction_id.decode()}".rstrip()
+    def send_bearer(self) -> None:
+        """Drivers adopt this header for their later calls, so it can also carry the id of their connection."""
+        header = f"Bearer {self._token} {self.connection_id}".rstrip()
         self.context.send_initial_metadata([("authorization", header)])
 
 

@@ -33,7 +33,8 @@ def test_a_ticket_is_no_use_without_the_token(reader):
 
 def test_a_password_is_exchanged_for_a_bearer_token(reader):
     with flight.connect(reader.uri) as client:
-        assert client.authenticate_basic_token("me", TOKEN) == (b"authorization", f"Bearer {TOKEN}".encode())
+        name, value = client.authenticate_basic_token("me", TOKEN)
+        assert (name, value.decode().split()[:2]) == (b"authorization", ["Bearer", TOKEN])
 
 
 @pytest.mark.slow
