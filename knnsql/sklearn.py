@@ -1,6 +1,7 @@
 """scikit-learn estimators. They fit as knn_fit does, in a database that lasts only that long, and keep the model."""
 
 import contextlib
+import copy
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,6 +33,9 @@ require("sklearn", "sklearn")
 
 __all__ = ["KNNClassifier", "KNNRegressor"]
 
+MOST_COPIES = 10_000_000
+"""How many rows sample_weight may add by repeating them."""
+
 type Names = list[str] | tuple[str, ...] | str | None
 
 
@@ -53,13 +57,25 @@ def _unused(name: str, table: pa.Table) -> str:
     return name if find(name, table.column_names) is None else _unused(f"{name}_", table)
 
 
-def _checked_weights(sample_weight: Any, table: pa.Table) -> pa.Array:
+def _checked_weights(sample_weight: Any, table: pa.Table) -> np.ndarray:
     weights = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
     if weights.shape != (len(table),):
         raise Error(f"sample_weight has the shape {weights.shape}, but it must have one number for each row of X.")
     if not weights.any():
         raise Error("Every sample weight is zero, which leaves no examples. Give some rows a weight above 0.")
-    return from_numpy(weights)
+    return weights
+
+
+def _repeated_rows(weights: np.ndarray) -> np.ndarray | None:
+    """Each row's position, as often as its weight says, or None if the weights are not all counts."""
+    if (weights < 0).any() or (weights % 1).any():
+        return None
+    if weights.sum() > len(weights) + MOST_COPIES:
+        raise Error(
+            f"sample_weight holds integers, which repeat their rows, and would make {weights.sum():,.0f} of them. "
+            "To weigh the votes instead, divide the weights by their sum."
+        )
+    return np.repeat(np.arange(len(weights)), weights.astype(np.int64))
 
 
 # The parameters are the fields of Options. None is an option that is not given, as NULL is in knn_fit: some defaults
@@ -133,7 +149,16 @@ class _Estimator(BaseEstimator):
         raise NotImplementedError
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Copy the examples. `sample_weight` is a factor on each one's vote, as the option row_weights is."""
+        """Copy the examples. A fit that fails leaves the estimator as it was.
+
+        A `sample_weight` of integers repeats each row that often. Any other is a factor on its vote, like row_weights.
+        """
+        fitted = copy.copy(self)
+        fitted._fit(X, y, sample_weight)
+        self.__dict__ = vars(fitted)
+        return self
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         with _one_call() as notices:
             if y is None:
                 raise Error(
@@ -144,11 +169,17 @@ class _Estimator(BaseEstimator):
             check_consistent_length(table, y)
             given = self._given(table) | {"label": _unused("y", table)}
             table = table.append_column(given["label"], self._labels(y))
-            if sample_weight is not None:
+            weights = None if sample_weight is None else _checked_weights(sample_weight, table)
+            # Where rows are repeated: the position in X of each of the model's rows, and X itself for kneighbors.
+            self._origins = None if weights is None else _repeated_rows(weights)
+            self._unrepeated = None if self._origins is None else copy.deepcopy(table)
+            if self._origins is not None:
+                table = table.take(self._origins)
+            elif weights is not None:
                 if self.row_weights is not None:
                     raise Error(f"Both sample_weight and row_weights={self.row_weights!r} are given. Leave one out.")
                 given["row_weights"] = _unused("sample_weight", table)
-                table = table.append_column(given["row_weights"], _checked_weights(sample_weight, table))
+                table = table.append_column(given["row_weights"], from_numpy(weights))
             request = fitting.Request("memory", type(self).__name__, given, replace=False)
             source = fitting.Copied(sql(t"FROM examples"), frames.declared_categories(table))
             function, workers = self.metric if callable(self.metric) else None, self._workers
@@ -158,7 +189,6 @@ class _Estimator(BaseEstimator):
             if ignored := findings["ignored_columns"]:
                 warn(f"These columns of X are no features: {listed(ignored)}. To use one, name it in features.")
         self.findings_ = findings | {"warnings": notices.messages}
-        return self
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "findings_")
@@ -171,6 +201,15 @@ class _Estimator(BaseEstimator):
         with _one_call():
             return results.predict(self._model, self._batch(X), self._workers, all_probabilities=all_probabilities)
 
+    def _fitted_batch(self, k: int | None) -> Batch:
+        """The rows of the X that was fitted, each without itself. A repeated row keeps its other copies."""
+        model = self._model
+        if self._origins is None or self._unrepeated is None:
+            return Batch(model.rows.matrix, model.ks(k), model.example_at(np.arange(len(model.rows))))
+        own = np.full(len(self._unrepeated), -1)
+        own[self._origins] = model.example_at(np.arange(len(model.rows)))
+        return Batch(model.matrix(self._unrepeated, "X"), model.ks(k), own)
+
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
         """The distances of each row's nearest examples, and their positions in the X that was fitted.
 
@@ -179,17 +218,16 @@ class _Estimator(BaseEstimator):
         check_is_fitted(self)
         model = self._model
         with _one_call():
-            if X is None:
-                batch = Batch(model.rows.matrix, model.ks(n_neighbors), model.example_at(np.arange(len(model.rows))))
-            else:
-                batch = self._batch(X, n_neighbors)
+            batch = self._fitted_batch(n_neighbors) if X is None else self._batch(X, n_neighbors)
             found = results.neighbors(model, batch, self._workers)
         counts = view(found.value_lengths().fill_null(0))
         width = counts.max(initial=0) if batch.ks[0] == ALL else batch.ks[0]
         is_found = np.arange(width) < counts[:, None]
         _, distance, example = found.flatten().flatten()
         distances, positions = np.full(is_found.shape, np.inf), np.full(is_found.shape, -1)
-        distances[is_found], positions[is_found] = view(distance), model.examples.table_rows(view(example))
+        rows = model.examples.table_rows(view(example))
+        distances[is_found] = view(distance)
+        positions[is_found] = rows if self._origins is None else self._origins[rows]
         return (distances, positions) if return_distance else positions
 
 

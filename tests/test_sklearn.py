@@ -8,6 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from scipy.spatial.distance import cdist
+from sklearn.ensemble import BaggingClassifier
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
@@ -23,7 +24,6 @@ from knnsql.options import NAMES
 from knnsql.sklearn import KNNClassifier, KNNRegressor
 
 EXPECTED_FAILURES = {
-    "check_sample_weight_equivalence_on_dense_data": "A weight of 2 doubles a vote; a copy takes a second place.",
     "check_classifiers_train": "A tied vote goes to the nearer class, where the check expects the first class.",
 }
 
@@ -138,11 +138,32 @@ def test_names_that_sql_cannot_tell_apart_are_refused():
         KNNRegressor().fit(pd.DataFrame(X, columns=["t", "u", "T"]), VALUES)
 
 
-def test_sample_weight_is_a_factor_on_the_vote():
+def test_a_fractional_sample_weight_is_a_factor_on_the_vote():
     points, labels = [[0], [1], [2], [3]], ["a", "b", "c", "c"]
-    ours = KNNClassifier(k=3).fit(points, labels, sample_weight=[0, 6, 1, 1])
+    ours = KNNClassifier(k=3).fit(points, labels, sample_weight=[0, 3, 0.5, 0.5])
     assert ours.classes_.tolist() == ["a", "b", "c"] and ours.predict([[0]]).tolist() == ["b"]
     assert ours.predict_proba([[0]]).tolist() == [[0, 0.75, 0.25]]
+
+
+def test_bagging_gives_the_probabilities_of_the_resampled_rows():
+    ours, theirs = (
+        BaggingClassifier(one, 3, random_state=0).fit(X, CLASSES).predict_proba(QUERIES)
+        for one in (KNNClassifier(scale="none"), KNeighborsClassifier())
+    )
+    assert ours == pytest.approx(theirs)
+
+
+def test_kneighbors_gives_the_positions_of_repeated_rows_in_x():
+    ours = KNNRegressor(k=2, scale="none").fit([[0], [1], [3], [9]], range(4), sample_weight=[0, 2, 1, 1])
+    assert ours.kneighbors([[8], [0]], return_distance=False).tolist() == [[3, 2], [1, 1]]
+    assert ours.kneighbors(return_distance=False).tolist() == [[1, 1], [1, 2], [1, 1], [2, 1]]
+
+
+def test_a_fit_that_fails_leaves_the_old_model_whole():
+    ours = KNNClassifier(k=1).fit(pd.DataFrame({"u": [0.5, 9.5]}), ["a", "b"])
+    with pytest.raises(ValueError, match="k is 9"):
+        ours.set_params(k=9).fit(np.eye(3), ["x", "y", "z"])
+    assert ours.predict(pd.DataFrame({"u": [1, 8]})).tolist() == ours.classes_.tolist() == ["a", "b"]
 
 
 def test_a_row_with_no_answer():
@@ -173,7 +194,8 @@ def test_a_grid_search_over_a_pipeline_scores_as_scikit_learn_does_and_can_be_pi
         ({"weights": "distanse"}, None, "Did you mean 'distance'"),
         ({"metric": "manhatan"}, None, "Did you mean 'manhattan'"),
         ({"k": 201}, None, "k is 201"),
-        ({"row_weights": "x0"}, np.ones(200), "Leave one out"),
+        ({"row_weights": "x0"}, np.full(200, 0.5), "Leave one out"),
+        ({}, np.full(200, 10**9), "divide the weights by their sum"),
         ({}, -np.ones(200), "'sample_weight' is -1.0 in row 1"),
     ],
 )
