@@ -1,35 +1,23 @@
 """Scalar calls in an open transaction, where the examples come through a subquery if DuckDB allows one.
 
 It allows none under an alias that the same SELECT uses again, in a lambda, in RETURNING or in a table function's
-argument. There the call gets the committed examples, but only if nothing shows that the transaction sees others.
-
-Two changes do not show, if they leave the columns and the number of rows as they were, and the call then has the latest
-committed examples: another connection's commit between BEGIN and the first such call, other than an UPDATE; and two
-tables that exchange their names with each other.
+argument. There the call gets the committed examples, but only on proof that every transaction sees the same rows.
+Each part of the proof expects an exact value, so a DuckDB that reports something else gets a refusal.
 """
 
-import contextlib
-import json
 import re
-from collections.abc import Iterator
 from string.templatelib import Template
-from typing import Any
-
-import duckdb
 
 from knnsql.errors import Error
 from knnsql.functions.binding import Binder
 from knnsql.functions.snapshot import Snapshot
 from knnsql.functions.statement import Statement
-from knnsql.model.definition import Table
-from knnsql.store.quoting import Sql, identifier, literal, sql
+from knnsql.store.quoting import Sql, literal, sql
 from knnsql.store.statements import without_parameters
-from knnsql.store.transactions import transaction
 
-# An UPDATE that some transaction cannot see keeps at least one block of this size, for the old values.
-UNDO_BLOCK = 1 << 18
-# So does each tick of the clock since the transaction began, but a small one.
-TICK_BLOCK = 1 << 12
+TICK_BYTES = 4096
+"""The undo log of one tick of the clock."""
+_UNDO_BYTES = t"(SELECT memory_usage_bytes + temporary_storage_bytes FROM duckdb_memory() WHERE tag = 'TRANSACTION')"
 _REFUSAL = re.compile(r'{"error":true.*(subquer|has side effects|cannot be volatile)', re.IGNORECASE)
 
 
@@ -47,65 +35,38 @@ def allows_subquery(statement: Statement) -> Binder[bool]:
     return bool(statement.cache["allows subquery"])
 
 
-def _scanned_tables(plan: Any) -> Iterator[Table]:
-    if isinstance(plan, dict) and plan.get("qname") == {"path": ["seq_scan"]}:
-        yield Table(*(plan["function_data"][part] for part in ("catalog", "schema", "table")))
-    for child in plan.values() if isinstance(plan, dict) else plan if isinstance(plan, list) else ():
-        yield from _scanned_tables(child)
+def _has_no_undo_log(statement: Statement) -> bool:
+    """An UPDATE or a change of schema has one while any transaction cannot see it. The ticks must explain it all."""
+    seen = statement.transaction.tick
+    with statement.lock, statement.shared.ticking:
+        ticks = 0 if seen is None else statement.shared.ticks - seen
+        return bool(statement.committed(_UNDO_BYTES) == TICK_BYTES * ticks)
 
 
-def _is_being_altered(statement: Statement, table: Sql) -> bool:
-    """No plan shows an uncommitted ALTER … USING, but even an INSERT of no rows conflicts with it."""
-    # A table that takes no INSERT, as in a read-only file, takes no such ALTER either.
-    with statement.lock, contextlib.suppress(duckdb.InvalidInputException, duckdb.BinderException):
-        try:
-            with transaction(statement.side, "ROLLBACK"):
-                statement.side.execute(sql(t"INSERT INTO {table} FROM {table} LIMIT 0"))
-        except duckdb.TransactionException:
-            return True
-    return False
-
-
-def _lookalikes(statement: Statement, table: Table) -> list[Table]:
-    """The schema's other tables that have the same columns. One that was renamed to take its place has its plans."""
-    query = t"""SELECT table_name, list(column_name ORDER BY column_index ASC) FROM duckdb_columns()
-        WHERE database_name = {table.catalog} AND schema_name = {table.schema} GROUP BY table_name"""
+def _sees_every_row(snapshot: Snapshot) -> Binder[bool]:
+    """Whether no row was ever deleted, and the caller's count, which DuckDB plans as a constant, is that of all."""
+    statement, count = snapshot.statement, t"SELECT count(*) FROM {snapshot.loader.source}"
     with statement.lock:
-        columns = dict(statement.side.execute(sql(query)).fetchall())
-    own = columns.pop(table.name, None)
-    others = (table._replace(name=name) for name in columns if columns[name] == own)
-    return [other for other in others if other not in statement.transaction.copies]
+        rows = statement.committed(t"({count})")
+        if not snapshot.loader.rowids_count_up():
+            return False
+    plan = yield (question := plan_of(count, optimize=True))
+    return plan == statement.committed(question) and bool(re.search(rf'"value":{rows}\b', plan))
 
 
 def check_unchanged(snapshot: Snapshot) -> Binder[None]:
     statement = snapshot.statement
     if ("unchanged", snapshot.key) in statement.cache:
         return
-    committed = statement.committed
-    fingerprint = snapshot.version.rows.fingerprint  # first, so that a commit from now on cannot get into it unnoticed
-    plan = committed(question := plan_of(t"FROM {snapshot.loader.source}"))
-    is_same = (yield question) == plan
-    if statement.transaction.kind == "open":
-        is_same = is_same and statement.transaction.fingerprints.setdefault(snapshot.key, fingerprint) == fingerprint
-    seen = statement.transaction.tick
-    least = UNDO_BLOCK + TICK_BLOCK * (0 if seen is None else statement.shared.ticks - seen)
-    for scanned in set(_scanned_tables(json.loads(plan))):
-        table = identifier(*scanned)
-        if others := _lookalikes(statement, scanned):
-            plans = [plan_of(t"FROM {other:id}") for other in others]
-            is_same = is_same and (yield t"[{plans:list}]") == committed(t"[{plans:list}]")
-        # DuckDB plans a count as a constant, unless rows are being deleted.
-        count = committed(question := plan_of(t"SELECT count(*) FROM {table}", optimize=True))
-        is_same = is_same and (yield question) == count and "LOGICAL_GET" not in count
-        is_same = is_same and not committed(
-            t"(SELECT memory_usage_bytes >= {least} FROM duckdb_memory() WHERE tag = 'TRANSACTION') "
-            t"AND (SELECT bool_or(has_updates) FROM pragma_storage_info({literal(table)}))"
-        )
-        is_same = is_same and not _is_being_altered(statement, table)
-    if not is_same:
+    _ = snapshot.version  # first, so that the proof covers any commit that it holds
+    # Only once it is loaded is a table known to be in a read-only file.
+    if (yield from snapshot.needs_own_rows()) and not (
+        (yield from _sees_every_row(snapshot)) and _has_no_undo_log(statement)
+    ):
         raise Error(
-            f"{snapshot.definition.table.name!r} has changes that this transaction and others see differently, and a "
+            f"This transaction may see other rows in {snapshot.definition.table.name!r} than the committed ones, and a "
             "knn function cannot read this transaction's rows where DuckDB allows no subquery: under an alias that "
-            "the same SELECT uses again, in a lambda or in RETURNING. Move the call into a subquery, or COMMIT first."
+            "the same SELECT uses again, in a lambda or in RETURNING. Move the call into a subquery, or run it "
+            "outside a transaction."
         )
     statement.cache["unchanged", snapshot.key] = True

@@ -52,7 +52,7 @@ class Database:
         self.writing = threading.Lock()
         # A program that makes every write itself may set this. It counts the writes, and is None during one.
         self.writes: Callable[[], int | None] = lambda: None
-        self.ticks, self._ticking = 0, threading.Lock()
+        self.ticks, self.ticking = 0, threading.Lock()
 
     def metric(self, name: str, is_registered: bool = False) -> MetricFunction | None:
         """The function of a registered metric, or None for a built-in one."""
@@ -81,7 +81,7 @@ class Database:
         side.execute(sql(t"CREATE MACRO {CLOCK} AS 0"))
 
     def tick(self, side: DuckDBPyConnection) -> int:
-        with self._ticking:
+        with self.ticking:
             side.execute(sql(t"CREATE OR REPLACE MACRO {CLOCK} AS {self.ticks + 1}"))
             self.ticks += 1
             return self.ticks

@@ -38,8 +38,6 @@ class Transaction:
     catalogs: dict[str, Catalog] = field(default_factory=dict)
     # Fit commits its copies at once, too late for the transaction that asked for them to see them.
     copies: set[Table] = field(default_factory=set)
-    # For each model, the fingerprint of the committed examples that first stood in for the transaction's own.
-    fingerprints: dict[tuple[str, str], str] = field(default_factory=dict)
 
 
 class Statement(Bindings):

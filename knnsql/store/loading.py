@@ -96,7 +96,7 @@ class Loader:
         query = t"SELECT {total(self.row_hash)}, count(*) FROM {numbered(self.source)}"
         parts = min(threads, rows * self.width // 2_000_000)
         # DuckDB scans a row group on one thread, so a short, wide table is hashed in parts.
-        if parts > 1 and rows < ROW_GROUP * threads and self.width > WIDE and self._rowids_count_up():
+        if parts > 1 and rows < ROW_GROUP * threads and self.width > WIDE and self.rowids_count_up():
             cuts = [*(rows * part // parts for part in range(parts)), 1 << 62]
             sums = (
                 t"SELECT sum({self.row_hash}) AS part, count(*) AS size FROM {self._by_rowid(low, high)}"
@@ -126,7 +126,7 @@ class Loader:
     def _has_rowids(self) -> bool:
         return not find("rowid", self.present) and is_base_table(self.con, self.definition.table)
 
-    def _rowids_count_up(self) -> bool:
+    def rowids_count_up(self) -> bool:
         return self._has_rowids() and bool(value_of(self.con, t"SELECT max(rowid) + 1 = count(*) FROM {self.source}"))
 
     @property

@@ -10,6 +10,7 @@ import pytest
 from small import fitted, one, refit, refused
 
 import knnsql
+from knnsql.functions import own_changes
 
 # Each gives the label of the example nearest to 4, which is also the only row of the table q.
 CALLS = [
@@ -74,7 +75,7 @@ def test_a_relation_where_no_subquery_is_allowed(db):
         db.table("q").select("knn_classify(x, 1) AS c, c || ''"),
     ]
     assert [relation.fetchall() for relation in relations] == [[("a", "a")]] * 3
-    db.execute(f"PREPARE again AS {WITHOUT_SUBQUERY[0]}; CREATE VIEW again AS {WITHOUT_SUBQUERY[0]}")
+    db.execute(f"COMMIT; CREATE VIEW again AS {WITHOUT_SUBQUERY[0]}; BEGIN; PREPARE again AS {WITHOUT_SUBQUERY[0]}")
     assert_answers(db, "a", ["EXECUTE again", "FROM again"])
     db.execute("UPDATE ex SET y = 'z'")
     with pytest.raises(duckdb.Error, match="Move the call into a subquery"):
@@ -125,11 +126,8 @@ def test_functions_of_the_examples_own_rows_see_a_change(con):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("db", ["memory"], indirect=True)
 def test_a_later_commit_of_another_cursor_does_not_count(db, change):
     db.execute("BEGIN; FROM ex")
-    if not change.startswith(("INSERT", "UPDATE")):  # one that keeps the number of rows shows only after a first call
-        assert first(db, WITHOUT_SUBQUERY[0]) == "a"
     db.cursor().execute(change)
     assert_answers(db, "a", [CALLS[0], CALLS[-2]])
     refused(db, WITHOUT_SUBQUERY[0], "Move the call into a subquery")
@@ -137,7 +135,7 @@ def test_a_later_commit_of_another_cursor_does_not_count(db, change):
     assert_answers(db, CHANGES[change], [CALLS[0], WITHOUT_SUBQUERY[0]])
 
 
-def test_an_alias_works_in_a_transaction_after_committed_changes(tmp_path):
+def test_an_alias_works_in_a_transaction_after_committed_inserts_and_in_a_read_only_file(tmp_path):
     def check(con):
         con.execute("BEGIN; INSERT INTO log VALUES (1)")
         assert first(con, WITHOUT_SUBQUERY[0]) == one(con, "arg_min(y, abs(x - 4)) FROM ex")
@@ -148,8 +146,7 @@ def test_an_alias_works_in_a_transaction_after_committed_changes(tmp_path):
         refit(con)
         set_up(con)
         for change in (
-            "DELETE FROM ex WHERE x = 3",
-            "UPDATE ex SET y = 'z' WHERE x = 6",
+            "INSERT INTO ex VALUES (4, 'z')",
             "BEGIN; DELETE FROM ex WHERE x < 9; INSERT INTO ex VALUES (4, 'undone'); ROLLBACK",
             "CHECKPOINT",
         ):
@@ -157,6 +154,7 @@ def test_an_alias_works_in_a_transaction_after_committed_changes(tmp_path):
             check(con)
     with knnsql.connect(tmp_path / "db.duckdb") as con:
         check(con)
+        con.execute("DELETE FROM ex WHERE x = 0")
     with knnsql.connect(tmp_path / "db.duckdb", read_only=True) as con:
         con.execute("BEGIN")
         assert_answers(con, "z", WITHOUT_SUBQUERY[:2])
@@ -180,6 +178,23 @@ def test_an_update_that_stores_predictions_uses_the_corrected_examples(con):
     assert con.execute("FROM q").fetchall() == [(4, "A"), (9, "B")]
 
 
+@pytest.mark.parametrize("is_own", [True, False])
+def test_tables_that_exchange_their_names(con, is_own):
+    fitted(con, "x, y", "(0, 'a')")
+    con.execute("CREATE TABLE new AS SELECT 0 AS x, 'z' AS y; BEGIN")
+    exchange = "ALTER TABLE ex RENAME TO t; ALTER TABLE new RENAME TO ex; ALTER TABLE t RENAME TO new"
+    (con if is_own else con.cursor()).execute(exchange)
+    refused(con, WITHOUT_SUBQUERY[0], "Move the call into a subquery")
+
+
+def test_a_plan_of_an_unknown_shape_proves_nothing(con, monkeypatch):
+    fitted(con, "x, y", "(0, 'a')")
+    plan_of = own_changes.plan_of
+    monkeypatch.setattr(own_changes, "plan_of", lambda query, optimize=False: t"'?'" if optimize else plan_of(query))
+    con.execute("BEGIN; INSERT INTO ex VALUES (4, 'z')")
+    refused(con, WITHOUT_SUBQUERY[0], "Move the call into a subquery")
+
+
 def test_a_table_that_is_renamed_to_replace_the_examples(con):
     fitted(con, "x, y", "(0, 'a')")
     con.execute("CREATE TABLE new AS SELECT 0 AS x, 'z' AS y")
@@ -191,11 +206,11 @@ def test_a_table_that_is_renamed_to_replace_the_examples(con):
 def test_an_alias_works_in_a_long_transaction_beside_a_busy_cursor_until_an_update(con):
     fitted(con, "x, y", "(0, 'a')")
     knnsql.register(other := con.cursor())
-    con.execute("UPDATE ex SET y = 'z'; BEGIN")
+    con.execute("BEGIN")
     for _ in range(70):
         first(other, CALLS[0])
-    assert first(con, WITHOUT_SUBQUERY[0]) == "z"
-    con.execute("UPDATE ex SET y = 'a'")
+    assert first(con, WITHOUT_SUBQUERY[0]) == "a"
+    con.execute("UPDATE ex SET y = 'z'")
     refused(con, WITHOUT_SUBQUERY[0], "Move the call into a subquery")
 
 
@@ -208,7 +223,6 @@ def test_a_clause_with_a_tables_name_is_not_taken_for_it(con):
 def test_a_model_of_a_view_sees_a_change_or_fails(con, change):
     con.execute("CREATE TABLE ex AS FROM (VALUES (0, 'a'), (10, 'b')) t(x, y); CREATE VIEW v AS FROM ex")
     con.execute("CALL knn_fit('m', 'v', label := 'y'); BEGIN")
-    assert first(con, WITHOUT_SUBQUERY[0]) == "a"
     con.execute(change)
     assert first(con, CALLS[0]) == CHANGES.get(change, "b")
     refused(con, WITHOUT_SUBQUERY[0], "Move the call into a subquery")
@@ -239,8 +253,10 @@ def test_a_connection_that_has_no_clock_still_sees_its_changes(how):
         con.execute("SET lock_configuration = true" if how == "locked" else "BEGIN")
         knnsql.register(con)
         refit(con)
-        assert_answers(con, "a", [CALLS[0], WITHOUT_SUBQUERY[0]])
-        con.execute("BEGIN; " * (how == "locked") + "INSERT INTO ex VALUES (5, 'c')")
+        assert first(con, CALLS[0]) == "a"
+        if how == "locked":
+            con.execute("BEGIN")
+        con.execute("INSERT INTO ex VALUES (5, 'c')")
         assert first(con, CALLS[0]) == "c"
         con.execute("COMMIT")
         assert_answers(con, "c", [CALLS[0], WITHOUT_SUBQUERY[0]])
