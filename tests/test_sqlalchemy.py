@@ -1,6 +1,7 @@
 """knnsql:// engines, as SQLAlchemy, pandas and JupySQL use them."""
 
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import nbclient
@@ -88,8 +89,9 @@ def test_models_change_inside_a_transaction_that_has_only_read(engine):
         lambda con, sql: con.execute(text(sql)),
         lambda con, sql: con.connection.cursor().execute(sql),
         lambda con, sql: con.connection.execute(sql),
+        lambda con, sql: con.connection.cursor().sql(sql),
     ],
-    ids=["SQLAlchemy", "cursor", "DuckDB"],
+    ids=["SQLAlchemy", "cursor", "DuckDB", "DuckDB's cursor"],
 )
 def test_a_change_to_a_model_never_commits_other_changes(engine, write):
     with engine.connect() as con:
@@ -99,6 +101,59 @@ def test_a_change_to_a_model_never_commits_other_changes(engine, write):
             con.execute(text("CALL knn_drop('size')"))
         con.rollback()
         assert con.scalar(PREDICT) == "large"
+
+
+def test_a_rollback_undoes_an_append_through_the_cursor(engine):
+    with engine.connect() as con:
+        assert con.scalar(PREDICT) == "large"
+        con.connection.cursor().append("boxes", pd.DataFrame({"id": [7], "width": [6], "name": ["new"]}))
+        con.execute(text("CALL knn_use('size')"))
+        con.rollback()
+        assert con.scalar(text("SELECT count(*) FROM boxes")) == 2
+
+
+def test_a_write_through_an_earlier_relation_is_not_committed(engine):
+    with engine.connect() as con:
+        boxes = con.connection.table("boxes")
+        assert con.scalar(PREDICT) == "large"
+        boxes.insert([7, 6, "new"])
+        with pytest.raises(sa.exc.DBAPIError, match="COMMIT first"):
+            con.execute(text("CALL knn_use('size')"))
+        con.rollback()
+        assert con.scalar(text("SELECT count(*) FROM boxes")) == 2
+
+
+@pytest.mark.parametrize("query", ["SELECT 0", "FROM range(1000000)"])
+def test_a_bulk_insert_follows_a_result_that_was_partly_read(engine, query):
+    with engine.begin() as con:
+        pd.DataFrame({"n": [0]}).to_sql("many", con, index=False)
+        assert con.scalar(text(query)) == 0
+        con.execute(sa.table("many", sa.column("n")).insert(), [{"n": 1}] * 10_000)
+        assert con.scalar(text(query)) == 0
+        pd.DataFrame({"n": [1] * 10_000}).to_sql("more", con, index=False)
+    assert pd.read_sql("SELECT sum(n) FROM (FROM many UNION ALL FROM more)", engine).iloc[0, 0] == 20_000
+
+
+def test_each_of_many_threads_keeps_its_database_in_memory():
+    engine, together = sa.create_engine("knnsql://"), threading.Barrier(8, timeout=60)
+
+    def work(n):
+        with engine.begin() as con:
+            con.execute(text("CREATE TABLE own AS SELECT :n AS n"), {"n": n})
+        together.wait()
+        with engine.connect() as con:
+            return con.scalar(text("SELECT knn_distance([0], [n]) FROM own"))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(8))) == list(range(8))
+    engine.dispose()
+
+
+def test_extensions_are_preloaded():
+    with sa.create_engine("knnsql://", connect_args={"preload_extensions": ["json"]}).connect() as con:
+        assert con.scalar(text("SELECT knn_distance([0], [2])")) == 2
+    with pytest.raises(sa.exc.DBAPIError, match="absent"):
+        sa.create_engine("knnsql://", connect_args={"preload_extensions": ["absent"]}).connect()
 
 
 @pytest.mark.parametrize(
