@@ -49,7 +49,7 @@ def lock_down(con: DuckDBPyConnection, config: ServerConfig) -> None:
 
 
 def _protect(con: DuckDBPyConnection, database: Path, config: ServerConfig) -> None:
-    """Keep clients from reading the database's files or breaking its lock, or refuse to start unless they are trusted."""
+    """Keep clients from reading the database's files or breaking its lock, or else start only if they are trusted."""
     # The system's temporary folder may be above the database, and then new files in it could not be read.
     tempfile.tempdir = tempfile.mkdtemp(prefix="knnsql-serve-")
     atexit.register(shutil.rmtree, tempfile.tempdir, ignore_errors=True)

@@ -63,7 +63,8 @@ def test_tokens_may_be_adopted_late_and_in_any_order(writer, driver, table):
     [driver.token] = driver.offered
     driver.roll_back(driver.begin())
     transaction_id = driver.begin()
-    for driver.token in driver.offered:
+    for token in list(driver.offered):
+        driver.token = token
         driver.ingest(table)
         assert writer.rows(f"FROM {table}") == []
     driver.roll_back(transaction_id)
@@ -73,7 +74,8 @@ def test_tokens_may_be_adopted_late_and_in_any_order(writer, driver, table):
 
 def test_a_write_whose_transaction_is_in_doubt_is_refused(writer, driver, table):
     driver.begin()
-    for driver.token in f"Bearer {TOKEN}", f"Bearer {TOKEN} from-before-a-restart":
+    for token in f"Bearer {TOKEN}", f"Bearer {TOKEN} from-before-a-restart":
+        driver.token = token
         with pytest.raises(grpc.RpcError, match="cannot tell whether its connection has one open"):
             driver.ingest(table)
     assert writer.rows(f"FROM {table}") == []
