@@ -57,7 +57,7 @@ def _chance_of_equal(model: Model, points: np.ndarray) -> float:
         if texts is None:
             # Among distinct rows, or copies would make any number look likely to repeat.
             counts = np.unique(distinct, return_counts=True)[1]
-            chance *= counts @ (counts - 1) / (len(points) * (len(points) - 1))
+            chance *= int(counts @ (counts - 1)) / (len(points) * (len(points) - 1))
         else:
             chance *= np.square(np.unique(column, return_counts=True)[1] / len(column)).sum()
     return chance
