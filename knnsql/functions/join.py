@@ -130,11 +130,12 @@ def _family(kind: DuckDBPyType) -> str:
 
 
 def _check_comparable(model: Model, rows: pa.Array, passed: Mapping[str, str], source: Kinds, examples: Kinds) -> None:
-    """Text may spell a category of any type. A column with no values may have any type, as it does in a CSV file."""
-    categories = model.options.categorical + model.options.same
+    """Text may spell a category or a list. A column with no values may have any type, as it does in a CSV file."""
+    lists = [feature.name for feature in model.definition.features if feature.length]
+    spelled = {*model.options.categorical, *model.options.same, *lists}
     for name in filter(passed.__contains__, model.definition.input_names):
         kinds = examples[name], source[own := passed[name]]
-        adaptable = {"boolean", "null", '"null"', *(["varchar", "enum"] if name in categories else [])}
+        adaptable = {"boolean", "null", '"null"', *(["varchar", "enum"] if name in spelled else [])}
         is_adaptable = {element_of(kind).id for kind in kinds} & adaptable or rows.field(name).null_count == len(rows)
         if _family(kinds[0]) != _family(kinds[1]) and not is_adaptable:
             raise Error(

@@ -17,10 +17,10 @@ from knnsql.functions.snapshot import snapshot_of
 from knnsql.functions.statement import Context, Statement
 from knnsql.neighbors.arrays import combine_chunks, in_plain_layout
 
-_CONSTANT = r"'(?:[^']|'')*'|[-+]?[\d.]+(?:e[-+]?\d+)?"
-# Commas between the items are required, or a failing match would try every way to split the digits.
-_ITEMS = rf"(?:{_CONSTANT})(?:\s*,\s*(?:{_CONSTANT}))*"
-_MIXED_MARKS = re.compile(rf"missing_values\"?\s*(?::=|=>?)\s*\[\s*({_ITEMS})\s*(?:,\s*)?\]", re.IGNORECASE)
+# A list of constants as DuckDB names it, with the casts that it added.
+_CONSTANT = r"'(?:[^']|'')*'|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|NULL"
+_ITEM = rf"(?:CAST\()?({_CONSTANT})(?: AS [A-Z]+(?:\(\d+,\d+\))?\))?"
+_LIST = rf"TRY\(list_value\({_ITEM}(?:, {_ITEM})*\)\)"
 
 
 class Udf(NamedTuple):
@@ -41,13 +41,11 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, bool | int | float | None) else str(value)
 
 
-def _mixed_marks(statement: Statement) -> list[str]:
-    """DuckDB cannot make a list of [-9999, '?'], so its items are read from the statement's text."""
-    if statement.only_binds:
-        return []
-    if len(lists := set(_MIXED_MARKS.findall(statement.context.text or ""))) != 1:
+def _mixed_marks(argument: str) -> list[str]:
+    """DuckDB cannot evaluate [-9999, '?'], but its name for that bound argument lists the constants."""
+    if not re.fullmatch(_LIST, argument):
         raise Error("missing_values mixes numbers and text. Write them all as text, as in ['-9999', '?'].")
-    items = re.findall(_CONSTANT, lists.pop(), re.IGNORECASE)
+    items = (item for item in re.findall(_ITEM, argument) if item != "NULL")
     return [item[1:-1].replace("''", "'") if item[0] == "'" else item for item in items]
 
 
@@ -62,8 +60,9 @@ def _begin(*arguments: Any) -> str:
 def _bind(*values: Any) -> str:
     session, function, arguments = values
     statement, given = lookup_handle(int(session)).statement, _plain(arguments)
-    if given.pop("missing_values_type", "").endswith("[]") and given["missing_values"] is None:
-        given["missing_values"] = _mixed_marks(statement)
+    kind, argument = given.pop("missing_values_type", ""), given.pop("missing_values_name", "")
+    if kind.endswith("[]") and given["missing_values"] is None:
+        given["missing_values"] = _mixed_marks(argument)
     interrupts.watch(statement.session, may_work_long=function in TABLE_FUNCTIONS)
     if function in TABLE_FUNCTIONS:
         binder = TABLE_FUNCTIONS[function].bind(statement, given)

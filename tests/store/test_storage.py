@@ -4,6 +4,7 @@ import gzip
 import math
 
 import duckdb
+import numpy as np
 import pytest
 from conftest import ROOT
 from pytest import approx
@@ -61,6 +62,21 @@ def test_a_database_of_format_2(tmp_path, read_only):
             "high",
         ]
         assert neighbors("learned", "1.05 AS x, 3 AS noise", 2) == approx({19: 0.009874495, 32: 0.023040544})
+
+
+def test_every_kind_of_model_in_format_2_answers_as_it_did(tmp_path):
+    """The table answers has what 0.3.1 said. The table of 'grown' got an extreme value after its fit."""
+    with stored("2_all_options", tmp_path, read_only=True) as con:
+        knnsql.register_metric(con, "own", lambda a, b: np.abs(a[:, None] - b).max(axis=2))
+        models = column(con, "name FROM knn_models WHERE format_version = 2")
+        assert len(models) == 11
+        for model in models:
+            query = f"SELECT prediction, distances FROM answers WHERE model = '{model}' ORDER BY id"
+            predictions, distances = zip(*con.execute(query).fetchall(), strict=True)
+            now = column(con, f"prediction FROM knn_predict('queries', model := '{model}') ORDER BY id")
+            assert now == approx(list(map(type(now[0]), predictions))), model
+            now = column(con, f"distance FROM knn_neighbors('queries', model := '{model}', k := 3) ORDER BY id, 1")
+            assert now == approx(np.ravel(distances), rel=1e-9), model
 
 
 def test_a_newer_format_is_refused_and_left_untouched(tmp_path):
