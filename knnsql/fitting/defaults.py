@@ -1,6 +1,7 @@
 """The defaults that depend on the examples' values, and what fit refuses or warns of once it has seen them."""
 
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +37,8 @@ def first_model(definition: Definition, rows: Rows, function: MetricFunction | N
     missing_warnings.warn_of_left_out(model.definition, rows, model.usable, model.examples)
     missing_warnings.warn_of_filled(model.definition, rows, model.usable)
     _warn_of_units(model)
+    for feature, vocabulary in zip(definition.features, model.encoding.vocabularies, strict=False):
+        _warn_of_spellings(repr(feature.name), vocabulary.codes, "categories")
     for feature, at in zip(definition.features, model.encoding.slices, strict=False):
         if isinstance(model.metric, Learned) and feature.kind != "category" and not feature.length:
             warn_if_extreme(feature, model.usable.matrix[:, at.start], "which are learned from as they are")
@@ -112,6 +115,15 @@ def _warn_of_units(model: Model) -> None:
         )
 
 
+def _warn_of_spellings(subject: str, texts: Iterable[str | None], plural: str) -> None:
+    """Of two values that differ only in letter case, the width of their letters or a last period."""
+    first: dict[str, str] = {}
+    for text in filter(None, texts):
+        if (other := first.setdefault(unicodedata.normalize("NFKC", text).casefold().removesuffix("."), text)) != text:
+            warn(f"{subject} has both {other!r} and {text!r}, which are two {plural}. Spell one value one way.")
+            return
+
+
 def _is_amount(labels: Labels) -> bool:
     if len(labels.array[:1000].unique()) > MOST_CLASSES or len(labels.classes) > MOST_CLASSES:
         return True
@@ -168,6 +180,7 @@ def with_task(model: Model, workers: Workers) -> Model:
             labels.code_of(options.positive)
         if is_text(labels.classes.type):
             warn_of_gap_marks(f"The label {labels.name!r}", labels.classes.to_pylist(), labels.codes, "a class")
+            _warn_of_spellings(f"The label {labels.name!r}", labels.classes.to_pylist(), "classes")
         return model
     _ = labels.values
     for option in ("class_weights", "threshold"):

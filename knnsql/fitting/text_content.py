@@ -23,14 +23,16 @@ IDENTIFIER_SPREAD = 1.25
 # Amounts share a few units, while street addresses and seat numbers such as 12A have many.
 MOST_UNITS = 4
 
-_NUMBER = re.compile(r"\d+(?:[.,'’]\d+| \d{3}\b)*(?:e[-+]\d+)?")
+_NUMBER = re.compile(r"\d+(?:[.,'’ ]\d{3}(?!\d))*(?:[.,]\d+)?(?:e[-+]\d+)?")
 _CURRENCY = r"[A-Z]{0,2}[$¢-¥₠-₿฿]|USD|EUR|GBP|JPY|CNY|RMB|INR|RUB|CHF|CAD|AUD|BRL|SEK|NOK|DKK|PLN|Rs\.?|Rp\.?|RM|kr\.?"
 # These three match a text's form, which has # for each number. Two capitalised words are a street and no unit.
 _AMOUNT = re.compile(rf"[~≈<>≤≥约約]? ?[-+−]?({_CURRENCY})? ?[-+−]?#(?! [A-Z][a-z]+ [A-Z])[^#]{{0,16}}")
 _WITH_UNITS = re.compile(r"#[^#]{1,8}(#[^#]{0,8})+")
-_SEVERAL = re.compile(r"([\w.]+ ?\(|[\[{]).*#.*#.*[\])}]|[\W_]*#([\W_xNSEW]*#)+[\W_NSEW]*", re.DOTALL)
-# Telephone and account numbers, IP addresses and versions.
-_CODE = re.compile(r"(\+|0\d|\(\d{2,4}\))[\d ().-]{6,}|\d+([-.]\d+){2,}|\d{3,}-\d{4,}|\d{3,4}( \d{3,4})+ \d{4}")
+_SEVERAL = re.compile(r"\{#\}|([\w.]+ ?\(|[\[{]).*#.*#.*[\])}]|[\W_]*#([\W_xNSEW]*#)+[\W_NSEW]*", re.DOTALL)
+# Telephone and account numbers, IP addresses, versions and UUIDs in braces.
+_CODE = re.compile(
+    r"(\+|0\d|\(\d{2,4}\))[\d ().-]{6,}|\d+([-.]\d+){2,}|\d{3,}-\d{4,}|\d{3,4}( \d{3,4})+ \d{4}|\{[\w-]{36}\}"
+)
 # Dates that the reader knows only with a pattern, such as 5 марта 2024 or 2024年3月.
 _DATE = re.compile(
     r"(\d{1,4}([-/.] ?)\d\d?\2\d{2,4}|\d\d?\.? \w{3,}\.?,? (19|20)\d\d|\d{4}[年년] ?\d\d?[月월].*)([ T,].*)?"
@@ -69,7 +71,8 @@ class Content(NamedTuple):
         """`role` is "column" or "label", and `otherwise` the way out if the text is meant as it is."""
         what = "numbers" if self.kind == "amounts" else self.kind
         what = "several numbers in a cell" if self.kind == "several numbers" else what
-        odd = f" (it also has {self.others[0]!r:.60})" if self.others else ""
+        others = self.others or [value for value in self.values if value.isascii() != self.values[0].isascii()]
+        odd = f" (it also has {others[0]!r:.60})" if others else ""
         cause = f"The {role} {name!r} is text, but mostly {what}, such as {self.values[0]!r:.60}{odd}."
         return Error(f"{cause} {self._way_out(name)} {otherwise}")
 

@@ -80,7 +80,7 @@ def _table_macro(name: str, function: TableFunction) -> Sql:
     values: dict[str, object] = {one: identifier(one) for one in function.required + function.optional}
     if "missing_values" in values:  # a list of numbers and text is an error, which TRY makes a NULL of a list's type
         values |= {"missing_values": t"TRY(missing_values)", "missing_values_type": t"typeof(missing_values)"}
-        values["missing_values_name"] = t"alias(TRY(missing_values))"
+        values["missing_values_name"] = t"alias(TRY(missing_values)) || ''"  # a bare alias() gives the field's name
     parameters = joined([*map(identifier, function.required), *(t"{one:id} := NULL" for one in function.optional)])
     return _filled(
         "table", macro=identifier(f"knn_{name}"), function=name, parameters=parameters, given=struct_of(values)

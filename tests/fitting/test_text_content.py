@@ -48,7 +48,17 @@ def test_a_cell_that_is_no_list_is_named(con):
 @pytest.mark.parametrize(
     "form",
     [
-        *("{}, 0.5", "({}, 2)", "{} 0.5 3", "{};7", "{}|7", "{{{},2}}", "[[{}, 1], [2, 3]]", "POINT({} 24.5)"),
+        *(
+            "{}, 0.5",
+            "({}, 2)",
+            "{} 0.5 3",
+            "{};7",
+            "{}|7",
+            "{{{},2}}",
+            "{},2,3",
+            "[[{}, 1], [2, 3]]",
+            "POINT({} 24.5)",
+        ),
         *('{{"a": {}, "b": 2}}', "tensor([{}, 2.])", "1{}/80", "{}x40", "{}室2厅", "{}h 30m"),
     ],
 )
@@ -126,3 +136,10 @@ def test_dates_that_cannot_be_read_name_the_option(con, options):
     examples(con, "strftime(DATE '2021-04-01' + i::INT, '%d.%m.%y')")
     con.execute("COPY ex TO 'f.csv'")
     refused(con, f"CALL knn_fit('m', 'f.csv', label := 'y'{options})", "'x' is text, but mostly dates", "--date-format")
+
+
+@pytest.mark.parametrize("odd", ["LARGE", "large.", "ｌａｒｇｅ"])
+def test_a_second_spelling_of_a_category_or_a_class_is_named(con, odd):
+    sizes = f"['{odd}', 'large', 'small'][if(i = 0, 1, 2 + i % 2)]"
+    examples(con, sizes, sizes)
+    assert sum(repr(odd) in warning and "'large'" in warning for warning in refit(con)["warnings"]) == 2
