@@ -155,7 +155,7 @@ class _Estimator(BaseEstimator):
         """
         fitted = copy.copy(self)
         fitted._fit(X, y, sample_weight)
-        self.__dict__ = vars(fitted)
+        self.__dict__ = dict(vars(fitted))
         return self
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
