@@ -118,6 +118,9 @@ class ClusterExecutor(Executor):
     def make(self, output: Output) -> Counts:
         return super().make(output) if self.in_chunks else self._run_task(output, Executor.make)
 
+    def widen(self, output: Output) -> None:
+        self._run_task(output, Executor.widen)
+
     def score_all(self, output: Output, files: list[TypedFile], schema: Schema) -> Iterator[Scored]:
         """A worker sees one file at a time, so a file that needs the others to be read is scored here."""
         chunks = [[] if typed.needs_others else _chunks(typed, schema) for typed in files]

@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from knnsql.notices import RowWarnings
+
 
 @dataclass
 class Counts:
@@ -15,11 +17,12 @@ class Counts:
     unseen_categories: Counter[str] = field(default_factory=Counter)
     empty_rows: int = 0  # These two are left out by the reader, and so are not among `rows`.
     ragged_rows: int = 0
+    warnings: RowWarnings = field(default_factory=RowWarnings)
 
     def add(self, other: Counts) -> None:
         for name, value in vars(self).items():
-            more = getattr(other, name)
-            setattr(self, name, value + (Counter(more) if isinstance(value, Counter) else more))
+            setattr(self, name, value + getattr(other, name))
 
     def as_json(self) -> dict[str, Any]:
-        return {name: dict(+value) if isinstance(value, Counter) else value for name, value in vars(self).items()}
+        counts = {name: value for name, value in vars(self).items() if name != "warnings"}
+        return {name: dict(+value) if isinstance(value, Counter) else value for name, value in counts.items()}

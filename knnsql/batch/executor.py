@@ -16,13 +16,15 @@ import pyarrow as pa
 from knnsql import __version__
 from knnsql.batch.counts import Counts
 from knnsql.batch.outputs import Output
-from knnsql.batch.records import origin_of, state_of
+from knnsql.batch.records import checksum_of, origin_of, record_in, state_of
 from knnsql.batch.scorer import Scorer
 from knnsql.batch.sinks import write_batches
+from knnsql.batch.widening import widen
 from knnsql.errors import Error
 from knnsql.names import find, folded
 from knnsql.notices import Notices
 from knnsql.parallel import Interrupted, Workers
+from knnsql.store.files import ReadOptions
 from knnsql.store.files.outputs import atomic_write, extension_of
 from knnsql.store.files.paths import File
 from knnsql.store.files.reading import TypedFile, file_errors, inspect_file, read_files
@@ -95,7 +97,7 @@ class Executor:
             cursor.close()
 
     def describe(self) -> dict[str, Any]:
-        """The part of an output's record that must be the same for a rerun to keep it."""
+        """The part of an output's record that says which model and options scored it."""
         described = {**self.scorer.identity, "options": asdict(self.scorer.settings), "time_zone": self.plan.zone}
         return dict(json.loads(json.dumps(described)))
 
@@ -109,13 +111,13 @@ class Executor:
         written = atomic_write(output.path, output.name, self.workers.check)
         with self.notices.collecting(), self.cursor() as con, written as path:
             states = [state_of(file) for file in output.inputs]
+            inputs = [origin_of(file) | checksum_of(file) for file in output.inputs]
             files = self._read(con, output.inputs)
             check_names(files)
             # A VARIANT would not come back from Arrow as it went in.
             types = schema_of(con, files, self.scorer.wanted)
             schema = {name: "JSON" if type_ == "VARIANT" else type_ for name, type_ in types.items()}
             found = {name: type_ for name, type_ in schema.items() if _has_values(name, files)}
-            schema |= {name: output.types[folded(name)] for name in schema if folded(name) in output.types}
             in_folders = [name for name in output.in_folders if name in schema and not find(name, files[0].columns)]
 
             def batches() -> Generator[pa.Table]:
@@ -139,14 +141,23 @@ class Executor:
                     yield self._score(files[0].file, empty)[0].drop_columns(in_folders)
 
             def record() -> dict[str, Any]:
-                inputs = [origin_of(file) | state for file, state in zip(output.inputs, states, strict=True)]
-                types = {"types_read": found, "types_written": schema}
-                return {**self.record(), "inputs": inputs, **types, **(total.as_json() if total.rows else {})}
+                read = {"inputs": [origin | state for origin, state in zip(inputs, states, strict=True)]}
+                types = {"kinds": self.scorer.wanted, "types_read": found, "types_written": schema}
+                return {**self.record(), **read, **types, **(total.as_json() if total.rows else {})}
 
             with closing(batches()) as stream:
                 write_batches(con, stream, {**schema, **self.scorer.types}, path, extension_of(output.path), record)
             self.workers.check()
         return total
+
+    def widen(self, output: Output) -> None:
+        """Give an output its `types`. Its input is read as it was for the scores, whatever this run's options are."""
+        record = {"kinds": self.scorer.wanted} | (record_in(output.path) or {})
+        reading = ReadOptions.of(record["options"]["reading"])
+        with self.notices.collecting(), self.cursor() as con:
+            con.execute(sql(t"SET SESSION TimeZone = {record['time_zone']}"))
+            [typed] = read_files(con, output.inputs, reading, record["kinds"], "copied")
+            widen(con, output, record, typed, self.scorer.batch_rows, self.workers.check)
 
     def score_all(self, output: Output, files: list[TypedFile], schema: Schema) -> Iterator[Scored]:
         """Each input's scored batches. ClusterExecutor overrides this."""

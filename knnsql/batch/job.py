@@ -19,13 +19,14 @@ from knnsql.batch.inputs import Inputs
 from knnsql.batch.locks import lock_output
 from knnsql.batch.outputs import Output, check_targets, is_folder, plan_outputs
 from knnsql.batch.progress import Progress, RowProgress
-from knnsql.batch.records import check_origin, origin_of, record_in, state_of, warn_of_changed_inputs
+from knnsql.batch.records import record_in
+from knnsql.batch.reruns import Reruns, warn_of_outdated
 from knnsql.batch.scorer import Scorer
 from knnsql.batch.settings import Settings
 from knnsql.errors import Error, listed
 from knnsql.notices import Notices, warn
 from knnsql.parallel import Interrupted, Workers
-from knnsql.store.files import ReadOptions, objects
+from knnsql.store.files import ReadOptions
 from knnsql.store.files.outputs import atomic_write
 from knnsql.store.files.overwrite_guard import protect_views
 lazy from knnsql.batch.cluster import cluster_executor
@@ -45,6 +46,7 @@ def score(
     coverage: float | None = None,
     prefix: str = "",
     new_only: bool = False,
+    rescore: bool = False,
     max_unscored: float = 0.5,
     summary: str | os.PathLike[str] | None = None,
     cluster: str | None = None,
@@ -57,7 +59,7 @@ def score(
     options = api.session_of(con).reading if reading is None else ReadOptions.of(reading)
     settings = Settings(k, proba, neighbors, prefix, max_unscored, options, coverage)
     summary = None if summary is None else os.fspath(summary)
-    return ScoringJob(inputs, os.fspath(output), settings, model, new_only, summary, cluster).run(con)
+    return ScoringJob(inputs, os.fspath(output), settings, model, new_only, summary, cluster, rescore=rescore).run(con)
 
 
 @dataclass
@@ -72,6 +74,7 @@ class ScoringJob:
     summary: str | None = None
     cluster: str | None = None
     also_read: Sequence[str] = ()
+    rescore: bool = False
     _executor: Executor | None = field(default=None, init=False)
     _notices: Notices = field(default_factory=Notices, init=False)
 
@@ -88,6 +91,8 @@ class ScoringJob:
             return self._run(con, release, progress)
 
     def _run(self, con: DuckDBPyConnection, release: Callable[[], None], progress: Progress | None) -> dict[str, Any]:
+        if self.rescore and self.new_only:
+            raise Error("--rescore replaces earlier scores, and --new-only keeps them all. Give only one of the two.")
         self.output = os.path.expanduser(self.output)
         began, output = time.monotonic(), self.output
         inputs = Inputs(con, self.inputs)
@@ -107,11 +112,13 @@ class ScoringJob:
             release()
             plan = Plan(scorer, zone, tuple(file for each in outputs for file in each.inputs), is_folder(output))
             with self._start(plan, Workers(threads), outputs) as self._executor:
-                results = self._make_all(self._executor, outputs, progress)
+                results, total = self._make_all(self._executor, outputs, progress)
                 if is_folder(output):
                     results = self._unify_types(self._executor, outputs, results)
                     warn_of_orphans(output, outputs)
-                report = {**self._executor.record(), **_totals(results), "outputs": results}
+                warn_of_outdated(results)
+                total.warnings.warn()
+                report = {**self._executor.record(), **total.as_json(), **_statuses(results), "outputs": results}
             seconds = round(time.monotonic() - began, 3)
             report |= {"unread_files": len(inputs.unread), "warnings": self._notices.messages, "seconds": seconds}
             if self.summary:
@@ -136,77 +143,76 @@ class ScoringJob:
             again = to_retype(con, [output for output in outputs if by_name[output.name]["status"] != "failed"])
         if kept := [output.name for output in again if self.new_only and by_name[output.name]["status"] == "skipped"]:
             warn(f"{listed(kept, 3)}: the column types differ from the newer outputs'. Run once without --new-only.")
-        rewritten = self._make_all(executor, [output for output in again if output.name not in kept], None)
-        return list((by_name | {result["output"]: result for result in rewritten}).values())
 
-    def _make_all(self, executor: Executor, outputs: list[Output], progress: Progress | None) -> list[dict[str, Any]]:
+        def widen(output: Output) -> None:
+            try:
+                executor.widen(output)
+            except Error as error:
+                by_name[output.name] |= self._failure(executor, output, error)
+
+        self._for_each(executor, widen, [output for output in again if output.name not in kept])
+        return results
+
+    def _make_all(
+        self, executor: Executor, outputs: list[Output], progress: Progress | None
+    ) -> tuple[list[dict[str, Any]], Counts]:
+        """What became of each output, and the counts of those that were written."""
+        has_metric = executor.scorer.model.function is not None
+        reruns = Reruns(executor.describe(), is_folder(self.output), self.new_only, self.rescore, has_metric)
+        self._for_each(executor, reruns.check_columns, outputs)
         bar = RowProgress(outputs, progress)
         executor.on_rows = bar.advance
 
-        def process(output: Output) -> dict[str, Any]:
-            result: dict[str, Any] = {"output": output.name, "inputs": [file.name for file in output.inputs]}
+        def process(output: Output) -> tuple[dict[str, Any], Counts]:
+            counts = Counts()
             try:
-                if not output.types and self._is_current(executor, output):
-                    result["status"] = "skipped"
-                    if self.new_only:
-                        with self._notices.collecting():
-                            warn_of_changed_inputs(output)
-                else:
-                    result |= {"status": "written", **executor.make(output).as_json()}
+                if not (result := reruns.kept(output)):
+                    counts = executor.make(output)
+                    result = {"status": "written", **counts.as_json()}
             except Error as error:
-                if executor.workers.stop.is_set():
-                    raise Interrupted("The job was stopped.") from error
-                stale = ""
-                with suppress(Error):  # The bucket may be out of reach.
-                    if is_folder(self.output) and output.name not in str(error) and record_in(output.path):
-                        stale = f" {output.name} still holds an earlier run's rows."
-                result |= {"status": "failed", "error": f"{error}{stale}"}
+                result = self._failure(executor, output, error)
             bar.advance(output, bar.left[output.name])
-            return result
+            return {"output": output.name, "inputs": [file.name for file in output.inputs], **result}, counts
 
+        done, total = self._for_each(executor, process, outputs), Counts()
+        for _, counts in done:
+            total.add(counts)
+        return [result for result, _ in done], total
+
+    def _failure(self, executor: Executor, output: Output, error: Error) -> dict[str, Any]:
+        if executor.workers.stop.is_set():
+            raise Interrupted("The job was stopped.") from error
+        stale = ""
+        with suppress(Error):  # The bucket may be out of reach.
+            if is_folder(self.output) and output.name not in str(error) and record_in(output.path):
+                stale = f" {output.name} still holds an earlier run's rows."
+        return {"status": "failed", "error": f"{error}{stale}"}
+
+    def _for_each[Result](
+        self, executor: Executor, work: Callable[[Output], Result], outputs: list[Output]
+    ) -> list[Result]:
         # This thread only waits, so Ctrl-C reaches it at once.
         with ThreadPoolExecutor(executor.concurrency, thread_name_prefix="knnsql-output") as pool:
             try:
-                return [_awaited(future) for future in [pool.submit(process, output) for output in outputs]]
+                futures = [pool.submit(self._notices.during, work, output) for output in outputs]
+                return [_awaited(future) for future in futures]
             except BaseException:
                 executor.stop()
                 pool.shutdown(wait=False, cancel_futures=True)
                 raise
 
-    def _is_current(self, executor: Executor, output: Output) -> bool:
-        """Whether an earlier run has made this output from the same input, options and examples."""
-        if not objects.exists(output.path):
-            return False
-        if not is_folder(self.output):
-            return self.new_only
-        earlier, [file] = record_in(output.path), output.inputs
-        if earlier == {} and not self.new_only:
-            raise Error(f"{output.name} was not written by knnsql score, and is left as it is. Move it away first.")
-        if not earlier:
-            return self.new_only
-        state = state_of(file)
-        check_origin(output, earlier["inputs"][0], origin_of(file) | state)
-        then, now = earlier | earlier["inputs"][0], executor.describe() | state
-        is_same = all(then.get(key) == value for key, value in now.items())
-        # A registered metric can change through anything that it calls or reads.
-        return self.new_only or (is_same and executor.scorer.model.function is None)
 
-
-def _awaited(future: Future[dict[str, Any]]) -> dict[str, Any]:
+def _awaited[Result](future: Future[Result]) -> Result:
     """In short waits: once Polars is imported, Ctrl-C no longer ends an endless one."""
     while not future.done():
         wait([future], timeout=0.1)
     return future.result()
 
 
-def _totals(results: list[dict[str, Any]]) -> dict[str, Any]:
-    """The counts of this run: the outputs by status, and the rows of those that it wrote."""
-    total = Counts()
-    for result in results:
-        if result["status"] == "written":
-            total.add(Counts(**{name: result[name] for name in vars(total)}))
+def _statuses(results: list[dict[str, Any]]) -> dict[str, int]:
     statuses = [result["status"] for result in results]
-    return {**total.as_json(), **{status: statuses.count(status) for status in ("written", "skipped", "failed")}}
+    counts = {status: statuses.count(status) for status in ("written", "skipped", "failed")}
+    return counts | {"outdated": sum(result.get("outdated", False) for result in results)}
 
 
 def _failed(failures: list[str], count: int) -> str:

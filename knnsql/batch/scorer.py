@@ -17,6 +17,7 @@ from knnsql.model.predictors import Batch
 from knnsql.names import find
 from knnsql.neighbors.arrays import combine_chunks, struct
 from knnsql.neighbors.encoding import UNSEEN
+from knnsql.notices import RowWarnings
 from knnsql.options import MAX_K
 from knnsql.parallel import Workers
 from knnsql.store.files import wanted_kind
@@ -82,12 +83,13 @@ class Scorer:
         return max(1, min(BATCH_ROWS, BATCH_VALUES // width))
 
     def score(self, table: pa.Table, workers: Workers) -> tuple[pa.Table, Counts]:
-        batch = Batch(self.model.matrix(table), self.ks)
+        with RowWarnings().collecting() as warnings:
+            batch = Batch(self.model.matrix(table), self.ks)
         columns = results.predict(self.model, batch, workers, self.calibration, self.settings.proba)
         added = list((columns if self.classes is None else results.with_labels(columns, self.classes)).values())
         if self.settings.neighbors:
             added.append(self._neighbors(batch, workers))
-        counts = Counts(len(table), added[0].null_count)
+        counts = Counts(len(table), added[0].null_count, warnings=warnings)
         self._count_drift(batch.matrix, counts)
         return pa.Table.from_arrays([*table.columns, *added], [*table.schema.names, *self.added]), counts
 

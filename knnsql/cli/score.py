@@ -28,6 +28,9 @@ def score(
     coverage: flags.Coverage = None,
     prefix: Annotated[str, option("TEXT", "Put this before the name of each added column.")] = "",
     new_only: Annotated[bool, Option("--new-only", help="Skip every output that exists, however it was made.")] = False,
+    rescore: Annotated[
+        bool, Option("--rescore", help="In a folder, replace the scores of an earlier model or of other options.")
+    ] = False,
     max_unscored: Annotated[
         float, option("PART", "Fail if a larger part of an input gets no prediction.", min=0, max=1)
     ] = 0.5,
@@ -38,7 +41,7 @@ def score(
     k = None if run.train else run.options.get("k")
     settings = Settings(k, proba, neighbors, prefix, max_unscored, run.reading, coverage)
     also_read = [path for path in (run.train, run.metrics) if path]
-    scoring = ScoringJob(inputs, output, settings, run.model, new_only, summary, cluster, also_read)
+    scoring = ScoringJob(inputs, output, settings, run.model, new_only, summary, cluster, also_read, rescore)
     signals.interrupters.append(scoring.stop)
     con = run.connect()
     with progress("Scoring", run.quiet) as update:

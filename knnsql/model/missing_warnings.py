@@ -1,48 +1,45 @@
 """Messages about missing values: the rows that are left out, the gaps that are filled and the answers that are NULL."""
 
+from collections import Counter
+
 import numpy as np
 
 from knnsql.errors import Error, counted, listed
 from knnsql.model.definition import Definition
 from knnsql.model.examples import Examples, Rows
-from knnsql.notices import warn
+from knnsql.notices import RowWarning, by_column, warn, warn_of_rows
 
-# A message gives the counts of this many columns.
-MOST_NAMED = 8
+
+def _count_gaps(definition: Definition, gaps: np.ndarray | None, *kinds: str) -> tuple[int, Counter[str]]:
+    """How many rows have a gap in a feature whose `missing` is one of these, and how many in each such feature."""
+    columns = [j for j, feature in enumerate(definition.features) if feature.missing in kinds]
+    if gaps is None or not (rows := int(gaps[:, columns].any(axis=1).sum())):
+        return 0, Counter()
+    counts = zip(columns, gaps[:, columns].sum(axis=0).tolist(), strict=True)
+    return rows, Counter({definition.features[j].name: count for j, count in counts})
 
 
 def _by_column(definition: Definition, gaps: np.ndarray | None, *kinds: str) -> tuple[int, str]:
-    """How many rows have a gap in a feature whose `missing` is one of these, and those features with their counts."""
-    columns = [j for j, feature in enumerate(definition.features) if feature.missing in kinds]
-    if gaps is None or not (rows := int(gaps[:, columns].any(axis=1).sum())):
-        return 0, ""
-    counts = sorted(zip(gaps[:, columns].sum(axis=0).tolist(), columns, strict=True), key=lambda pair: -pair[0])
-    named = [f"{definition.features[j].name!r} ({count:,})" for count, j in counts if count]
-    more = f" and {len(named) - MOST_NAMED:,} more" if len(named) > MOST_NAMED else ""
-    return rows, ", ".join(named[:MOST_NAMED]) + more
+    rows, counts = _count_gaps(definition, gaps, *kinds)
+    return rows, by_column(counts)
 
 
 def warn_of_queries(definition: Definition, gaps: np.ndarray | None) -> None:
-    """A statement is answered in batches, so the counts are those of the first batch that has such a row."""
+    """`gaps` are those of one batch."""
     if gaps is None:
         return
-    if (found := _by_column(definition, gaps, "null"))[0]:
-        warn(
-            f"{found[0]:,} of the {counted(len(gaps), 'row')} read get no answer, for lack of a number in {found[1]}. "
-            "Fill those in, or use the option missing := 'impute'.",
-            topic=("unanswered", definition.name),
-        )
-    if (found := _by_column(definition, gaps, "impute", "flag"))[0]:
-        warn(
-            f"{found[0]:,} of the {counted(len(gaps), 'row')} read have a gap that is filled in, in {found[1]}. "
-            "Use the option missing := 'null' to give such rows no answer.",
-            topic=("filled", definition.name),
-        )
-    if definition.options.before and (undated := int(gaps[:, -1].sum())):
-        warn(
-            f"{undated:,} of the {counted(len(gaps), 'row')} read have no {definition.options.before!r}, so no example "
-            "is before them and they get no answer. Fill it in.",
-            topic=("undated", definition.name),
+    rows, columns = _count_gaps(definition, gaps, "null")
+    if rows:
+        advice = "Such rows get no answer. Fill them in, or use the option missing := 'impute'."
+        warn_of_rows(RowWarning("A number is missing", rows, advice, columns), ("unanswered", definition.name))
+    rows, columns = _count_gaps(definition, gaps, "impute", "flag")
+    if rows:
+        advice = "Use the option missing := 'null' to give such rows no answer."
+        warn_of_rows(RowWarning("A gap is filled", rows, advice, columns), ("filled", definition.name))
+    if definition.options.before and (rows := int(gaps[:, -1].sum())):
+        advice = "No example is before such rows, so they get no answer. Fill it in."
+        warn_of_rows(
+            RowWarning(f"{definition.options.before!r} is missing", rows, advice), ("undated", definition.name)
         )
 
 

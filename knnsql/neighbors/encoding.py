@@ -4,19 +4,20 @@ import re
 import zlib
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error, listed
-from knnsql.names import find
+from knnsql.names import folded
 from knnsql.neighbors import columns as convert
 from knnsql.neighbors.arrays import Column, view
 from knnsql.neighbors.columns import BadList, category_key
 from knnsql.neighbors.conditions import comparable, exact_times
 from knnsql.neighbors.features import Condition, Feature, per_column
-from knnsql.notices import warn
+from knnsql.notices import RowWarning, warn_of_rows
 from knnsql.options import MAX_MAGNITUDE
 from knnsql.parallel import Workers
 from knnsql.search.kernels import Kernel, is_jit_loaded
@@ -91,13 +92,19 @@ class Vocabulary:
         is_pair = None not in truths and len(truths) == len(keys)
         return (truths if is_pair else {}) | {_as_integer(key): code for key, code in keys.items() if "." in key}
 
+    @cached_property
+    def _by_folded(self) -> dict[str, str]:
+        return {folded(key): key for key in reversed(self.codes) if key}
+
     def advice(self, value: object) -> str:
-        """What to check when a value is unseen."""
+        """What to check when a value is unseen. Every batch may ask, so it must not walk through the values."""
         if value is None:
             return "No example has a gap there, so a gap differs from them all. Fill it in, or add such examples."
-        if similar := find(str(value), filter(None, self.codes)):
+        if similar := self._by_folded.get(folded(str(value))):
             return f"The examples have {similar!r}: write it in the same letter case."
-        known = listed(("NULL" if key is None else key for key in self.codes), 5)
+        known = listed("NULL" if key is None else key for key in islice(self.codes, 5))
+        if len(self.codes) > 5:
+            known += f" and {len(self.codes) - 5:,} more"
         return f"Check its spelling, and how a missing value is written: the examples have {known}."
 
 
@@ -139,11 +146,8 @@ class Encoding:
             if unseen and warns:
                 name, rows = self.features[j].name, (matrix[:, self.slices[j]] == UNSEEN).any(axis=1).sum()
                 shown = "NULL" if unseen[0] is None else repr(unseen[0])
-                warn(
-                    f"{name!r} has a category that no example has, such as {shown}, "
-                    f"in {rows:,} of the {len(matrix):,} rows read. {self.vocabularies[j].advice(unseen[0])}",
-                    topic=("unseen", name),
-                )
+                fact = f"{name!r} has a category that no example has, such as {shown},"
+                warn_of_rows(RowWarning(fact, int(rows), self.vocabularies[j].advice(unseen[0])), ("unseen", name))
         return matrix
 
     def fit_transform(self, columns: Sequence[Column], workers: Workers) -> np.ndarray:

@@ -156,13 +156,13 @@ def test_a_rerun_redoes_what_has_changed(con):
     assert written() == 2
     Path("out/02.parquet").write_bytes(b"PAR1")
     assert written() == 1
-    assert written(proba=True) == 3
+    assert written(proba=True, rescore=True) == 3
     con.execute("INSERT INTO m_examples VALUES (9, 'c')")
-    assert written(new_only=True) == 0
-    assert written(proba=True) == 3
+    assert written(new_only=True) == written(proba=True) == 0
+    assert written(proba=True, rescore=True) == 3
     assert pq.read_table("out/01.parquet")["prediction"].to_pylist() == ["c"]
     knnsql.fit(con, "m", "m_examples", label="y", k=1, metric="manhattan", replace=True)
-    assert written(proba=True) == 3
+    assert [written(proba=True, rescore=True) for _ in range(2)] == [3, 0]
 
 
 def test_the_summary_and_the_record(con):

@@ -26,14 +26,14 @@ def test_a_folders_outputs_share_their_types_as_inputs_arrive(con):
     assert score(con, "in/", "out/")["skipped"] == 2
 
 
-def test_a_rerun_is_not_skipped_in_another_zone_or_with_a_registered_metric(con):
+def test_rescore_redoes_an_output_in_another_zone_or_with_a_registered_metric(con):
     save("in/a.csv", "x\n1\n")
     score(con, "in/", "out/")
     con.execute("SET TimeZone = 'Asia/Tokyo'")
-    assert score(con, "in/", "out/")["written"] == 1
+    assert score(con, "in/", "out/", rescore=True)["written"] == 1
     knnsql.register_metric(con, "gap", lambda queries, examples: abs(queries - examples.T))
     knnsql.fit(con, "own", "train.csv", label="y", k=1, metric="gap")
-    assert [score(con, "in/", "out/", model="own")["written"] for _ in range(2)] == [1, 1]
+    assert [score(con, "in/", "out/", model="own", rescore=True)["written"] for _ in range(2)] == [1, 1]
 
 
 def test_stale_outputs_are_named(con, caplog):

@@ -7,8 +7,9 @@ import pytest
 from programs import run
 from sample_files import save, save_parts
 
-from knnsql import score
+from knnsql import fit, score
 from knnsql.batch.scorer import Scorer
+from knnsql.neighbors import encoding
 from knnsql.notices import warn
 
 TRAIN = "--train", "borrowers.csv", "--label", "overdue"
@@ -50,3 +51,30 @@ def test_the_scorers_warnings_reach_the_summary_once(con, monkeypatch, caplog):
     monkeypatch.setattr(Scorer, "score", warning)
     assert score(con, save_parts("x\n3\n", "x\n3\n"), "out/")["warnings"] == ["Something was filled in."]
     assert caplog.text.count("Something was filled in.") == 1
+
+
+TOWNS = "FROM (VALUES (1, 'A', 'a'), (5, 'B', 'b')) AS t(x, town, y)"
+
+
+@pytest.mark.parametrize("output", ["out/", "out.csv"])
+def test_a_jobs_warnings_count_the_rows_of_all_its_files(con, output):
+    fit(con, "towns", TOWNS, label="y", k=1, missing="null")
+    parts = save_parts(*("x,town\n1,A\n,B\n" + "1,C\n" * unseen for unseen in (79, 90, 300)))
+    unseen, unanswered = score(con, parts, output, model="towns")["warnings"]
+    assert "such as 'C', in 469 rows." in unseen
+    assert "missing in 3 rows, in 'x' (3)." in unanswered
+
+
+def test_a_statements_count_is_given_as_a_lower_bound(con, caplog):
+    fit(con, "towns", TOWNS, label="y", k=1, missing="null")
+    rows = "SELECT nullif(range % 2, 0) AS x, ''C'' AS town FROM range(5000)"
+    con.execute(f"SELECT count(prediction) FROM knn_predict('{rows}', model := 'towns')").fetchall()
+    assert "'C', in at least 2,048 rows." in caplog.text and "at least 1,024 rows, as in 'x'." in caplog.text
+
+
+def test_advice_on_an_unseen_category_reads_the_known_ones_once(monkeypatch):
+    read = []
+    monkeypatch.setattr(encoding, "folded", lambda text: read.append(text) or text.lower())
+    known = encoding.Vocabulary(f"c{i}" for i in range(1000))
+    assert all("and 995 more" in known.advice(f"new{i}") for i in range(50))
+    assert "have 'c7'" in known.advice("C7") and len(read) == 1000 + 51

@@ -29,7 +29,7 @@ def test_a_misspelt_class_is_counted_and_the_closest_named(homes, caplog):
 
 def test_a_feature_with_unseen_categories_is_named(homes, caplog):
     (warning,) = warnings_for(homes, caplog, "replace(home, 'R', 'r') AS home")
-    assert warning.startswith("'home'") and "5 of the 10 rows" in warning and "'Rent'" in warning
+    assert warning.startswith("'home'") and "at least 5 rows" in warning and "'Rent'" in warning
 
 
 def test_many_unseen_classes_make_few_warnings(homes, caplog):
