@@ -6,6 +6,8 @@ from importlib import import_module
 from types import ModuleType
 lazy import difflib
 
+NAMED_WITH_COLON = "Name an argument with := and not with =, as in label := 'overdue' or k := 3."
+
 
 class Error(Exception):
     """Something a user can put right. The message gives the value, what was expected and the way out."""
@@ -32,8 +34,11 @@ def unknown(kind: str, name: object, choices: Iterable[str], where: str = "") ->
     return Error(f"There is no {kind} {name!r}{where and ' in ' + where}.{hint}{known}")
 
 
-def words_of(error: BaseException) -> str:
-    """An error's message in knnsql's own words, without what DuckDB wraps around an error in a knn function."""
+def words_of(error: BaseException, statement: str = "") -> str:
+    """An error's message in knnsql's own words, without what DuckDB wraps around an error in a knn function.
+
+    DuckDB does not say which argument of a table function it refuses, so that is looked for in the `statement`.
+    """
     text = str(error)
     if ours := re.search(
         r"(?:UDF|exception occurred[^\n]*?): (?:Bad\w+|Error): (.*?)(?:\n\nAt:\n|\n\nLINE \d+:|$)", text, re.S
@@ -48,13 +53,19 @@ def words_of(error: BaseException) -> str:
             f"A knn function was given the column {column[1].rpartition('.')[2]!r} where it needs a constant. Write a "
             "model, a source or an option as a constant, as in model := 'risk', with one call for each model."
         )
+    if _is_option_with_equals(text):
+        first, _, rest = text.partition("\n")
+        return f"{first.rstrip('.!')}. {NAMED_WITH_COLON}\n{rest}".rstrip()
     if call := re.search(
         r"Macro (knn_[a-z_]+)\(\) does not support the supplied.*?Candidate macros:\s*(.*)", text, re.S
     ):
         signature = call[2].partition("\n")[0]
         taken, needed = re.findall(r'(\w+)"? :=', signature), re.findall(r'(?:\(|, )"?(\w+)"?(?=[,)])', signature)
-        given = re.findall(r"(\w+) *(?::=|=>)", text.partition("\nLINE ")[2])
-        wrong = next((name for name in given if name.lower() not in taken + needed), None)
+        written = (statement or text.partition("\nLINE ")[2]).lower()
+        given = re.findall(r'(\w+)"?\s*(?::=|=>)', written[max(written.find(call[1]), 0) :])
+        strays = [name for name in given if name not in taken + needed]
+        # A statement may also name the arguments of other functions.
+        wrong = max(strays, key=lambda name: bool(difflib.get_close_matches(name, taken)), default=None)
         taken = [name for name in taken if not re.fullmatch(r"f\d+", name)]
         if wrong:
             return str(unknown("option", wrong, taken, call[1]))
@@ -62,6 +73,16 @@ def words_of(error: BaseException) -> str:
         takes = filter(None, [first, f"the options {listed(taken, 40)}" if taken else ""])
         return f"{call[1]} takes {', and '.join(takes) or 'no arguments'}. Check the call's names against those."
     return text
+
+
+def _is_option_with_equals(text: str) -> bool:
+    """DuckDB takes k = 3 for a comparison, whose k is a column or, in a table function, the text 'k'."""
+    if NAMED_WITH_COLON in text:
+        return False
+    if re.search(r'Macro "?knn_\w+"?\(\) has positional argument following named', text):
+        return True
+    name = re.search(r"""(?:Could not convert string '|Referenced column ")(\w+)""", text)
+    return bool(name and re.search(rf"knn_\w+\((?:[^()]*,)?\s*{name[1]}\s*=[^>]", text))
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -16,6 +16,8 @@ ROWS = [
 ]
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 
+_selects = []  # Each holds the temporary copies that its relation reads.
+
 
 def save(name, content):
     os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
@@ -32,7 +34,8 @@ def save_parts(*texts, extension="csv"):
 
 def relation(path, wanted=None, **options):
     con = duckdb.connect()
-    return con.sql(f"FROM query($${select(con, path, ReadOptions(**options), wanted)}$$)")
+    _selects.append(select(con, path, ReadOptions(**options), wanted))
+    return con.sql(f"FROM query($${_selects[-1]}$$)")
 
 
 def rows(content, name="f.csv", wanted=None, **options):

@@ -85,7 +85,7 @@ def _remove_partials(output: str, outputs: list[Output]) -> None:
     stems = {(folder, partial_stem(name)) for folder, name in paths}
     found: list[str] = []
     if is_url(output):
-        found = objects.find(output) if is_folder(output) else objects.find(paths[0][0], depth=1)
+        found = objects.find(output) if is_folder(output) else list(objects.children(paths[0][0]))
     else:
         for folder in {folder for folder, _ in paths}:
             with suppress(OSError):

@@ -22,6 +22,7 @@ lazy from knnsql.store.sources import NUMBERS
 
 ROWS_ON_A_TERMINAL = 40
 ROWS_THAT_SET_WIDTHS = 10_000
+ROWS_THAT_DUCKDB_COUNTS = 10_000
 
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in chain(range(32), range(127, 160))}
 
@@ -77,7 +78,7 @@ def show(relation: DuckDBPyRelation, form: str) -> None:
     elif relation.columns == ["explain_key", "explain_value"]:
         print("\n".join(plan for _, plan in relation.fetchall()))
     elif sys.stdout.isatty():
-        relation.show(max_rows=ROWS_ON_A_TERMINAL, max_width=shutil.get_terminal_size().columns)
+        _show_on_terminal(relation, shutil.get_terminal_size().columns)
     else:
         _show_whole_table(relation)
     sys.stdout.flush()
@@ -114,13 +115,30 @@ def _show_as_file(relation: DuckDBPyRelation, extension: str) -> None:
             shutil.copyfileobj(result, sys.stdout.buffer)
 
 
+def _show_on_terminal(relation: DuckDBPyRelation, width: int) -> None:
+    """One row that is too wide for the window is shown whole, a column to a line."""
+    relation = relation.limit(ROWS_THAT_DUCKDB_COUNTS).materialize()  # The statement must run only once.
+    if len(relation) == 1:
+        names, [cells] = [plain(name) for name in relation.columns], _as_text(relation)
+        # DuckDB's table has a row of types, and three characters between columns.
+        if sum(each + 3 for each in column_widths([names, map(str, relation.types), cells])) >= width:
+            widths = [max(map(_width, names)), 0]
+            print("\n".join(aligned(pair, widths, [False, False]) for pair in zip(names, cells, strict=True)))
+            return
+    relation.show(max_rows=ROWS_ON_A_TERMINAL, max_width=width)
+
+
+def _as_text(relation: DuckDBPyRelation) -> Iterator[list[str]]:
+    columns = joined(t"coalesce(#{place + 1}::VARCHAR, 'NULL')" for place in range(len(relation.columns)))
+    texts = relation.project(str(columns))  # DuckDB would take a subclass of str for one column's name.
+    return ([plain(cell) for cell in row] for row in texts.iter_rows())
+
+
 def _show_whole_table(relation: DuckDBPyRelation) -> None:
     """DuckDB's own table stops at 10,000 rows, so a pipe or a file gets this one."""
     names = [plain(name) for name in relation.columns]
     right = [kind.id in NUMBERS for kind in relation.types]
-    columns = joined(t"coalesce(#{place + 1}::VARCHAR, 'NULL')" for place in range(len(names)))
-    texts = relation.project(str(columns))  # DuckDB would take a subclass of str for one column's name.
-    rows = ([plain(cell) for cell in row] for row in texts.iter_rows())
+    rows = _as_text(relation)
     first = list(islice(rows, ROWS_THAT_SET_WIDTHS))
     widths = column_widths([names, *first])
     lines = chain([names, ["-" * width for width in widths]], first, rows)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Annotated
 
 from typer import BadParameter
-lazy from duckdb import DuckDBPyConnection, Statement
+lazy from duckdb import BinderException, DuckDBPyConnection, Statement
 
 from knnsql.cli import flags, printing
 from knnsql.cli.command import Run, command, log
 from knnsql.cli.flags import argument, option
-from knnsql.errors import Error
+from knnsql.errors import Error, words_of
 lazy from knnsql import api
 lazy from knnsql.functions.file_views import create_view
 lazy from knnsql.store import scripts, statements
@@ -43,7 +43,7 @@ def run_sql(run: Run, sql: str, table: list[str] | None, read_only: bool = False
     """Check a script, open the database as the script needs it, and run it."""
     script = scripts.parse(sql)
     if run.output:
-        scripts.check_output(script, run.output, [_named(entry)[1] for entry in table or []])
+        scripts.check_output(script, run.output, map(path_of, table or []))
     writes = not read_only and scripts.needs_write_access(script)
     con = run.connect(write=writes, create=writes, memory=True)
     name_tables(run, con, table)
@@ -56,7 +56,10 @@ def run_script(run: Run, con: DuckDBPyConnection, script: list[Statement]) -> No
     """Run statements in order, and show the result of each that gives rows."""
     with_rows = [position for position, statement in enumerate(script) if statements.gives_rows(statement)]
     for position, statement in enumerate(script):
-        relation = con.sql(statements.bare(statement.query))
+        try:
+            relation = con.sql(statements.bare(statement.query))
+        except BinderException as error:
+            raise Error(words_of(error, statement.query)) from error
         if run.output and position in with_rows[-1:]:
             run.show(relation)
         elif statements.gives_rows(statement):
@@ -70,6 +73,10 @@ def name_tables(run: Run, con: DuckDBPyConnection, tables: list[str] | None) -> 
     for name, path in map(_named, tables or []):
         with api.statement_of(con) as statement:
             create_view(con, statement, name, path, run.model)
+
+
+def path_of(table: str) -> str:
+    return _named(table)[1]
 
 
 def _named(table: str) -> tuple[str, str]:

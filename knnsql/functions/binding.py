@@ -22,6 +22,7 @@ from duckdb import DuckDBPyConnection
 from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.functions.handles import new_handle
+from knnsql.functions.hints import with_hints
 from knnsql.neighbors.arrays import combine_chunks, from_numpy, view
 from knnsql.neighbors.columns import is_list
 from knnsql.notices import Notices
@@ -126,9 +127,12 @@ class Bindings:
     def __init__(self, side: DuckDBPyConnection, lock: threading.RLock, notices: Notices) -> None:
         self.side, self.lock, self.notices = side, lock, notices
         self._callbacks: list[Callable[..., Any]] = []
+        self.hints: dict[str, str] = {}  # advice to add to its errors
 
     def handle(self, function: Callable[..., Any]) -> int:
         """The number by which SQL calls a function. Its warnings are this statement's."""
+        if self.hints:
+            function = with_hints(self.hints)(function)
         self._callbacks.append(callback := functools.partial(self.notices.during, function))
         return new_handle(callback)
 

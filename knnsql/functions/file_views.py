@@ -13,6 +13,7 @@ def create_view(con: duckdb.DuckDBPyConnection, statement: Statement, name: str,
     codes = dict.fromkeys(_text_categories(statement, model), "text")
     select = files.select(con, path, statement.session.reading, codes, others=None)
     con.execute(sql(t"CREATE TEMP VIEW {name:id} AS {select}"))
+    statement.session.file_views.append(select)
 
 
 def _text_categories(statement: Statement, model: str | None) -> list[str]:

@@ -97,6 +97,7 @@ class Session:
         self.preferred: str | None = None  # the model for calls that name none, in place of the stored default
         self.progress: Callable[[float], None] = lambda share: None  # told how much of a long fit is done
         self.notices: Notices | None = None  # for all its statements, where they are the parts of one job
+        self.file_views: list[str] = []  # each SELECT holds the temporary copies that its view reads
         self.lock = threading.RLock()
         self.stop = threading.Event()
         self.registered_in: int | None = None  # the transaction that was open then, which may be older than the clock

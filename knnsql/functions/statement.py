@@ -144,4 +144,6 @@ class Statement(Bindings):
         if not files.is_path(source):
             return identifier(*parts)
         with self.lock:
-            return sql(t"({files.select(self.side, source, options, wanted, others)})")
+            select = files.select(self.side, source, options, wanted, others)
+        self.cache[id(select)] = select  # Its temporary copies go when the statement is released.
+        return sql(t"({select})")

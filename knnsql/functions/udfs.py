@@ -13,6 +13,7 @@ from knnsql.functions import interrupts, scalars
 from knnsql.functions.binding import RETURN_TYPES
 from knnsql.functions.declarations import SCALAR_FUNCTIONS, TABLE_FUNCTIONS
 from knnsql.functions.handles import lookup_handle
+from knnsql.functions.hints import hints_for, with_hints
 from knnsql.functions.snapshot import snapshot_of
 from knnsql.functions.statement import Context, Statement
 from knnsql.neighbors.arrays import combine_chunks, in_plain_layout
@@ -65,12 +66,14 @@ def _bind(*values: Any) -> str:
         given["missing_values"] = _mixed_marks(argument)
     interrupts.watch(statement.session, may_work_long=function in TABLE_FUNCTIONS)
     if function in TABLE_FUNCTIONS:
+        statement.hints |= hints_for(given, lambda: statement.catalog().rows)
         binder = TABLE_FUNCTIONS[function].bind(statement, given)
     elif function in SCALAR_FUNCTIONS:
         binder = scalars.bind_own_rows(statement, SCALAR_FUNCTIONS[function], given["model"])
     else:
         binder = scalars.bind_choice(statement, given)
-    return str(statement.notices.during(statement.bind, binder))
+    with with_hints(statement.hints):
+        return str(statement.notices.during(statement.bind, binder))
 
 
 def _of_statement(function: Callable[..., str]) -> Udf:

@@ -90,8 +90,8 @@ class Catalog:
         if not self.rows:
             raise Error(
                 f"There is no model {'' if name is None else f'{name!r} '}in the database {self.database!r}. "
-                "Fit one, as in CALL knn_fit('risk', 'borrowers', label := 'overdue'). If this is IMPORT DATABASE, "
-                "take the views that call knn functions out of schema.sql, and create them after the import."
+                "Fit one, as in CALL knn_fit('risk', 'borrowers', label := 'overdue'), or with knnsql fit.\n"
+                "(In IMPORT DATABASE, take the views that call knn functions out of schema.sql, and create them after.)"
             )
         if name is not None:
             return self.rows[resolve("model", name, self.rows)]

@@ -135,3 +135,16 @@ def test_help_columns_and_leaving_with_a_transaction_open(terminal, tmp_path):
 def test_the_greeting_says_that_nothing_is_saved_beside_a_trained_model(terminal):
     shell = terminal("--db", "bank.duckdb", "--train", "borrowers", "--label", "overdue")
     assert "nothing is saved" in shell.lines()[0]
+
+
+def test_files_of_sql_and_of_results_help_and_a_wide_row(terminal, tmp_path):
+    fit = "FROM knn_fit('second', 'borrowers', label := 'overdue');"
+    (tmp_path / "my fit.sql").write_text(fit)
+    shell = terminal("--db", "bank.duckdb")
+    shell.type(".read my fit.sql\r", see="examples_used")
+    assert ["features", "[age,", "income]"] in [line.split() for line in shell.lines()]
+    shell.type(".output a.csv\rSELECT 7 AS n; SELECT 8 * 111;\r", see="888")
+    assert (tmp_path / "a.csv").read_text() == "n\n7\n"
+    shell.type(".output a.csv\rFROM 'a.csv';\r", see="is an input")
+    shell.type(".output\r.help knn_fit\r", see="class_weights")
+    shell.type("FROM range(20000);\r", see="9999")

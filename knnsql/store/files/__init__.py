@@ -15,8 +15,8 @@ from knnsql.store.files.kinds import Wanted, wanted_kind
 from knnsql.store.files.options import ReadOptions
 from knnsql.store.files.paths import Paths, expand, has_data_extension, is_path, prepare
 lazy from knnsql.store.files.reading import read_files
+lazy from knnsql.store.files.scan import Select
 lazy from knnsql.store.files.union import check_names, union_by_name
-lazy from knnsql.store.quoting import Sql
 
 __all__ = ["ReadOptions", "has_data_extension", "is_path", "looks_like_number", "prepare", "select", "wanted_kind"]
 
@@ -29,8 +29,8 @@ def select(
     options: ReadOptions = _DEFAULTS,
     wanted: Wanted = None,
     others: str | None = "unused",
-) -> Sql:
-    """A SELECT statement that reads files, globs or folders. Any connection in this process can run it, now or later.
+) -> Select:
+    """A SELECT statement that reads files, globs or folders. Any connection here can run it while it is held.
 
     Before it reads URLs, a connection to another database needs `prepare`.
 
@@ -39,6 +39,6 @@ def select(
     """
     files = read_files(con, expand(con, paths), options, wanted, others)
     check_names(files, required=wanted if wanted and others else ())
-    for each in files:
-        each.scan.keep((each.file.path, options, frozenset((wanted or {}).items())))
-    return union_by_name(con, files, wanted)
+    statement = Select(union_by_name(con, files, wanted))
+    statement.copies = [each.scan.copy for each in files if each.scan.copy]
+    return statement

@@ -10,7 +10,7 @@ lazy from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error, require
 from knnsql.store.files import objects
-from knnsql.store.files.urls import IN_SQL, PACKAGES, check_url
+from knnsql.store.files.urls import EMPTY_NAME, IN_SQL, PACKAGES, check_url, fixed_part, in_sql
 
 fsspec = require("fsspec", "storage")
 
@@ -26,7 +26,7 @@ def mount(con: DuckDBPyConnection, prefix: str = IN_SQL) -> None:
 
 def _url(path: str) -> str:
     check_url(url := path.removeprefix(IN_SQL))
-    return url
+    return url.replace(EMPTY_NAME, "")
 
 
 class _SharedStream:
@@ -68,8 +68,9 @@ class _Objects(fsspec.AbstractFileSystem):  # type: ignore[name-defined]
         plain = re.sub(r"\[([*?[])\]", r"\1", path)
         if glob.escape(plain) == path:
             return [plain]
-        prefix = path.removesuffix(url := _url(path))
-        return [prefix + match for match, is_folder in objects.glob(url).items() if not is_folder]
+        folder = fixed_part(url := _url(path))
+        found = (match for match, is_folder in objects.glob(folder, url[len(folder) + 1 :]).items() if not is_folder)
+        return sorted(map(in_sql, found) if path.startswith(IN_SQL) else found)
 
     def info(self, path: str, **options: Any) -> dict[str, Any]:
         if found := objects.info(_url(path)):

@@ -5,16 +5,28 @@ A failure of the store is an Error and never an OSError, so that no caller takes
 
 import io
 import os
+import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from glob import translate
 from typing import Any, BinaryIO
 
 from knnsql.errors import Error, require
-from knnsql.store.files.urls import PACKAGES, bucket_of, is_url, without_secrets
+from knnsql.store.files.urls import PACKAGES, bucket_of, is_url, lineage, without_secrets
 
 _READ_BYTES, _PART_BYTES, _MOST_PARTS = 1 << 20, 1 << 23, 10_000
+_CONTENT_TYPES = {
+    ".parquet": "application/vnd.apache.parquet",
+    ".csv": "text/csv; charset=utf-8",
+    ".tsv": "text/tab-separated-values; charset=utf-8",
+    ".json": "application/json",
+    ".jsonl": "application/x-ndjson",
+    ".xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+    ".html": "text/html; charset=utf-8",
+}
 
 
 def _filesystem(url: str) -> Any:
@@ -27,6 +39,12 @@ class Denied(Error):
     """The store does not accept the credentials, or they do not allow this."""
 
 
+def _is_refusal(error: Exception) -> bool:
+    """s3fs raises PermissionError, gcsfs a plain OSError or one with a `code`, and Azure one with a `status_code`."""
+    status = getattr(error, "status_code", None) or getattr(error, "code", None)
+    return isinstance(error, PermissionError) or status in (401, 403) or str(error).startswith("Forbidden")
+
+
 @contextmanager
 def _errors(verb: str, url: str) -> Iterator[None]:
     """Each package has exceptions of its own. They are not chained, since their text may hold a signed URL."""
@@ -37,7 +55,7 @@ def _errors(verb: str, url: str) -> Iterator[None]:
     except Exception as error:
         cause = without_secrets(str(getattr(error, "strerror", None) or error).strip().split("\n")[0]).rstrip(". ")
         failed = f"Cannot {verb} {url}: {cause or type(error).__name__}."
-        if isinstance(error, PermissionError) or "credential" in cause.lower():
+        if _is_refusal(error) or "credential" in cause.lower():
             raise Denied(f"{failed} Check the credentials, and that they may {verb} it.") from None
         if isinstance(error, FileNotFoundError):
             raise Error(f"Cannot {verb} {url}: there is no such bucket or object. Check the path.") from None
@@ -47,7 +65,11 @@ def _errors(verb: str, url: str) -> Iterator[None]:
 def info(url: str) -> dict[str, Any]:
     """What the store says of an object or a folder, with its `type` and `size`. It is empty if there is none."""
     with _errors("read", url), suppress(FileNotFoundError):
-        return dict(_filesystem(url).info(url))
+        found = dict(_filesystem(url).info(url))
+        # Some tools mark a folder with an empty object of the same name.
+        if found["type"] == "file" and (not found["size"] or url.endswith("/")) and children(url):
+            found["type"] = "directory"
+        return found
     return {}
 
 
@@ -58,25 +80,65 @@ def exists(path: str) -> bool:
 
 def check_bucket(url: str) -> None:
     """Credentials that are limited to a prefix may not ask about its bucket."""
-    with suppress(Denied):
-        if not info(bucket_of(url)):
-            raise Error(f"There is no bucket {bucket_of(url)}. Check its name, or create it.")
+    bucket = bucket_of(url)
+    with suppress(Denied), _errors("list", bucket):
+        try:
+            if not info(bucket):
+                _filesystem(bucket).ls(bucket)  # gcsfs misses an empty bucket if it may only ask about objects.
+        except FileNotFoundError:
+            raise Error(f"There is no bucket {bucket}. Check its name, or create it.") from None
 
 
-def find(folder: str, depth: int | None = None) -> list[str]:
-    """The objects below a folder, without the empty ones that some tools make to stand for folders."""
+def children(folder: str) -> dict[str, bool]:
+    """What is directly in a folder, and whether each is a folder. Of an object and a folder of one name, the folder."""
+    found: dict[str, bool] = {}
     with _errors("list", folder), suppress(FileNotFoundError):
-        names = _filesystem(folder).find(folder, maxdepth=depth)
-        return [_url_of(name, folder) for name in names if not name.endswith("/")]
+        for each in _filesystem(folder).ls(folder, detail=True):
+            url = _url_of(each["name"], folder)
+            if url.rpartition("/")[0] == folder.rstrip("/"):
+                found[url] = found.get(url) or _is_folder(each)
+    return found
+
+
+def find(folder: str) -> list[str]:
+    """The objects below a folder, without the empty ones that some tools make to stand for folders."""
+    folder = folder.rstrip("/")
+    with _errors("list", folder), suppress(FileNotFoundError):
+        listing = _filesystem(folder).find(folder, detail=True)
+        if [_url_of(name, folder) for name in listing] == [folder]:  # adlfs looks no further than such an object.
+            return [
+                url for child, is_folder in children(folder).items() for url in (find(child) if is_folder else [child])
+            ]
+        sizes = {_url_of(name, folder): each["size"] for name, each in listing.items() if not _is_folder(each)}
+        folders = _folders_above(sizes)
+        return [url for url, size in sizes.items() if url != folder and (size or url not in folders)]
     return []
 
 
-def glob(pattern: str) -> dict[str, bool]:
-    """The matches of a pattern, and whether each is a folder."""
-    with _errors("list", pattern), suppress(FileNotFoundError):
-        found = _filesystem(pattern).glob(pattern, detail=True)
-        return {_url_of(name, pattern): each["type"] != "file" or name.endswith("/") for name, each in found.items()}
-    return {}
+def glob(folder: str, pattern: str) -> dict[str, bool]:
+    """The matches of a pattern in a folder, and whether each is a folder. The folder's own name is no pattern."""
+    first, slash, rest = pattern.partition("/")
+    if first == "**":
+        files = find(folder)
+        below = dict.fromkeys(files, False) | dict.fromkeys(_folders_above(files), True)
+        matches = re.compile(translate(pattern.rstrip("/"), recursive=True, include_hidden=True, seps="/")).match
+        names = {url: re.sub("/+", "/", url[len(folder) :])[1:] for url in below}
+        return {url: below[url] for url, name in names.items() if name and matches(name)}
+    found = {
+        url: is_folder for url, is_folder in children(folder).items() if fnmatchcase(url[len(folder) + 1 :], first)
+    }
+    if not slash:
+        return found
+    folders = [url for url, is_folder in found.items() if is_folder]
+    return {**glob(url, rest) for url in folders} if rest else dict.fromkeys(folders, True)
+
+
+def _is_folder(listed: dict[str, Any]) -> bool:
+    return listed["type"] != "file" or listed["name"].endswith("/")
+
+
+def _folders_above(urls: Iterable[str]) -> set[str]:
+    return {*lineage(url)[:-1] for url in urls}
 
 
 def _url_of(listed: str, beside: str) -> str:
@@ -124,9 +186,15 @@ class _Download(io.RawIOBase):
 
 def upload(local: str, url: str, check: Callable[[], None]) -> None:
     """The store shows the object once all of it is there. `check` is called after each part, and raises to stop."""
-    part = _PART_BYTES * (1 + os.path.getsize(local) // (_PART_BYTES * _MOST_PARTS))
-    # By default s3fs would hold ten parts of 50 MB.
-    sizes = {"s3": {"chunksize": part, "max_concurrency": 2}, "gs": {"chunksize": part}, "abfs": {"max_concurrency": 2}}
+    size = os.path.getsize(local)
+    part = _PART_BYTES * (1 + size // (_PART_BYTES * _MOST_PARTS))
+    content_type = _CONTENT_TYPES.get(os.path.splitext(url)[1].lower(), "application/octet-stream")
+    options = {
+        # By default s3fs would hold ten parts of 50 MB.
+        "s3": {"chunksize": part, "max_concurrency": 2, "ContentType": content_type},
+        "gs": {"chunksize": part, "content_type": content_type},
+        "abfs": {"max_concurrency": 2, "content_settings": {"content_type": content_type}},
+    }[url.partition(":")[0]]
     abandoned = threading.Event()
 
     def after_part(*progress: object, **details: object) -> None:
@@ -138,9 +206,15 @@ def upload(local: str, url: str, check: Callable[[], None]) -> None:
     with _errors("write", url), ThreadPoolExecutor(1, thread_name_prefix="knnsql-upload") as pool:
         callback = require("fsspec.callbacks", "storage").Callback(hooks={"stop": after_part})
         try:
-            sent = pool.submit(_filesystem(url).put_file, local, url, callback=callback, **sizes[url.split(":")[0]])
+            sent = pool.submit(_filesystem(url).put_file, local, url, callback=callback, **options)
             while not sent.done():
                 wait([sent], timeout=0.1)  # Ctrl-C may not end an endless wait.
             sent.result()
         finally:
             abandoned.set()
+    with suppress(Denied):  # Credentials may allow writing alone.
+        if (stored := info(url).get("size", 0)) != size:
+            raise Error(
+                f"{url} has {stored:,} bytes after the upload of {size:,}. "
+                "Check that no other job writes to it, and run this one again."
+            )

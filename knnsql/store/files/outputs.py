@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -46,8 +47,8 @@ def partial_stem(name: str) -> str:
 
 def partial_beside(path: str | os.PathLike[str]) -> str:
     """A new hidden name in the folder of an output."""
-    folder, name = os.path.split(resolved(path))
-    return os.path.join(folder, f"{partial_stem(name)}.{os.urandom(8).hex()}.partial")
+    name = os.path.basename(whole := resolved(path))
+    return f"{whole.removesuffix(name)}{partial_stem(name)}.{os.urandom(8).hex()}.partial"
 
 
 @contextmanager
@@ -76,7 +77,8 @@ def _write_error(name: object, cause: str) -> Error:
 def local_file(path: str, name: str, check: Callable[[], None] = lambda: None) -> Iterator[str]:
     """A local path to write to: `path` itself or, for a URL, a temporary file that is uploaded when the block ends.
 
-    That file is in no folder, so that the system frees it however the process ends. `check` raises to stop an upload.
+    On Linux that file is in no folder, so that the system frees it however the process ends. Elsewhere /dev/fd is
+    missing, or shares one offset among all who open it. `check` raises to stop an upload.
     """
     if not is_url(path):
         with writing(name):
@@ -84,11 +86,13 @@ def local_file(path: str, name: str, check: Callable[[], None] = lambda: None) -
         return
     objects.check_bucket(path)
     with writing(f"a temporary copy of {name} in {tempfile.gettempdir()}"), ExitStack() as stack:
-        if os.name == "posix":
-            local = f"/dev/fd/{stack.enter_context(tempfile.TemporaryFile()).fileno()}"
+        if sys.platform == "linux":
+            file = stack.enter_context(tempfile.TemporaryFile())
+            yield (local := f"/dev/fd/{file.fileno()}")
+            os.lseek(file.fileno(), 0, os.SEEK_SET)
         else:
-            local = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="knnsql-")), "output")
-        yield local
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="knnsql-"))
+            yield (local := partial_beside(os.path.join(folder, "output")))
         objects.upload(local, path, check)
 
 

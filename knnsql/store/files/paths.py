@@ -16,7 +16,7 @@ lazy from duckdb import DuckDBPyConnection
 from knnsql.errors import Error, counted, listed
 from knnsql.notices import warn
 from knnsql.store.files import objects
-from knnsql.store.files.urls import IN_SQL, absolute, check_url, fixed_part, is_url, lineage
+from knnsql.store.files.urls import IN_SQL, absolute, check_url, fixed_part, in_sql, is_url, lineage
 from knnsql.store.quoting import Sql, literal, sql
 lazy from knnsql.store.files.mount import mount
 
@@ -81,7 +81,7 @@ def names_of(paths: Paths) -> list[str]:
 
 def sql_paths(paths: Sequence[str]) -> Sql:
     """Paths as a SQL list in which DuckDB finds no wildcard."""
-    return literal([glob.escape(IN_SQL + path if is_url(path) else path) for path in paths])
+    return literal([glob.escape(in_sql(path) if is_url(path) else path) for path in paths])
 
 
 def prepare(con: DuckDBPyConnection, paths: Paths) -> None:
@@ -100,7 +100,7 @@ def expand(con: DuckDBPyConnection, paths: Paths, unread: list[str] | None = Non
     for given in names_of(paths):
         check_url(given)
         name = os.path.expanduser(given)
-        _ask_permission(con, given, [os.path.join(name, "_")])
+        _ask_permission(con, given, [f"{name.removesuffix('/')}/_"])
         found, others = list_files(name)
         if not found:
             if is_url(name):
@@ -128,7 +128,8 @@ def _refuse_logged_table(con: DuckDBPyConnection, given: str, files: list[File])
         # Each look is a request, and a partition holds no log.
         if "=" not in os.path.basename(folder) and _are_allowed(con, [f"{folder}/{log}"]):
             with suppress(objects.Denied):
-                return bool(objects.glob(f"{folder}/{log}") if "*" in log else objects.info(f"{folder}/{log}"))
+                inner, _, pattern = log.partition("/")
+                return bool(objects.glob(f"{folder}/{inner}", pattern) if pattern else objects.info(f"{folder}/{log}"))
         return False
 
     above = (lineage(file.path)[:-1] if is_url(given) else PurePath(file.path).parents for file in files)
@@ -168,7 +169,9 @@ def list_files(name: str) -> tuple[list[File], list[str]]:
         root, matches = name, {name: True}
     elif is_url(name):
         root = fixed_part(name)
-        matches = objects.glob(name) if root != absolute(name) else {}
+        # As below, the folders that exist as written are no pattern.
+        root = next((each for each in lineage(name)[-2::-1] if len(each) > len(root) and objects.children(each)), root)
+        matches = objects.glob(root, name[len(root) + 1 :]) if root != absolute(name) else {}
     else:
         # The folders at the start of a glob that exist as written are no pattern, even if they hold brackets.
         root = os.path.dirname(name)

@@ -1,11 +1,10 @@
 """The SQL that scans a file, or a temporary copy of it where DuckDB cannot read the file itself."""
 
-import filecmp
 import json
 import os
-import shutil
+import sys
 import tempfile
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import batched, chain, islice
 from typing import IO
@@ -19,7 +18,6 @@ from knnsql.store.files.paths import is_sandboxed, sql_paths
 from knnsql.store.quoting import Sql, sql
 
 _INLINE_CELLS = 500_000
-_kept: dict[Hashable, Scan] = {}
 
 
 def cell_at(i: int) -> Sql:
@@ -58,19 +56,25 @@ class Scan:
         """What follows FROM, with the columns as `cell_at` names them."""
         return sql(t"{self.named} AS cells({map(cell_at, range(self.width)):list})")
 
-    def keep(self, key: Hashable) -> None:
-        """Keep the copy for SQL that runs later, as a view's does. Scans with one key share the latest contents."""
-        if self.copy and (kept := _kept.setdefault(key, self)) is not self:
-            if not filecmp.cmp(self.paths[0], kept.paths[0], shallow=False):
-                with open(self.paths[0], "rb") as new, open(kept.paths[0], "wb") as old:
-                    shutil.copyfileobj(new, old)
-            self.paths, self.copy = kept.paths, kept.copy
+
+class Select(Sql):
+    """A SELECT that reads files. It can run for as long as this object lives, since it holds their temporary copies."""
+
+    copies: list[IO[bytes]]
 
 
 def temporary_copy(call: Sql, width: int, write: Callable[[IO[bytes]], object]) -> Scan:
-    """A scan of a new file that is in no folder, so that the system frees it however the process ends."""
+    """A scan of a new file. On Linux it is in no folder, so that the system frees it however the process ends.
+
+    Elsewhere it needs a name: /dev/fd is missing, or shares one offset among all who open it.
+    """
     try:
-        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        if sys.platform == "linux":
+            copy: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+            path = f"/dev/fd/{copy.fileno()}"
+        else:
+            copy = tempfile.NamedTemporaryFile(prefix="knnsql-", delete_on_close=False)  # noqa: SIM115
+            path = copy.name
         write(copy)
         copy.flush()
     except OSError as error:
@@ -78,7 +82,7 @@ def temporary_copy(call: Sql, width: int, write: Callable[[IO[bytes]], object]) 
             raise
         cause = f"Cannot write a temporary copy of an input in {tempfile.gettempdir()}: {os.strerror(error.errno)}."
         raise Error(f"{cause} Make room there, or set TMPDIR to another folder.") from error
-    return Scan(call, width, (f"/dev/fd/{copy.name}" if os.name == "posix" else copy.name,), copy=copy)
+    return Scan(call, width, (path,), copy=copy)
 
 
 def scan_rows(con: DuckDBPyConnection, rows: Iterator[list[str]], width: int) -> Scan:

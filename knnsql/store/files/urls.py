@@ -11,6 +11,9 @@ PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "abfs": "adlfs"}
 IN_SQL = "knnsql+"
 """What precedes a scheme in the SQL that knnsql writes, so that a plain s3:// stays with DuckDB's own extensions."""
 
+EMPTY_NAME = "\x1f"
+"""What stands there between the slashes of a listed key such as in//a.csv, so that nothing takes them for one."""
+
 _SECRETS = re.compile(r"(?<=:/)/?[^/\s]*:[^\s@]*@|\?[\w-]+=\S*")
 
 
@@ -37,6 +40,10 @@ def check_url(path: str | os.PathLike[str]) -> None:
         raise Error(f"{name} must start with {scheme}://BUCKET/. In Python give it as a str, since a Path drops a /.")
     if {"", ".", ".."} & set(rest[2:].removesuffix("/").split("/")):
         raise Error(f"{name} has //, /./ or /../ in it, which a bucket does not resolve. Write the path without it.")
+
+
+def in_sql(url: str) -> str:
+    return IN_SQL + re.sub("(?<=[^:]/)(?=/)", EMPTY_NAME, url)
 
 
 def absolute(name: str) -> str:

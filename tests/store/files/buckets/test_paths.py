@@ -2,6 +2,8 @@
 
 import gzip
 import io
+import ntpath
+import os
 import sys
 import types
 from pathlib import Path
@@ -18,6 +20,7 @@ from service.clients import dbapi
 
 import knnsql
 from knnsql.store import files
+from knnsql.store.files import objects, outputs
 from knnsql.store.files.outputs import write
 from knnsql.store.files.overwrite_guard import protect_inputs
 
@@ -70,6 +73,41 @@ def test_folders_and_globs_follow_the_rules_of_local_ones(con, bucket, caplog):
     bucket.put("in/_delta_log/0.json", "{}")
     with pytest.raises(knnsql.Error, match="Delta table"):
         rows(con, f"{bucket.url}/in/day=1")
+
+
+def test_odd_keys_are_read_as_on_a_disk(con, bucket):
+    for x, key in enumerate(["run[1]/a.csv", "run1/a.csv", "in//a.csv", "in/b.csv", "z/a.csv", "z/y.csv/a.csv"]):
+        bucket.put(key, f"x\n{x}\n")
+    for marker in ("z", "z/y.csv"):
+        bucket.put(marker, "")
+    expected = {"run[1]/*.csv": [0], "run[12]/*.csv": [1], "in": [2, 3], "in/**/*.csv": [2, 3], "z": [4, 5]}
+    for path, values in (expected | {"z/": [4, 5], "z/*.csv": [4, 5], "z*/a.csv": [4]}).items():
+        assert rows(con, f"{bucket.url}/{path}") == [(x,) for x in values], path
+    assert knnsql.score(con, f"{bucket.url}/in", "out/")["rows"] == 2
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_an_upload_is_whole_where_a_reopened_descriptor_shares_its_offset(bucket, monkeypatch, platform):
+    def shared(path, *arguments, opened=open, **options):
+        return opened(os.dup(int(path[8:])) if str(path).startswith("/dev/fd/") else path, *arguments, **options)
+
+    monkeypatch.setattr("builtins.open", shared)
+    monkeypatch.setattr(outputs, "sys", types.SimpleNamespace(platform=platform))
+    with outputs.atomic_write(f"{bucket.url}/o.csv") as path, open(path, "wb") as file:
+        file.write(b"n\n7\n")
+    assert bucket.get("o.csv") == b"n\n7\n"
+    assert bucket.client.head_object(Bucket=bucket.name, Key="o.csv")["ContentType"].startswith("text/csv")
+
+
+def test_an_upload_of_the_wrong_size_is_an_error(con, bucket, monkeypatch):
+    monkeypatch.setattr(objects._filesystem(bucket.url), "put_file", lambda *_, **__: bucket.put("o.csv", ""))
+    with pytest.raises(knnsql.Error, match="has 0 bytes after the upload of 4"):
+        write(con.sql("SELECT 7 AS n"), f"{bucket.url}/o.csv")
+
+
+def test_a_url_keeps_its_slashes_on_windows(monkeypatch):
+    monkeypatch.setattr(outputs, "os", types.SimpleNamespace(path=ntpath, urandom=bytes))
+    assert outputs.partial_beside("s3://box/out/a.csv") == f"s3://box/out/.a.csv.{'0' * 16}.partial"
 
 
 def test_every_format_is_written(con, bucket):
