@@ -120,8 +120,9 @@ def _fills(
     fills, counts = {}, {}
     for column in targets:
         name = column.feature.name
-        found = imputer.values(spread.index(column.feature), column.is_gap, options)
-        fills[name] = column.decoded(found, kinds[name].id in INTEGERS)
+        target = column.integers(kinds[name].id in INTEGERS)
+        found = imputer.values(spread.index(column.feature), target, target.circle(list(kinds)), options)
+        fills[name] = target.decoded(found)
         counts[name] = len(found) - fills[name].null_count
         if left := int(column.is_gap.sum()) - counts[name]:
             group, way_out = (" of the same group", ", or leave out same") if options.same else ("", "")

@@ -28,7 +28,6 @@ from knnsql.store.quoting import Sql, identifier, sql
 lazy from knnsql.evaluation.calibration import calibrate
 lazy from knnsql.unsupervised.outliers import OutlierFactor, Scores
 
-OUTLIERS_K = 20
 # Lists of up to this many neighbours include their ids and labels. Those of longer ones are looked up later, at the
 # cost of a call for 2,048 neighbours.
 MOST_INLINE_K = 100
@@ -178,13 +177,13 @@ def bind_neighbors(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
 
 def bind_outliers(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     snapshot, workers = snapshot_of(statement, given["model"]), statement.workers
-    k = OUTLIERS_K if given["k"] is None else checked_k("k", given["k"])
+    k = None if given["k"] is None else checked_k("k", given["k"])
     columns = _answer_fields(Scores._fields)
 
     def factor_of(model: Model) -> OutlierFactor:
-        if k >= len(model.examples) and not model.definition.has_conditions and (given["k"] or len(model.examples) < 2):
+        if (k or 1) >= len(model.examples) and not model.definition.has_conditions:
             raise Error(
-                f"k is {k:,}, but each example of model {model.definition.name!r} has only "
+                f"k is {k or 1:,}, but each example of model {model.definition.name!r} has only "
                 f"{len(model.examples) - 1:,} others. Choose a smaller k, or add examples."
             )
         radius = np.inf if model.options.within is None else model.options.within

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 
-from knnsql.model import vote
+from knnsql.model import pools, vote
 from knnsql.model.examples import Examples
 from knnsql.model.fused import Fused
 from knnsql.model.vote import Ballots, Rules, Tally, Voters, voted
@@ -22,6 +23,10 @@ NONE = np.empty(0)
 MOST_COUNTED_CLASSES = 256
 # Results that need every voter are fused with the search only up to this k.
 MOST_LISTED_K = 200
+# For a median, the examples at a point are listed one by one unless some point has more than this.
+MOST_LISTED_DUPLICATES = 32
+# A difference that is under this share of the total has lost too many digits, and is summed anew.
+LEAST_REMAINDER = 1e-4
 
 
 class Batch(NamedTuple):
@@ -42,7 +47,7 @@ class Batch(NamedTuple):
 
 
 class Predictor:
-    """Duplicates of one class, or duplicates whose mean is wanted, vote as one pool, unless `by_example`."""
+    """Duplicates of one class, or duplicates in regression, vote as one pool, unless `by_example`."""
 
     support: str  # the name of the result's second column
     kind: pa.DataType  # of a prediction
@@ -50,10 +55,12 @@ class Predictor:
     entries: Entries
     outcome: np.ndarray  # each entry's
     variance = class_weights = NONE
+    _sorts_pools = False  # whether pools vote on a median
 
     def __init__(self, index: NeighborIndex, examples: Examples, options: Options, by_example: bool) -> None:
         self.index, self.options, self.rules, self.weights = index, options, Rules.of(options), examples.weights
         self.by_example = by_example or self.rules.ties == vote.FIRST
+        self._rests = WeakKeyDictionary[Groups, np.ndarray]()
 
     def _pool(self, entries: Entries) -> None:
         self.entries, pool_of, weights = entries, entries.pool_of, self.weights
@@ -108,7 +115,7 @@ class Predictor:
     @cached_property
     def fused(self) -> Fused | None:
         """The quicker way to answer large jobs, if it suits this predictor."""
-        if self._counts_farthest or not Fused.suits(self.index, self.entries):
+        if self._counts_farthest or self._sorts_pools or not Fused.suits(self.index, self.entries):
             return None
         ballots = Ballots.of(self.entries, self.outcome, self.mass, self.variance, self.class_weights)
         return Fused(self.index, ballots, self.rules, self.entries.longest)
@@ -118,14 +125,16 @@ class Predictor:
         outcome, mass, variance = (v.take(entry) if len(v) else v for v in (self.outcome, self.mass, self.variance))
         outcome = outcome.astype(np.int32) if outcome.dtype == np.uint8 else outcome
         voters = Voters(offsets, distance, outcome, counts, mass, variance)
-        if len(block.removed):
-            self._remove(voters, block.removed_at, block.removed)
-        return self._with_farthest(voters, block.rows, query) if self._counts_farthest else voters
-
-    def _remove(self, voters: Voters, at: np.ndarray, examples: np.ndarray) -> None:
-        """Take excluded examples out of their pools, whose counts are already without them."""
-        if self.weights is not None:
-            np.subtract.at(voters.mass, at, self.weights[examples])
+        if len(block.removed) and (len(mass) or len(variance)):  # the counts are already without the excluded
+            if query.groups not in self._rests:
+                parts = self.entries.parts(query.groups)
+                self._rests[query.groups] = pools.moments_without(parts, self.outcomes, self.weights)
+            rest = self._rests[query.groups][:, block.removed]
+            if len(mass):
+                mass[block.removed_at] = rest[0]
+            if len(variance):
+                outcome[block.removed_at], variance[block.removed_at] = rest[1:]
+        return self._with_farthest(voters, block, query) if self._counts_farthest else voters
 
     # When all features are categories that hardly repeat, a query ties with nearly every example at the greatest
     # distance. So only the nearer ones are searched for, and the others vote as what is left of the totals.
@@ -133,7 +142,7 @@ class Predictor:
     @property
     def _counts_farthest(self) -> bool:
         plain = not self.by_example and self.options.within is None and self._cells <= MOST_COUNTED_CLASSES
-        return plain and self.index.farthest.distance < np.inf
+        return plain and not self._sorts_pools and self.index.farthest.distance < np.inf
 
     _cells = 1  # totals for each query: one for each class, or one in regression
     _totals: np.ndarray | None = None
@@ -150,19 +159,34 @@ class Predictor:
         mass = NONE if self.weights is None else self.weights[examples]
         return self._moments(query_of, size, Voters(NONE, NONE, self.outcomes[examples], NONE, mass, NONE))
 
-    def _with_farthest(self, voters: Voters, rows: np.ndarray, query: Query) -> Voters:
-        short = (voters.examples() < query.k) | query.next_group
+    def _unlisted(self, block: Block, i: int, query: Query) -> np.ndarray:
+        """The examples that the block's query i neither lists nor excludes."""
+        listed = block.listing.entry[block.listing.offsets[i] : block.listing.offsets[i + 1]]
+        pool_of = np.arange(len(self.outcomes)) if self.entries.pool_of is None else self.entries.pool_of
+        is_left = ~np.isin(pool_of, listed)
+        if query.excluded is not None:
+            is_left[query.groups.members(query.excluded[block.rows[i : i + 1]])[1]] = False
+        return np.flatnonzero(is_left)
+
+    def _with_farthest(self, voters: Voters, block: Block, query: Query) -> Voters:
+        rows, short = block.rows, (voters.examples() < query.k) | query.next_group
         if not short.any():
             return voters
         if self._totals is None:
             self._totals = self._sums(np.zeros(len(self.outcomes), np.intp), 1, np.arange(len(self.outcomes)))
-        rest = np.tile(self._totals, len(rows)) - self._moments(
-            voters.per_entry(np.arange(len(rows))), len(rows), voters
-        )
+        totals = np.tile(self._totals, len(rows))
+        rest = totals - self._moments(voters.per_entry(np.arange(len(rows))), len(rows), voters)
+        by_query = rest.reshape(len(rest), len(rows), self._cells)
         if query.excluded is not None:
-            query_of, excluded = query.groups.members(query.excluded[rows])
-            rest -= self._sums(query_of, len(rows), excluded)
+            groups, group_at = np.unique(query.excluded[rows], return_inverse=True)
+            group_of, excluded = query.groups.members(groups)
+            by_query -= self._sums(group_of, len(groups), excluded).reshape(len(rest), len(groups), -1)[:, group_at]
         added = np.flatnonzero((rest[0] > 0) & np.repeat(short, self._cells))
+        # Rows 1 and 3 are the mass and the squares. Few queries can list or exclude nearly all of either.
+        is_lost = (rest[1::2, added] < LEAST_REMAINDER * totals[1::2, added]).any(axis=0)
+        for i in np.unique(added[is_lost] // self._cells):
+            others = self._unlisted(block, i, query)
+            by_query[:, i] = self._sums(np.zeros(len(others), np.intp), 1, others)
         outcome, variance = (values[added] for values in self._pools(rest))
         query_of, listed = added // self._cells, len(voters.distance)
 
@@ -223,37 +247,46 @@ class Regressor(Predictor):
         super().__init__(index, examples, options, by_example)
         assert examples.labels
         self.outcome = self.outcomes = values = examples.labels.values
-        if self.by_example or self.rules.median:
+        counts = index.points.counts
+        self._sorted = WeakKeyDictionary[Groups, pools.SortedPools]()
+        if self.by_example or (self.rules.median and (counts is None or counts.max() <= MOST_LISTED_DUPLICATES)):
             self._pool(index.examples if self.by_example else Entries.by_example(index.points, in_row_order=False))
             self.by_example = True
             return
         self._pool(Entries.pooled(index.points))
+        self._sorts_pools = self.rules.median
         if (pool_of := self.entries.pool_of) is not None:
-            weights, mass = (1, self.entries.counts) if self.weights is None else (self.weights, self.mass)
-            mean = np.bincount(pool_of, values * weights) / mass
-            self.outcome = mean + np.bincount(pool_of, (values - mean[pool_of]) * weights) / mass  # what rounding lost
-            self.variance = np.bincount(pool_of, (values - self.outcome[pool_of]) ** 2 * weights) / mass
+            _, self.outcome, self.variance = pools.moments(pool_of, values, self.weights)
+
+    def voters(self, block: Block, query: Query) -> Voters:
+        voters, groups = super().voters(block, query), query.groups
+        if not self._sorts_pools:
+            return voters
+        known = self._sorted.get(groups)
+        if known is None or (len(block.removed) and not known.without.size):
+            assert self.entries.pool_of is not None
+            parts = None if query.excluded is None else self.entries.parts(groups)
+            known = self._sorted[groups] = pools.SortedPools(self.entries.pool_of, self.outcomes, self.weights, parts)
+        runs = pools.whole_runs(block.listing.entry)
+        runs[:, block.removed_at] = known.without[:, block.removed]
+        return pools.SortedVoters.of(voters, known.table, runs)
 
     def _tally(self, voters: Voters, ks: np.ndarray, rules: Rules) -> Tally:
-        return vote.regress(voters, ks, rules)
+        if not isinstance(voters, pools.SortedVoters):
+            return vote.regress(voters, ks, rules)
+        tally = vote.regress(plain := Voters(*voters), ks, rules._replace(median=False))
+        return tally._replace(prediction=voters.table.medians(plain, tally, voters.runs))
 
-    def _remove(self, voters: Voters, at: np.ndarray, examples: np.ndarray) -> None:
-        super()._remove(voters, at, examples)
-        pools, pool = np.unique(at, return_inverse=True)
-        weights = np.ones(len(at)) if self.weights is None else self.weights[examples]
-        deviations = self.outcomes[examples] - voters.outcome[at]
-        gone, first, second = (np.bincount(pool, weights * deviations**power) for power in range(3))
-        left = (voters.counts if self.weights is None else voters.mass)[pools]
-        left = np.where((voters.counts[pools] > 0) & (left > 0), left, np.inf)
-        voters.outcome[pools] -= first / left
-        variance = voters.variance[pools] * (1 + gone / left) - second / left - (first / left) ** 2
-        voters.variance[pools] = np.maximum(variance, 0) * (voters.counts[pools] > 1)
+    @cached_property
+    def _origin(self) -> float:
+        """Sums are taken about a typical value, so that neither an offset nor an extreme one costs digits."""
+        return float(np.quantile(self.outcomes, 0.5, method="lower"))
 
     def _moments(self, cell: np.ndarray, size: int, voters: Voters) -> np.ndarray:
-        (counts, mass), deviations = _counts_and_mass(voters), voters.outcome - self.outcomes[0]
+        (counts, mass), deviations = _counts_and_mass(voters), voters.outcome - self._origin
         squares = deviations**2 + (voters.variance if len(voters.variance) else 0)
         return np.array([np.bincount(cell, v, size) for v in (counts, mass, mass * deviations, mass * squares)], float)
 
     def _pools(self, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         mean, square = moments[2:] / np.where(moments[1] > 0, moments[1], 1)
-        return self.outcomes[0] + mean, np.maximum(square - mean**2, 0)
+        return self._origin + mean, np.maximum(square - mean**2, 0)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -64,6 +65,18 @@ def _sort_ties_by_row(offsets: np.ndarray, distance: np.ndarray, row: np.ndarray
         sort_by_key(distance, row, offsets[i], offsets[i + 1])
 
 
+class Parts(NamedTuple):
+    """A part is the examples of one group in one pool. Parts are in order of pool."""
+
+    keys: np.ndarray  # pool << 32 | group
+    part_of: np.ndarray  # each example's
+    counts: np.ndarray
+
+    @property
+    def pool(self) -> np.ndarray:
+        return self.keys >> 32
+
+
 class Entries:
     """Point p has the entries starts[p]:starts[p + 1], or entry p alone when `starts` is None."""
 
@@ -77,6 +90,7 @@ class Entries:
         self.starts, self.examples, self.in_row_order, self.pool_of = starts, examples, in_row_order, pool_of
         self.counts = NO_COUNTS if pool_of is None else np.bincount(pool_of).astype(np.int32)
         self.longest = 1 if starts is None else int(np.diff(starts).max())
+        self._parts = WeakKeyDictionary[Groups, Parts]()
 
     @classmethod
     def by_example(cls, points: UniquePoints, in_row_order: bool = True) -> Entries:
@@ -98,6 +112,14 @@ class Entries:
         else:
             pools, pool_of = np.unique(pairs, return_inverse=True)
         return cls(np.searchsorted(pools, np.arange(len(points.points) + 1) * distinct), pool_of=pool_of)
+
+    def parts(self, groups: Groups) -> Parts:
+        assert self.pool_of is not None
+        if groups not in self._parts:
+            group_of = np.arange(len(self.pool_of)) if groups.group_of is None else groups.group_of
+            keys = self.pool_of.astype(np.int64) << 32 | group_of
+            self._parts[groups] = Parts(*np.unique(keys, return_inverse=True, return_counts=True))
+        return self._parts[groups]
 
     def listings(self, found: Neighbors, most: int | None = None) -> Iterator[tuple[slice, Listing]]:
         """The entries at the points found, at most `most` from each, in blocks with the queries that they are for."""
@@ -155,23 +177,22 @@ class Groups:
         return query, examples[np.arange(len(query)) + (starts[groups] - starts_of(sizes)[:-1])[query]]
 
     def exclude(self, entries: Entries, listing: Listing, groups: np.ndarray) -> tuple[Listing, np.ndarray, np.ndarray]:
-        """The listing without each query's group. Each example taken out of a pool comes with that pool's position."""
+        """The listing without each query's group. Then the positions of the pools that lost a part, and those parts."""
         if entries.pool_of is None:
             theirs = listing.entry if self.group_of is None else self.group_of[listing.entry]
             return listing._replace(counts=(listing.per_entry(groups) != theirs).astype(np.int32)), NO_COUNTS, NO_COUNTS
-        query, example = self.members(groups)
+        parts = entries.parts(self)
         if self.group_of is None:
             pools = np.where(groups >= 0, entries.pool_of[groups], -1)
             at = np.flatnonzero(listing.per_entry(pools) == listing.entry)
-            example = listing.per_entry(groups)[at]
+            part = parts.part_of[listing.per_entry(groups)[at]]
         else:
-            keys = listing.per_entry(np.arange(len(groups))) << 32 | listing.entry
-            order, wanted = np.append(np.argsort(keys), -1), query << 32 | entries.pool_of[example]
-            at = order[np.searchsorted(keys, wanted, sorter=order[:-1])]
-            listed = np.append(keys, -1)[at] == wanted
-            at, example = at[listed], example[listed]
-        np.subtract.at(listing.counts, at, np.int32(1))
-        return listing, at, example
+            wanted = listing.entry.astype(np.int64) << 32 | listing.per_entry(groups)  # negative for no group
+            part = np.minimum(np.searchsorted(parts.keys, wanted), len(parts.keys) - 1)
+            at = np.flatnonzero(parts.keys[part] == wanted)
+            part = part[at]
+        listing.counts[at] -= parts.counts[part]
+        return listing, at, part
 
 
 @Kernel

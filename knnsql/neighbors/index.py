@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +13,12 @@ from knnsql.neighbors.eligibility import Eligibility
 from knnsql.neighbors.entries import NO_COUNTS, Entries, Groups, Listing
 from knnsql.neighbors.features import Feature
 from knnsql.neighbors.metrics import Metric
+from knnsql.neighbors.outside import LARGE_GROUP, Outside
 from knnsql.neighbors.points import UniquePoints
 from knnsql.parallel import Workers
-from knnsql.search.index import Index
-from knnsql.search.neighbors import ALL, NO_WINDOWS, Neighbors, Queries
+from knnsql.search.index import STEP_PAIRS, Index
+from knnsql.search.neighbors import ALL, NO_WINDOWS, Neighbors, Queries, cut_at_kth
+from knnsql.search.partition import query_of
 from knnsql.search.space import FAR, pair_distances
 
 # Queries in one piece of a large batch: small enough that threads finish together.
@@ -41,7 +44,7 @@ class Block(NamedTuple):
 
     rows: np.ndarray
     listing: Listing
-    # Excluded examples that were taken out of a pool, and that pool's position in the listing.
+    # The positions in the listing of pools that lost a part to exclusion, and those parts.
     removed_at: np.ndarray = NO_COUNTS
     removed: np.ndarray = NO_COUNTS
 
@@ -73,6 +76,7 @@ class NeighborIndex:
         self.searcher = Index(space, distance.function)
         # Whether queries have been repeating or having very many neighbours, so that it pays to answer equal ones once.
         self.is_crowded = True
+        self._outside = WeakKeyDictionary[Groups, Outside]()
 
     @cached_property
     def examples(self) -> Entries:
@@ -103,6 +107,17 @@ class NeighborIndex:
         points = np.ascontiguousarray(metric.queries(points), np.float64)
         points = points if points.flags.writeable else points.copy()  # numba would compile a read-only array apart
         return rows, Queries(points, query.k, metric.searched(query.radius), windows)
+
+    def eligible_counts(self, matrix: np.ndarray) -> np.ndarray:
+        """How many examples meet each row's `same` and `before`."""
+        if not self.eligibility:
+            return np.full(len(matrix), self.points.size)
+        windows = self.eligibility.windows(matrix[:, self._width :])
+        return np.diff(windows if self.points.counts is None else self._examples_before[windows])[:, 0]
+
+    @cached_property
+    def _examples_before(self) -> np.ndarray:
+        return starts_of(self.searcher.space.counts)
 
     def try_out(self, query: Query, workers: Workers) -> None:
         """Search for a few rows of a large first batch, to learn whether the filter is quick and the rows crowded."""
@@ -154,11 +169,21 @@ class NeighborIndex:
         self, query: Query, rows: np.ndarray, queries: Queries, entries: Entries, workers: Workers
     ) -> Iterator[Block]:
         for band, spare in self._by_excluded_size(query, rows):
-            wanted = queries.take(band)._replace(k=min(query.k + spare, ALL))
+            wanted, listed = queries.take(band), entries
+            if spare <= LARGE_GROUP:
+                wanted = wanted._replace(k=min(query.k + spare, ALL))
+                searches = _search(self.searcher, wanted, (1 + spare) * query.next_group, workers)
+            else:
+                assert query.excluded is not None and query.groups.group_of is not None
+                if (outside := self._outside.get(query.groups)) is None:
+                    outside = self._outside[query.groups] = Outside(self.searcher, self.points, query.groups.group_of)
+                are_pooled, numbers = entries.pool_of is not None, outside.number[query.excluded[rows[band]]]
+                searches = _search_outside(outside, numbers, wanted, query.next_group, are_pooled, workers)
+                listed = entries if are_pooled else outside.examples
             most = None if query.all_ties or not entries.in_row_order else wanted.k
-            for some, found in self._search(wanted, (1 + spare) * query.next_group, workers):
+            for some, found in searches:
                 found = found._replace(distance=self.metric.reported(found.distance))
-                for part, listing in entries.listings(found, most):
+                for part, listing in listed.listings(found, most):
                     workers.check()
                     own = rows[band][some][part]
                     if query.excluded is None:
@@ -168,38 +193,59 @@ class NeighborIndex:
 
     @staticmethod
     def _by_excluded_size(query: Query, rows: np.ndarray) -> list[tuple[slice | np.ndarray, int]]:
-        """A row that excludes m examples needs k + m found. Rows whose m is alike are searched together."""
+        """A row that excludes m examples needs k + m found. Rows whose m is alike, or large, are searched together."""
         if query.excluded is None:
             return [(slice(None), 0)]
-        sizes = query.groups.sizes(query.excluded[rows])
+        sizes = np.minimum(query.groups.sizes(query.excluded[rows]), LARGE_GROUP + 1)
         if sizes.max() <= 8:
             return [(slice(None), int(sizes.max()))]
         return [(band, int(sizes[band].max())) for band in _bands(sizes)]
 
-    def _search(
-        self, queries: Queries, beyond: int, workers: Workers
-    ) -> Iterator[tuple[slice | np.ndarray, Neighbors]]:
-        """With at least `beyond` more examples after the k-th one's tie group, where there are that many."""
-        if not beyond or queries.k == ALL:
-            yield from self.searcher.search(queries, workers)
-            return
-        k, counts = queries.k, self.points.counts
-        for some, found in self.searcher.search(queries._replace(k=k + beyond), workers):
-            sizes, rows = np.diff(found.offsets), np.arange(some.start, some.stop)
-            held = np.arange(len(found.point) + 1) if counts is None else starts_of(counts[found.point])
-            kth = np.minimum(np.searchsorted(held, held[found.offsets[:-1]] + k), found.offsets[1:]) - 1
-            up_to_kth = found.distance <= found.distance[np.repeat(kth, sizes)]
-            through = np.diff(starts_of(np.diff(held) * up_to_kth)[found.offsets])
-            total = np.diff(held[found.offsets])
-            # Ties at the k-th place have used up the spare places, so these rows are searched again.
-            again = (total >= k + beyond) & (total < through + beyond)
-            if not again.all():
-                kept = np.repeat(~again, sizes)
-                yield rows[~again], Neighbors(starts_of(sizes[~again]), found.point[kept], found.distance[kept])
-            rows, through = rows[again], through[again]
-            for band in _bands(through):
-                more = queries.take(rows[band])._replace(k=int(through[band].max()) + beyond)
-                yield from ((rows[band][part], found) for part, found in self.searcher.search(more, workers))
+
+def _search(
+    searcher: Index, queries: Queries, beyond: int, workers: Workers
+) -> Iterator[tuple[slice | np.ndarray, Neighbors]]:
+    """With at least `beyond` more examples after the k-th one's tie group, where there are that many."""
+    if not beyond or queries.k == ALL:
+        yield from searcher.search(queries, workers)
+        return
+    k, counts = queries.k, searcher.space.counts
+    for some, found in searcher.search(queries._replace(k=k + beyond), workers):
+        sizes, rows = np.diff(found.offsets), np.arange(some.start, some.stop)
+        held = starts_of(counts[found.point]) if len(counts) else np.arange(len(found.point) + 1)
+        kth = np.minimum(np.searchsorted(held, held[found.offsets[:-1]] + k), found.offsets[1:]) - 1
+        up_to_kth = found.distance <= found.distance[np.repeat(kth, sizes)]
+        through = np.diff(starts_of(np.diff(held) * up_to_kth)[found.offsets])
+        total = np.diff(held[found.offsets])
+        # Ties at the k-th place have used up the spare places, so these rows are searched again.
+        again = (total >= k + beyond) & (total < through + beyond)
+        if not again.all():
+            kept = np.repeat(~again, sizes)
+            yield rows[~again], Neighbors(starts_of(sizes[~again]), found.point[kept], found.distance[kept])
+        rows, through = rows[again], through[again]
+        for band in _bands(through):
+            more = queries.take(rows[band])._replace(k=int(through[band].max()) + beyond)
+            yield from ((rows[band][part], found) for part, found in searcher.search(more, workers))
+
+
+def _search_outside(
+    outside: Outside, numbers: np.ndarray, queries: Queries, next_group: bool, as_points: bool, workers: Workers
+) -> Iterator[tuple[slice | np.ndarray, Neighbors]]:
+    """The nearest items outside the groups with these numbers or, with `as_points`, the points of those items."""
+    step = STEP_PAIRS // queries.expected + 1
+    for first in range(0, len(numbers), step):
+        some = slice(first, first + step)
+        rows, pairs, distances = np.arange(len(numbers[some])), [], []
+        for level, (parts, searcher) in enumerate(outside.levels):
+            held = parts.held_to(numbers[some] >> level ^ 1, queries.take(some))
+            for these, found in _search(searcher, held, next_group, workers):
+                item = outside.first_item[level] + found.point
+                pairs.append(rows[these][query_of(found)] << 32 | (outside.point[item] if as_points else item))
+                distances.append(found.distance)
+        distinct, at = np.unique(np.concatenate(pairs), return_index=True)
+        offsets = np.searchsorted(distinct >> 32, np.arange(len(rows) + 1))
+        merged = Neighbors(offsets, distinct.astype(np.int32), np.concatenate(distances)[at])
+        yield some, cut_at_kth(queries._replace(k=ALL), NO_COUNTS, merged)
 
 
 def _are_many(neighbors: int, query: Query) -> bool:

@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -20,6 +21,7 @@ from knnsql.search.brute_force import BruteForce
 from knnsql.search.kernels import jit_threshold
 from knnsql.search.neighbors import Neighbors, Queries, load_rerank, rerank
 from knnsql.search.space import MetricFunction, Space, coordinate_length, is_euclidean, pair_distances
+from knnsql.search.split import Split, widest_category
 
 # These load numba, which a small job does without.
 lazy from knnsql.search.sweep import Sweep
@@ -34,7 +36,7 @@ TREE_ONLY, TREE_FIRST = 6, 16
 QUICK_SECONDS = 2e-4
 # A tree is not worth a try where the nearest point is further than this share of a typical one's distance.
 LEAST_CONTRAST = 0.45
-FILTERS = ("brute_force", "tree", "precise_tree", "sweep", "tiles")
+FILTERS = ("brute_force", "tree", "precise_tree", "sweep", "tiles", "split")
 
 
 class Filter(Protocol):
@@ -165,6 +167,8 @@ class Index:
                 raise unknown("filter", forced, FILTERS, "KNNSQL_FILTER")
             if forced == "tiles" and is_euclidean(space):
                 return self._start(TiledScan(space, workers))
+            if forced == "split" and (column := widest_category(space, more_than=1)) is not None:
+                return self._start(Split(space, column, workers))
             tree = Tree(space, workers, precise=forced == "precise_tree")
             return self._start(Sweep(tree) if forced == "sweep" else tree)
         choices = [Challenger(10 * build_seconds, lambda workers: Tree(space, workers), needs_contrast=True)]
@@ -176,6 +180,9 @@ class Index:
         if isinstance(first, Tree) and not self.challengers and d > TREE_ONLY:
             sweep = Sweep(first)
             self.challengers = [Challenger(STEP_SECONDS / 10, lambda _: sweep, Sweep.min_seconds(space))]
+        if (column := widest_category(space)) is not None:
+            split = Challenger(3 * build_seconds, partial(Split, space, column), Split.min_seconds)
+            self.challengers = [split, *self.challengers]
         self._precise_tree = Challenger(build_seconds, lambda workers: Tree(space, workers, precise=True))
         return self._start(first)
 

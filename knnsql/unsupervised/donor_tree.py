@@ -126,7 +126,7 @@ def build(
     columns: np.ndarray, measure: Measure, starts: np.ndarray, workers: Workers
 ) -> tuple[DonorTree, np.ndarray, int]:
     """The tree, the place that each of its rows came from, and its depth. It rearranges `columns` within each group."""
-    order, nodes = np.arange(columns.shape[1]), np.zeros((2 * columns.shape[1], 3), np.int64)
+    order, nodes = np.arange(columns.shape[1]), np.zeros((2 * columns.shape[1] + len(starts), 3), np.int64)
     first, count, depth = 0, len(starts) - 1, 0
     nodes[:count, 0], nodes[:count, 1] = starts[:-1], starts[1:]
     while first < count:

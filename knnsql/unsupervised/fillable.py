@@ -1,5 +1,6 @@
 """An Arrow column as the imputer's numbers, and what the imputer finds as values of that column again."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,35 +11,60 @@ from knnsql.neighbors import columns as convert
 from knnsql.neighbors.arrays import flags, from_numpy, view
 from knnsql.neighbors.encoding import Encoding
 from knnsql.neighbors.features import ANY_CATEGORY, ANY_NUMBER, Feature
+from knnsql.neighbors.metrics import find_axes
 from knnsql.search.neighbors import TIE
 
 
 class Fillable(NamedTuple):
     feature: Feature
-    kind: pa.DataType
+    array: pa.Array
     values: np.ndarray  # a row for each element of a list, or just one, with NaN for no usable value
     is_gap: np.ndarray  # infinity is no usable value, but it is no gap either
     categories: pa.Array | None = None  # the value of each code
 
     @classmethod
     def of(cls, feature: Feature, array: pa.Array, marks: tuple[str, ...]) -> Fillable:
-        kind = array.type
+        kind, whole = array.type, array
         if feature.kind == "category":
             array = convert.elements(array, feature) if feature.length else array
             codes, categories = sorted_codes(convert.without_marks(array, marks))
             values = codes.reshape(-1, feature.width).T
-            return cls(feature, kind, values, np.isnan(values).any(axis=0), categories)
+            return cls(feature, whole, values, np.isnan(values).any(axis=0), categories)
         encoding = Encoding([feature], marks)
         encoding.zones[0] = getattr(kind, "tz", None)
         matrix = encoding.transform([array])
         encoding.gaps(matrix)  # refuses a huge number
         is_temporal = pa.types.is_temporal(kind)
         is_gap = flags(convert.without_marks(array, marks).is_null()) if is_temporal else np.isnan(matrix).any(axis=1)
-        return cls(feature, kind, np.where(np.isfinite(matrix), matrix, np.nan).T, is_gap)
+        return cls(feature, array, np.where(np.isfinite(matrix), matrix, np.nan).T, is_gap)
 
-    def decoded(self, found: np.ndarray, is_integer: bool) -> pa.Array:
+    def integers(self, is_integer: bool) -> Fillable:
+        """A column of integers as codes in their order, since a float cannot hold every one. Any other as it is."""
+        if self.categories is not None:
+            return self
+        is_text, known = convert.is_text(self.array.type), np.flatnonzero(~np.isnan(self.values[0]))
+        if not (is_integer or (is_text and not (self.values % 1 > 0).any())):  # text is numbers, but for its marks
+            return self
+        there, codes = self.array.take(from_numpy(known)), np.full(self.values.shape, np.nan)
+        ranks = view(pc.rank(from_numpy(self.values[0, known]) if is_text else there, tiebreaker="dense")) - 1
+        codes[0, known] = ranks
+        return self._replace(values=codes, categories=there.take(from_numpy(np.unique(ranks, return_index=True)[1])))
+
+    def circle(self, names: Sequence[str]) -> tuple[float, float] | None:
+        """The two ends that meet, if the column is a time of day or a longitude. `names` are the table's columns."""
+        if pa.types.is_time(self.array.type):
+            return 0.0, 1.0
+        if self.feature.kind != "number" or not find_axes(["latitude", self.feature.name]):
+            return None
+        low, high = np.nanmin(self.values), np.nanmax(self.values)
+        if -180 <= low < 0 and high <= 180:
+            return -180.0, 180.0
+        # With no latitude beside it, a column such as long_jump is more likely.
+        return (0.0, 360.0) if low >= 0 and high <= 360 and find_axes(names) else None
+
+    def decoded(self, found: np.ndarray) -> pa.Array:
         """NULL for NaN. SQL casts the rest to the column's own type."""
-        valid, kind = ~np.isnan(found), self.kind
+        valid, kind = ~np.isnan(found), self.array.type
         found = np.where(valid, found, 0)
         if self.categories is not None:
             return self.categories.take(from_numpy(found.astype(np.int64), valid))
@@ -49,10 +75,8 @@ class Fillable(NamedTuple):
         if pa.types.is_temporal(kind):
             unit = pa.time64("us") if pa.types.is_time(kind) else pa.duration("us")
             return from_numpy(_rounded(found * convert.DAY).astype(np.int64), valid).view(unit)
-        if convert.is_text(kind):  # numbers, but for their marks
-            return from_numpy(found if (self.values % 1 > 0).any() else _rounded(found), valid).cast(pa.string())
-        if is_integer:  # as a float, the largest value of a wide integer type is just out of its range
-            found = np.where(np.abs(found) >= 2.0**63, np.nextafter(found, 0), _rounded(found))
+        if convert.is_text(kind):
+            return from_numpy(found, valid).cast(pa.string())
         return from_numpy(found, valid)
 
 

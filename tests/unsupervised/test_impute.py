@@ -92,11 +92,14 @@ def test_ties_categories_and_groups_agree_with_a_scan_in_any_row_order(con, seed
 @pytest.mark.parametrize(
     ("kind", "one", "two", "expected"),
     [
-        ("INTEGER", "2", "3", "3"),
+        ("INTEGER", "2", "3", "2"),
         ("TINYINT", "-2", "-3", "-3"),
-        ("HUGEINT", "2", "6", "4"),
-        ("UBIGINT", "2", "6", "4"),
-        ("UHUGEINT", "2", "6", "4"),
+        ("HUGEINT", "2", "6", "2"),
+        ("UBIGINT", "2", "6", "2"),
+        ("UHUGEINT", "2", "6", "2"),
+        ("BIGINT", "1700000000000000003", "1700000000000000001", "1700000000000000001"),
+        ("HUGEINT", "17000000000000000000003", "17000000000000000000001", "17000000000000000000001"),
+        ("TIME", "23:50", "00:30", "00:10"),
         ("FLOAT", "2", "3", "2.5"),
         ("DECIMAL(6, 2)", "0.10", "0.14", "0.12"),
         ("DATE", "2024-01-01", "2024-01-04", "2024-01-03"),
@@ -127,6 +130,59 @@ def test_exponential_weights_use_the_distance_rescaled_to_all_features(con):
     assert found[2][2] == pytest.approx(np.average([10, 20], weights=np.exp(-np.sqrt(3) * np.array([1, 2]))))
 
 
+def test_an_integer_is_filled_with_the_median_of_its_donors(con):
+    rows = "(1, 10001), (2, 94105), (3, 10001), (4, 94105), (5, 10001), (3, NULL)"
+    assert values(con, "x, y", rows, "k := 5")[-1][1] == 10001
+    assert values(con, "x, y", rows.replace("(3, NULL", "(2.1, NULL"), "weights := 'distance'")[-1][1] == 94105
+
+
+@pytest.mark.parametrize(
+    ("name", "one", "two", "expected"),
+    [
+        ("lon", 179.9, -179.9, -180),
+        ("longitude", 179.0, -177.0, -179),
+        ("lon", 359.0, 3.0, 1),
+        ("lon", -10.0, 30.0, 10),
+        ("profit", 179.9, -179.9, 0),
+    ],
+)
+def test_longitudes_are_averaged_the_short_way_round(con, name, one, two, expected):
+    found = values(con, f"lat, {name}", f"(1.5, {one}::DOUBLE), (2.5, {two}), (2, NULL)")
+    assert found[-1][1] == pytest.approx(expected)
+
+
+def tied_by_a_flag(rows):
+    """A row that lacks one number shares only the flag with all that lack the other."""
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.normal(size=rows), rng.integers(10**6, size=rows), rng.integers(2, size=rows)])
+    x[:, :2][rng.random((rows, 2)) < 0.2] = np.nan
+    return x, table(x).cast(pa.schema({"x0": pa.float64(), "x1": pa.int64(), "x2": pa.bool_()}))
+
+
+def test_pooled_donors_agree_with_a_scan(con, monkeypatch):
+    monkeypatch.setattr(imputation, "_MOST_LISTINGS", -1)
+    x, rows = tied_by_a_flag(500)
+    x[::7, 2], groups = np.nan, np.arange(500) % 2
+    options = "scale := 'none', categorical := ['x2'], same := ['g']"
+    found = matrix(imputed(con, table(x).append_column("g", pa.array(groups)), options))
+    np.testing.assert_allclose(found[:, :3], by_scan(x, [0, 0, 1], np.ones(3), groups, 5), atol=1e-9)
+    pooled = imputed(con, rows)
+    monkeypatch.setattr(imputation, "_MOST_LISTINGS", np.inf)
+    assert pooled["x1"] == imputed(con, rows)["x1"]
+
+
+@pytest.mark.slow
+def test_the_donors_listed_grow_with_the_rows_and_not_with_the_ties(con, monkeypatch):
+    listed, cut = [], imputation.cut_at_kth
+    monkeypatch.setattr(imputation, "cut_at_kth", lambda *a: listed.append(len(a[2].point)) or cut(*a))
+    work = []
+    for rows in (2000, 20_000):
+        listed.clear()
+        assert imputed(con, tied_by_a_flag(rows)[1])["x0"].null_count == 0
+        work.append(sum(listed))
+    assert work[1] < 15 * work[0]
+
+
 def test_the_mean_of_timestamps_is_exact_to_the_microsecond(con):
     rows = ", ".join(f"({x}, TIMESTAMP '2024-01-01 00:00:00.{2 * x + 1:06}')" for x in range(40))
     assert values(con, "x, at_time", f"{rows}, (0, NULL)", "k := 40")[-1][1].microsecond == 40
@@ -155,7 +211,7 @@ def test_an_identifier_is_neither_compared_nor_filled(con, caplog):
 def test_marks_are_gaps_and_infinity_is_not(con):
     rows = "(1, 10, '4', 'a', 1::DOUBLE), (2, -9999, '?', '?', 'inf'), (3, 20, '7', 'a', 'nan')"
     found = values(con, "x, y, z, c, d", rows, "missing_values := ['-9999', '?']")
-    assert found[1:] == [(2, 15, "6", "a", np.inf), (3, 20, "7", "a", 1)]
+    assert found[1:] == [(2, 10, "4", "a", np.inf), (3, 20, "7", "a", 1)]
 
 
 def test_a_gap_with_no_neighbour_stays_with_a_warning(con, caplog):
@@ -165,13 +221,13 @@ def test_a_gap_with_no_neighbour_stays_with_a_warning(con, caplog):
 
 
 def test_the_warning_names_a_counter_that_was_taken_for_an_identifier(con, caplog):
-    con.execute("CREATE TABLE t AS SELECT range AS step, nullif(range, 7) * 9 AS y FROM range(30)")
+    con.execute("CREATE TABLE t AS SELECT range AS step, nullif(range, 7)::DOUBLE * 9 AS y FROM range(30)")
     assert column(con, "y FROM knn_impute('t') WHERE step = 7") == [None] and "names them: 'step'" in caplog.text
     assert column(con, "y FROM knn_impute('t', features := ['step']) WHERE step = 7") == [63]
 
 
 def test_the_largest_integer_and_a_column_with_no_type(con):
-    assert values(con, "x, y", f"(1, {2**63 - 1}), (2, NULL)")[1][1] == pytest.approx(2**63)
+    assert values(con, "x, y", f"(1, {2**63 - 1}), (2, NULL)")[1][1] == 2**63 - 1
     refused(con, "FROM knn_impute('SELECT 1 AS x, NULL AS y')", "'y' has no value")
 
 

@@ -46,7 +46,23 @@ def test_ties_and_duplicates_follow_the_definition(con, k, same):
 def test_examples_all_in_one_place_have_finite_scores(con):
     knnsql.fit(con, "m", table(np.ones((30, 2))), features=["a", "b"], scale="none")
     assert scores(con, "").T.tolist() == [[0, 1]] * 30
-    assert scores(con, "'SELECT 4 AS a, 5 AS b'").T.tolist() == [[5, 1]]
+    assert scores(con, "'SELECT 4 AS a, 5 AS b'").T.tolist() == [[5, 30]]
+
+
+@pytest.mark.parametrize("repeats", [5, 19, 20, 21, 99, 5000])
+def test_an_outlier_stands_above_any_number_of_repeats(con, repeats):
+    knnsql.fit(con, "m", pa.table({"a": [5.0] * repeats + [500.0]}), features=["a"])
+    np.testing.assert_allclose(scores(con, "")[1], [1] * repeats + [repeats])
+
+
+@pytest.mark.parametrize("size", [2, 3, 5, 20, 21])
+def test_an_outlier_is_found_in_a_small_table_or_group(con, size):
+    a = [*np.linspace(1, 2, size), 500.0]
+    rows = pa.table({"a": a + list(np.linspace(0, 900, 50)), "g": ["small"] * len(a) + ["large"] * 50})
+    for examples, same in [(rows[: len(a)], []), (rows, ["g"])]:
+        knnsql.fit(con, "m", examples, features=["a"], same=same, replace=True)
+        lof = scores(con, "")[1]
+        assert lof[:size].max() < 2 and lof[size] > 100
 
 
 def test_a_row_that_is_no_example_keeps_its_place(con):
