@@ -10,7 +10,8 @@ import numpy as np
 
 from knnsql.model.vote import Tally, Voters
 from knnsql.neighbors.arrays import starts_of
-from knnsql.neighbors.entries import Parts
+from knnsql.neighbors.entries import Entries, Groups, Parts
+from knnsql.neighbors.index import Block
 from knnsql.search.helpers import helper
 from knnsql.search.kernels import Kernel
 from knnsql.search.neighbors import TIE
@@ -62,6 +63,7 @@ class Runs(NamedTuple):
     values: np.ndarray
     mass: np.ndarray  # of the run's examples up to and including this one
     distinct: np.ndarray  # all the values, in order
+    everyone: int = -1  # a run of all examples, which votes without those that the query lists before it
 
     @classmethod
     def of(cls, run_of: np.ndarray, values: np.ndarray, weights: np.ndarray | None) -> Runs:
@@ -108,6 +110,8 @@ def _votes_up_to(
     for at in range(voters.offsets[i], voters.offsets[i + 1]):
         if votes[at] > 0:
             (count, mass), (gone, lost) = _up_to(table, runs[0, at], value), _up_to(table, runs[1, at], value)
+            if runs[0, at] == table.everyone:  # it comes last, and each example has a mass of 1
+                gone, lost = gone + examples, lost + examples
             whole = voters.mass[at] if len(voters.mass) else voters.counts[at] if len(voters.counts) else 1
             examples, total = examples + count - gone, total + votes[at] * ((mass - lost) / whole)
     return examples, total
@@ -138,23 +142,55 @@ def _medians(table: Runs, voters: Voters, votes: np.ndarray, runs: np.ndarray, l
 
 
 class SortedPools:
-    """The runs of some pools, and of the parts that a query may exclude from them."""
+    """The runs of some pools, and of what a query may exclude from them."""
 
     def __init__(
-        self, pool_of: np.ndarray, values: np.ndarray, weights: np.ndarray | None, parts: Parts | None
+        self,
+        entries: Entries,
+        values: np.ndarray,
+        weights: np.ndarray | None,
+        groups: Groups | None,
+        has_farthest: bool,
     ) -> None:
-        run_of, examples = pool_of, np.arange(len(values))
+        """With `has_farthest`, which takes no weights, there is also a run of all examples and one of each group."""
+        everyone = np.arange(len(values))
+        runs, examples, self._count = list[np.ndarray](), list[np.ndarray](), 0
+
+        def add(run_of: np.ndarray, members: np.ndarray = everyone) -> int:
+            """Returns the number of the first new run."""
+            runs.append(self._count + run_of[members].astype(np.int64))
+            examples.append(members)
+            first, self._count = self._count, self._count + int(run_of.max()) + 1
+            return first
+
+        add(pool_of := everyone if entries.pool_of is None else entries.pool_of)
+        self.excludes = groups is not None
         self.without = np.empty((2, 0), np.int64)  # for each part, the `runs` of the rest of its pool
-        if parts is not None:
-            pools, own = np.bincount(pool_of, weights), np.bincount(parts.part_of, weights)
+        if groups and entries.pool_of is not None:
+            parts = entries.parts(groups)
             # A part that is most of its pool's mass cannot be subtracted safely, so the rest gets a run of its own.
-            is_most, first_rest = own > 0.75 * pools[parts.pool], len(pools) + len(own)
-            rest = np.flatnonzero(np.isin(pool_of, parts.pool[is_most]) & ~is_most[parts.part_of])
-            run_of = np.concatenate([pool_of, len(pools) + parts.part_of, first_rest + pool_of[rest]])
-            examples = np.concatenate([examples, examples, rest])
-            taken_out = np.where(is_most, -1, len(pools) + np.arange(len(own)))
-            self.without = np.array([np.where(is_most, first_rest + parts.pool, parts.pool), taken_out])
-        self.table = Runs.of(run_of, values[examples], None if weights is None else weights[examples])
+            is_most = np.bincount(parts.part_of, weights) > 0.75 * np.bincount(pool_of, weights)[parts.pool]
+            rest = add(pool_of, np.flatnonzero(np.isin(pool_of, parts.pool[is_most]) & ~is_most[parts.part_of]))
+            taken_out = np.where(is_most, -1, add(parts.part_of) + np.arange(len(is_most)))
+            self.without = np.array([np.where(is_most, rest + parts.pool, parts.pool), taken_out])
+        of_all = add(np.zeros_like(everyone)) if has_farthest else -1
+        if groups and has_farthest:
+            self.first_group = add(everyone if groups.group_of is None else groups.group_of)
+        members = np.concatenate(examples)
+        table = Runs.of(np.concatenate(runs), values[members], None if weights is None else weights[members])
+        self.table = table._replace(everyone=of_all)
+
+    def voters(self, voters: Voters, block: Block, excluded: np.ndarray | None) -> SortedVoters:
+        """A query that has one more voter than the block lists has the farthest examples last."""
+        runs = whole_runs(block.listing.entry)
+        runs[:, block.removed_at] = self.without[:, block.removed]
+        if len(short := np.flatnonzero(np.diff(voters.offsets - block.listing.offsets))):
+            farthest = whole_runs(np.full(len(short), self.table.everyone))
+            if excluded is not None:
+                groups = excluded[block.rows[short]]
+                farthest[1] = np.where(groups >= 0, self.first_group + groups, -1)
+            runs = np.insert(runs, block.listing.offsets[short + 1], farthest, axis=1)
+        return SortedVoters.of(voters, self.table, np.ascontiguousarray(runs))
 
 
 def whole_runs(entry: np.ndarray) -> np.ndarray:

@@ -55,7 +55,7 @@ class Predictor:
     entries: Entries
     outcome: np.ndarray  # each entry's
     variance = class_weights = NONE
-    _sorts_pools = False  # whether pools vote on a median
+    _wants_median = False
 
     def __init__(self, index: NeighborIndex, examples: Examples, options: Options, by_example: bool) -> None:
         self.index, self.options, self.rules, self.weights = index, options, Rules.of(options), examples.weights
@@ -112,6 +112,10 @@ class Predictor:
             return found
         return self._unfused(lambda _, tally: voted(tally, tally.prediction), self.kind, batch, workers)
 
+    @property
+    def _sorts_pools(self) -> bool:
+        return self._wants_median and not self.by_example
+
     @cached_property
     def fused(self) -> Fused | None:
         """The quicker way to answer large jobs, if it suits this predictor."""
@@ -142,7 +146,8 @@ class Predictor:
     @property
     def _counts_farthest(self) -> bool:
         plain = not self.by_example and self.options.within is None and self._cells <= MOST_COUNTED_CLASSES
-        return plain and not self._sorts_pools and self.index.farthest.distance < np.inf
+        is_weighted_median = self._wants_median and self.weights is not None
+        return plain and not is_weighted_median and self.index.farthest.distance < np.inf
 
     _cells = 1  # totals for each query: one for each class, or one in regression
     _totals: np.ndarray | None = None
@@ -247,14 +252,14 @@ class Regressor(Predictor):
         super().__init__(index, examples, options, by_example)
         assert examples.labels
         self.outcome = self.outcomes = values = examples.labels.values
-        counts = index.points.counts
+        self._wants_median, counts = self.rules.median, index.points.counts
         self._sorted = WeakKeyDictionary[Groups, pools.SortedPools]()
-        if self.by_example or (self.rules.median and (counts is None or counts.max() <= MOST_LISTED_DUPLICATES)):
+        has_few_ties = not self._counts_farthest and (counts is None or counts.max() <= MOST_LISTED_DUPLICATES)
+        if self.by_example or (self.rules.median and has_few_ties):
             self._pool(index.examples if self.by_example else Entries.by_example(index.points, in_row_order=False))
             self.by_example = True
             return
         self._pool(Entries.pooled(index.points))
-        self._sorts_pools = self.rules.median
         if (pool_of := self.entries.pool_of) is not None:
             _, self.outcome, self.variance = pools.moments(pool_of, values, self.weights)
 
@@ -263,13 +268,11 @@ class Regressor(Predictor):
         if not self._sorts_pools:
             return voters
         known = self._sorted.get(groups)
-        if known is None or (len(block.removed) and not known.without.size):
-            assert self.entries.pool_of is not None
-            parts = None if query.excluded is None else self.entries.parts(groups)
-            known = self._sorted[groups] = pools.SortedPools(self.entries.pool_of, self.outcomes, self.weights, parts)
-        runs = pools.whole_runs(block.listing.entry)
-        runs[:, block.removed_at] = known.without[:, block.removed]
-        return pools.SortedVoters.of(voters, known.table, runs)
+        if known is None or (query.excluded is not None and not known.excludes):
+            excludable = None if query.excluded is None else groups
+            known = pools.SortedPools(self.entries, self.outcomes, self.weights, excludable, self._counts_farthest)
+            self._sorted[groups] = known
+        return known.voters(voters, block, query.excluded)
 
     def _tally(self, voters: Voters, ks: np.ndarray, rules: Rules) -> Tally:
         if not isinstance(voters, pools.SortedVoters):

@@ -26,6 +26,9 @@ PIECE = 8192
 TRIAL_ROWS = 128
 _FIRST_ROWS = np.arange(2048)  # np.arange would let go of the GIL for each of DuckDB's batches
 
+# Blocks of neighbours, each with the queries that it is for.
+type Searches = Iterator[tuple[slice | np.ndarray, Neighbors]]
+
 
 class Query(NamedTuple):
     """Rows that ask for their k nearest eligible examples, and for all that tie for the last place."""
@@ -168,11 +171,15 @@ class NeighborIndex:
     def _blocks(
         self, query: Query, rows: np.ndarray, queries: Queries, entries: Entries, workers: Workers
     ) -> Iterator[Block]:
+        takes_earliest = entries.in_row_order and not query.all_ties
         for band, spare in self._by_excluded_size(query, rows):
             wanted, listed = queries.take(band), entries
             if spare <= LARGE_GROUP:
                 wanted = wanted._replace(k=min(query.k + spare, ALL))
-                searches = _search(self.searcher, wanted, (1 + spare) * query.next_group, workers)
+                if takes_earliest and not query.next_group and query.radius == np.inf > self.farthest.distance:
+                    searches = self._search_then_earliest(wanted, workers)
+                else:
+                    searches = _search(self.searcher, wanted, (1 + spare) * query.next_group, workers)
             else:
                 assert query.excluded is not None and query.groups.group_of is not None
                 if (outside := self._outside.get(query.groups)) is None:
@@ -180,7 +187,7 @@ class NeighborIndex:
                 are_pooled, numbers = entries.pool_of is not None, outside.number[query.excluded[rows[band]]]
                 searches = _search_outside(outside, numbers, wanted, query.next_group, are_pooled, workers)
                 listed = entries if are_pooled else outside.examples
-            most = None if query.all_ties or not entries.in_row_order else wanted.k
+            most = wanted.k if takes_earliest else None
             for some, found in searches:
                 found = found._replace(distance=self.metric.reported(found.distance))
                 for part, listing in listed.listings(found, most):
@@ -190,6 +197,19 @@ class NeighborIndex:
                         yield Block(own, listing)
                     else:
                         yield Block(own, *query.groups.exclude(entries, listing, query.excluded[own]))
+
+    def _search_then_earliest(self, queries: Queries, workers: Workers) -> Searches:
+        """Examples that share no category with a query all tie, so any that it needs are among the table's first k."""
+        first = np.arange(min(queries.k, self.points.size))
+        first = first if self.points.point_of is None else np.unique(self.points.point_of[first])
+        step, near = STEP_PAIRS // len(first) + 1, queries._replace(radius=self.farthest.radius)
+        for start in range(0, len(queries.points), step):
+            for some, found in self.searcher.search(near.take(slice(start, start + step)), workers):
+                count = len(found.offsets) - 1
+                far = (np.arange(count)[:, None] << 32 | first).ravel()
+                pairs = [query_of(found) << 32 | found.point, far]
+                distances = [found.distance, np.full(len(far), self.farthest.distance)]
+                yield slice(start + some.start, start + some.stop), _merged(queries, count, pairs, distances)
 
     @staticmethod
     def _by_excluded_size(query: Query, rows: np.ndarray) -> list[tuple[slice | np.ndarray, int]]:
@@ -202,9 +222,7 @@ class NeighborIndex:
         return [(band, int(sizes[band].max())) for band in _bands(sizes)]
 
 
-def _search(
-    searcher: Index, queries: Queries, beyond: int, workers: Workers
-) -> Iterator[tuple[slice | np.ndarray, Neighbors]]:
+def _search(searcher: Index, queries: Queries, beyond: int, workers: Workers) -> Searches:
     """With at least `beyond` more examples after the k-th one's tie group, where there are that many."""
     if not beyond or queries.k == ALL:
         yield from searcher.search(queries, workers)
@@ -230,7 +248,7 @@ def _search(
 
 def _search_outside(
     outside: Outside, numbers: np.ndarray, queries: Queries, next_group: bool, as_points: bool, workers: Workers
-) -> Iterator[tuple[slice | np.ndarray, Neighbors]]:
+) -> Searches:
     """The nearest items outside the groups with these numbers or, with `as_points`, the points of those items."""
     step = STEP_PAIRS // queries.expected + 1
     for first in range(0, len(numbers), step):
@@ -242,10 +260,15 @@ def _search_outside(
                 item = outside.first_item[level] + found.point
                 pairs.append(rows[these][query_of(found)] << 32 | (outside.point[item] if as_points else item))
                 distances.append(found.distance)
-        distinct, at = np.unique(np.concatenate(pairs), return_index=True)
-        offsets = np.searchsorted(distinct >> 32, np.arange(len(rows) + 1))
-        merged = Neighbors(offsets, distinct.astype(np.int32), np.concatenate(distances)[at])
-        yield some, cut_at_kth(queries._replace(k=ALL), NO_COUNTS, merged)
+        yield some, _merged(queries, len(rows), pairs, distances)
+
+
+def _merged(queries: Queries, count: int, pairs: list[np.ndarray], distances: list[np.ndarray]) -> Neighbors:
+    """One sorted list for each of `count` queries, from pairs of query << 32 | point. A pair's first distance holds."""
+    distinct, at = np.unique(np.concatenate(pairs), return_index=True)
+    offsets = np.searchsorted(distinct >> 32, np.arange(count + 1))
+    merged = Neighbors(offsets, distinct.astype(np.int32), np.concatenate(distances)[at])
+    return cut_at_kth(queries._replace(k=ALL), NO_COUNTS, merged)
 
 
 def _are_many(neighbors: int, query: Query) -> bool:

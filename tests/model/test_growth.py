@@ -31,9 +31,9 @@ def work(monkeypatch):
 
 def shops(rows, seed=0):
     rng = np.random.default_rng(seed)
-    brand, x = rng.integers(20, size=rows), rng.normal(size=rows)
+    brand, x = np.arange(rows) % 8, rng.normal(size=rows)
     columns = {"brand": brand, "x": x, "region": x + 100 * brand, "floor": rng.integers(5, size=rows)}
-    return pa.table(columns | {"y": rng.normal(size=rows), "street": (np.arange(rows) // 4).astype(str)})
+    return pa.table(columns | {"y": rng.normal(size=rows), "street": [f"street {row // 4}" for row in range(rows)]})
 
 
 SELF_JOIN = "knn_join('t', 't', features := ['{}'], id := 'brand', exclude_self := true)"
@@ -44,6 +44,8 @@ CASES = {
     "pools without a brand": ({"features": ["floor"], "id": "brand"}, "knn_predict('t', exclude_self := true)"),
     "first of duplicates": ({"features": ["floor"], "ties": "first"}, "knn_cross_predict()"),
     "median of duplicates": ({"features": ["floor"], "average": "median"}, "knn_cross_predict()"),
+    "first of the farthest": ({"features": ["street"], "ties": "first"}, "knn_cross_predict()"),
+    "median of the farthest": ({"features": ["street"], "average": "median"}, "knn_cross_predict()"),
     "median near duplicates": ({"features": ["floor"], "average": "median"}, "knn_predict('SELECT x AS floor FROM t')"),
 }
 
@@ -59,7 +61,7 @@ def test_work_grows_with_the_rows(con, work, monkeypatch, case):
         if options:
             knnsql.fit(con, "m", "t", label="y", replace=True, **options)
         work.clear()
-        assert len(con.execute(f"FROM {call}").to_arrow_table()) == rows
+        assert len(con.sql(f"FROM {call}").to_arrow_table()) == rows
         totals.append(sum(work))
     assert 0 < totals[1] < 15 * totals[0]
 
@@ -98,6 +100,25 @@ def test_large_groups_and_pools_are_left_out_as_in_a_scan(con, ties, average, we
     for row in range(80):
         far = np.where((brand == brand[row]) | (town != town[row]), np.inf, reference.distances(x, x[row]))
         assert found[row] == pytest.approx(reference.regress(reference.voters(far, 4, ties, weights, w), y, average))
+
+
+@pytest.mark.parametrize(("ties", "average"), [("first", "mean"), ("share", "median")])
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize("weights", ["uniform", "gaussian"])
+def test_examples_that_share_no_category_vote_as_in_a_scan(con, ties, average, width, weights):
+    rng = np.random.default_rng(width)
+    x, y, brand = rng.integers(30 * width**2, size=(60, width)), rng.normal(size=60), rng.integers(25, size=60)
+    names = ["a", "b"][:width]
+    con.register("q", table := pa.table(dict(zip(names, x.T, strict=True)) | {"y": y, "brand": brand}))
+    options = {"ties": ties, "average": average, "weights": weights}
+    knnsql.fit(con, "m", table, label="y", features=names, categorical=names, id="brand", **options)
+    for excludes in (False, True):
+        found = con.execute(f"SELECT prediction FROM knn_predict('q', k := 4, exclude_self := {excludes})").fetchall()
+        for row in range(60):
+            far = np.where((brand == brand[row]) & excludes, np.inf, reference.distances(x, x[row], "hamming") ** 0.5)
+            assert found[row][0] == pytest.approx(
+                reference.regress(reference.voters(far, 4, ties, weights), y, average)[0]
+            )
 
 
 @pytest.mark.parametrize("x", ["(0, {}), (0, {}), (0, {}), (5, {})", "('a', {}), ('b', {}), ('c', {})"])
