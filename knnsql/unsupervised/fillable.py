@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from knnsql.neighbors import columns as convert
 from knnsql.neighbors.arrays import flags, from_numpy, view
+from knnsql.neighbors.coordinates import degree_pairs
 from knnsql.neighbors.encoding import Encoding
 from knnsql.neighbors.features import ANY_CATEGORY, ANY_NUMBER, Feature
-from knnsql.neighbors.metrics import find_axes
 from knnsql.search.neighbors import TIE
 
 
@@ -54,13 +54,12 @@ class Fillable(NamedTuple):
         """The two ends that meet, if the column is a time of day or a longitude. `names` are the table's columns."""
         if pa.types.is_time(self.array.type):
             return 0.0, 1.0
-        if self.feature.kind != "number" or not find_axes(["latitude", self.feature.name]):
-            return None
-        low, high = np.nanmin(self.values), np.nanmax(self.values)
-        if -180 <= low < 0 and high <= 180:
+        name, low, high = self.feature.name, np.nanmin(self.values), np.nanmax(self.values)
+        is_paired = any(name == longitude for _, longitude in degree_pairs(names))
+        if -180 <= low < 0 and high <= 180 and (is_paired or degree_pairs(["latitude", name])):
             return -180.0, 180.0
-        # With no latitude beside it, a column such as long_jump is more likely.
-        return (0.0, 360.0) if low >= 0 and high <= 360 and find_axes(names) else None
+        # With no latitude beside it and no negative value, a column such as long_jump is more likely.
+        return (0.0, 360.0) if is_paired and low >= 0 and high <= 360 else None
 
     def decoded(self, found: np.ndarray) -> pa.Array:
         """NULL for NaN. SQL casts the rest to the column's own type."""
