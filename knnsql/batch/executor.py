@@ -152,7 +152,7 @@ class Executor:
 
     def widen(self, output: Output) -> None:
         """Give an output its `types`. Its input is read as it was for the scores, whatever this run's options are."""
-        record = {"kinds": self.scorer.wanted} | (record_in(output.path) or {})
+        record: dict[str, Any] = {"kinds": self.scorer.wanted} | (record_in(output.path) or {})
         reading = ReadOptions.of(record["options"]["reading"])
         with self.notices.collecting(), self.cursor() as con:
             con.execute(sql(t"SET SESSION TimeZone = {record['time_zone']}"))

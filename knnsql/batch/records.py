@@ -54,7 +54,7 @@ def checksum_of(file: File) -> dict[str, object]:
     if is_url(file.path) and not file.known_format:
         return {}
     with file_errors(file), objects.open_binary(file.path) as stream:
-        return {"sha256": hashlib.file_digest(stream, "sha256").hexdigest()}  # type: ignore[arg-type]
+        return {"sha256": hashlib.file_digest(stream, "sha256").hexdigest()}  # type: ignore[call-overload]
 
 
 def _ends_alike(then: dict[str, Any], now: dict[str, object]) -> bool:

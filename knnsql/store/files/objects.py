@@ -91,12 +91,17 @@ def check_bucket(url: str) -> None:
 
 def children(folder: str) -> dict[str, bool]:
     """What is directly in a folder, and whether each is a folder. Of an object and a folder of one name, the folder."""
+    folder = folder.rstrip("/")
     found: dict[str, bool] = {}
     with _errors("list", folder), suppress(FileNotFoundError):
-        for each in _filesystem(folder).ls(folder, detail=True):
-            url = _url_of(each["name"], folder)
-            if url.rpartition("/")[0] == folder.rstrip("/"):
-                found[url] = found.get(url) or _is_folder(each)
+        listing = _filesystem(folder).ls(folder, detail=True)
+        if [(_url_of(each["name"], folder), each["type"]) for each in listing] == [(folder, "file")]:
+            listing = _past_marker(folder).values()
+        for each in listing:
+            if (url := _url_of(each["name"], folder)).startswith(f"{folder}/"):
+                name, slash, _ = url[len(folder) + 1 :].partition("/")
+                child = f"{folder}/{name}"
+                found[child] = found.get(child) or bool(slash) or _is_folder(each)
     return found
 
 
@@ -105,14 +110,18 @@ def find(folder: str) -> list[str]:
     folder = folder.rstrip("/")
     with _errors("list", folder), suppress(FileNotFoundError):
         listing = _filesystem(folder).find(folder, detail=True)
-        if [_url_of(name, folder) for name in listing] == [folder]:  # adlfs looks no further than such an object.
-            return [
-                url for child, is_folder in children(folder).items() for url in (find(child) if is_folder else [child])
-            ]
+        if [_url_of(name, folder) for name in listing] == [folder]:
+            listing = _past_marker(folder)
         sizes = {_url_of(name, folder): each["size"] for name, each in listing.items() if not _is_folder(each)}
         folders = _folders_above(sizes)
-        return [url for url, size in sizes.items() if url != folder and (size or url not in folders)]
+        return [url for url, size in sizes.items() if url.startswith(f"{folder}/") and (size or url not in folders)]
     return []
+
+
+def _past_marker(folder: str) -> dict[str, dict[str, Any]]:
+    """adlfs lists a folder that has a marker as that one file. A search by prefix finds the rest, and maybe more."""
+    bucket = bucket_of(folder)
+    return dict(_filesystem(folder).find(bucket, prefix=f"{folder[len(bucket) + 1 :]}/", detail=True))
 
 
 def glob(folder: str, pattern: str) -> dict[str, bool]:

@@ -43,11 +43,16 @@ class Store(AbstractFileSystem):
         raise FileNotFoundError(path)
 
     def ls(self, path, **options):
+        if self._key(path) in self.objects:
+            return [self.info(path)]
         depth = self._key(path).count("/") + 2
         names = {("/".join(key.split("/")[:depth]), key.count("/") >= depth) for key in self._below(path)}
         return [{"name": name, "type": "directory"} if is_folder else self.info(name) for name, is_folder in names]
 
-    def find(self, path, **options):
+    def find(self, path, prefix="", **options):
+        if prefix:
+            start = self._key(f"{path}/{prefix}")
+            return {name: self.info(name) for name in self.objects if name.startswith(start)}
         self.searched.append(key := self._key(path))
         return [key] if key in self.objects else {name: self.info(name) for name in self._below(key)}
 
@@ -76,5 +81,6 @@ def test_a_job_runs_within_one_prefix_whose_folders_have_markers(con, monkeypatc
     assert store.objects["box/team/one.csv"].split()[1].startswith(b"1.5,a,")
     assert "text/csv" in str(store.options) and "box/team" not in store.searched
     assert [knnsql.score(con, f"{team}/in", f"{team}/out/")["written"] for _ in range(2)] == [1, 0]
+    assert knnsql.score(con, f"{team}/in/*/*/*.csv", "one.csv")["rows"] == 1
     with pytest.raises(knnsql.Error, match="Check the credentials, and that they may"):
         knnsql.score(con, f"{team}/in", f"{scheme}://box/other/one.csv")
