@@ -62,13 +62,13 @@ def calibration_from(found: Predictions, rows: np.ndarray | slice, coverage: flo
     return Calibration.for_values(errors[rows], _votes(found, rows), found.times[rows], coverage)
 
 
-def _with_allowance(coverage: float, held_out: int) -> float:
-    """One standard error more, as far as a bounded range allows.
+def _with_allowance(model: Model, coverage: float, held_out: int) -> float:
+    """A standard error more, as far as a bounded range allows, or half of one where the range follows the spread.
 
     Conformal coverage is exact only if the model that is calibrated is the one that answers, and a learned one is not.
     """
-    error = (coverage * (1 - coverage) / max(held_out, 1)) ** 0.5
-    return max(coverage, min(coverage + error, held_out / (held_out + 1)))
+    allowance = (1.0 if model.has_classes else 0.5) * (coverage * (1 - coverage) / max(held_out, 1)) ** 0.5
+    return max(coverage, min(coverage + allowance, held_out / (held_out + 1)))
 
 
 def _of_learned(found: Comparison, coverage: float) -> Calibration:
@@ -96,7 +96,7 @@ def calibrate(model: Model, k: int | None, coverage: float, workers: Workers) ->
         calibration, held_out = Calibration(np.inf), 0
     elif isinstance(found, Comparison):
         held_out = len(found.stored.rows)
-        level = _with_allowance(coverage, held_out * len(originals(model)) // len(model.examples))
+        level = _with_allowance(model, coverage, held_out * len(originals(model)) // len(model.examples))
         calibration = model.cached(key, lambda: _of_learned(found, level))
         if found.is_stale:
             staleness.warn_of_stale(model.definition)
@@ -131,7 +131,7 @@ def _by_the_others(validation: Validation, found: Predictions, parts: list[np.nd
         others = ~part[found.rows]
         held_out = round(found.times[others].sum())
         if is_learned:
-            level = _with_allowance(coverage, min(held_out, len(originals(validation.model))))
+            level = _with_allowance(validation.model, coverage, min(held_out, len(originals(validation.model))))
         calibration = calibration_from(found, others, level)
         calibration.warn_if_unbounded(held_out, coverage)
         ranges.append((part, calibration))
