@@ -26,7 +26,7 @@ MOST_UNITS = 4
 _NUMBER = re.compile(r"\d+(?:[.,'’ ]\d{3}(?!\d))*(?:[.,]\d+)?(?:e[-+]\d+)?")
 _CURRENCY = r"[A-Z]{0,2}[$¢-¥₠-₿฿]|USD|EUR|GBP|JPY|CNY|RMB|INR|RUB|CHF|CAD|AUD|BRL|SEK|NOK|DKK|PLN|Rs\.?|Rp\.?|RM|kr\.?"
 # These three match a text's form, which has # for each number. Two capitalised words are a street and no unit.
-_AMOUNT = re.compile(rf"[~≈<>≤≥约約]? ?[-+−]?({_CURRENCY})? ?[-+−]?#(?! [A-Z][a-z]+ [A-Z])[^#]{{0,16}}")
+_AMOUNT = re.compile(rf"[~≈<>≤≥约約]? ?[-+−]?({_CURRENCY})? ?[-+−]?\.?#(?! [A-Z][a-z]+ [A-Z])[^#]{{0,16}}")
 _WITH_UNITS = re.compile(r"#[^#]{1,8}(#[^#]{0,8})+")
 _SEVERAL = re.compile(r"\{#\}|([\w.]+ ?\(|[\[{]).*#.*#.*[\])}]|[\W_]*#([\W_xNSEW]*#)+[\W_NSEW]*", re.DOTALL)
 # Telephone and account numbers, IP addresses, versions and UUIDs in braces.
@@ -37,6 +37,9 @@ _CODE = re.compile(
 _DATE = re.compile(
     r"(\d{1,4}([-/.] ?)\d\d?\2\d{2,4}|\d\d?\.? \w{3,}\.?,? (19|20)\d\d|\d{4}[年년] ?\d\d?[月월].*)([ T,].*)?"
 )
+# For the cast that a refusal shows. -$5, ($5) and 5- are negative. The point of $.99 is decimal, and that of Rs.99 not.
+_NEGATIVE = "^[^0-9]*[-−(]|[0-9]-$"
+_MAGNITUDE = r"(?:\pL[.])?([0-9]*[.]?[0-9]+(e[-+][0-9]+)?)"
 
 
 class Content(NamedTuple):
@@ -101,7 +104,7 @@ class Content(NamedTuple):
         if has_decimal_comma:
             text = t"replace({text}, ',', '.')"
         if any(_form(value).lstrip("-+") != "#" for value in self.values):
-            text = t"regexp_extract({text}, '-?[0-9]+[.]?[0-9]*')"
+            text = t"if(regexp_matches({name:id}, {_NEGATIVE}), '-', '') || regexp_extract({text}, {_MAGNITUDE}, 1)"
         return sql(t"try_cast({text} AS DOUBLE)")
 
 
@@ -128,7 +131,7 @@ def _kind_of(text: str) -> tuple[Kind | None, str]:
         return "words", ""
     form = _form(text)
     if _AMOUNT.fullmatch(form):
-        return "amounts", form.lstrip("-+−").replace(" ", "")
+        return "amounts", form.lstrip("-+−.").replace(" ", "")
     if _SEVERAL.fullmatch(form):
         return "several numbers", ""
     return ("several numbers", form) if _WITH_UNITS.fullmatch(form) else ("words", "")

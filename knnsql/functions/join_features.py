@@ -56,7 +56,9 @@ def shared_columns(source: Kinds, examples: Kinds, options: Options, conditions:
             "compare. Pair them, as in features := {'lat': 'latitude', 'lon': 'longitude'}."
         )
     if common and len(shared) > len(common[0]):
-        raise _ask(shared, "which are coordinates among others", *common)
+        # The pair alone would be poor advice for x, y and z.
+        are_numbers = all(examples[name].id in NUMBERS for name in shared)
+        raise _ask(shared, "which are coordinates among others", *common, shared if are_numbers else ())
     paired = {*place for place in (*degree_pairs(source), *degree_pairs(examples))}
     halves = [name for name, own in shared.items() if is_coordinate(name) or {name, own} & paired]
     if halves and not common:

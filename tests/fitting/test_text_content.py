@@ -81,6 +81,21 @@ def test_an_amount_is_refused_with_a_cast_that_works(con, form):
 
 
 @pytest.mark.parametrize(
+    ("form", "expected"),
+    [
+        *(("-${}", -1), ("−{} °C", -1), ("(${})", -1), ("{}-", -1)),
+        *(("$.{}", 0.1), (".{} kg", 0.1), ("Rs.{}", 1), ("{}.5e-3 g", 0.0015)),
+    ],
+)
+def test_the_cast_keeps_the_sign_and_the_size(con, form, expected):
+    examples(con, f"format('{form}', i + 1)", rows=9)
+    with pytest.raises(knnsql.Error, match="is text, but mostly numbers") as error:
+        knnsql.fit(con, "m", "ex", label="y")
+    cast = re.search(r"try_cast\(.* AS DOUBLE\)", str(error.value))[0]
+    assert one(con, f"{cast} FROM ex LIMIT 1") == expected
+
+
+@pytest.mark.parametrize(
     "x",
     [
         "i * 7 || '万'",

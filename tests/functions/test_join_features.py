@@ -25,6 +25,11 @@ def nearest(con, options=""):
     return one(con, f"neighbor_shop, distance FROM {JOIN.format(options and ', ' + options)}")
 
 
+def test_three_axes_are_offered_together(con):
+    tables(con, "x, y, z", homes=[(0, 0, 0)], shops=[("a", 1, 2, 3), ("b", 3, 1, 2)])
+    refused(con, f"FROM {JOIN.format('')}", "features := ['x', 'y', 'z']")
+
+
 def test_names_are_compared_beside_categories(con):
     con.execute("CREATE TABLE t AS SELECT 'Company ' || i AS name, 'City ' || i % 2 AS city FROM range(1, 26) t(i)")
     assert one(con, "count_if(name = neighbor_name AND distance = 0) FROM knn_join('FROM t', 't')") == 25
