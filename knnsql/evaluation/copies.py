@@ -36,8 +36,8 @@ def _copy_groups(model: Model) -> np.ndarray | None:
     # Duplicates come in small sets, and hardly ever differ in label where other rows often would.
     would_differ = (rows - len(points)) * (1 - np.square(label_sizes / rows).sum())
     too_alike = rows <= 10 * len(points) and 20 * (len(sizes) - len(points)) + 7 < would_differ
-    # A class may follow from the features, so it also takes more equal pairs than the features give by chance.
-    if too_alike and (not model.has_classes or sizes @ (sizes - 1) > 2 * rows**2 * _chance_of_equal(model, points)):
+    # A label may follow from the features, so it also takes more equal pairs than the features give by chance.
+    if too_alike and sizes @ (sizes - 1) > 2 * rows**2 * _chance_of_equal(model, points):
         return set_of
 
     # The whole table was repeated: by chance, a set's size is a multiple of n once in n times.

@@ -66,3 +66,12 @@ def test_a_class_that_follows_from_a_few_categories_is_not_taken_for_copies(con)
         FROM range(1500) t(i))""")
     knnsql.fit(con, "m", "ex", label="y", k=1)
     assert evaluated(con)["accuracy"] > 0.98
+
+
+def test_a_price_that_follows_from_a_few_categories_is_not_taken_for_copies(con):
+    con.execute("""CREATE TABLE ex AS SELECT *, hash(a, b, c) % 1000 / 8 AS y FROM (
+        SELECT 'a' || hash(i, 'a') % 6 AS a, 'b' || hash(i || 'b') % 6 AS b, 'c' || hash(i || 'c') % 6 AS c
+        FROM range(1500) t(i))""")
+    knnsql.fit(con, "m", "ex", label="y", k=1)
+    [(variance,)] = con.execute("SELECT var_pop(y) FROM ex").fetchall()
+    assert evaluated(con)["mse"] < 0.02 * variance
