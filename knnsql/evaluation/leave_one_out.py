@@ -61,14 +61,7 @@ def leave_one_out(model: Model, rows: np.ndarray, times: np.ndarray, groups: Gro
     """Predict examples from the other examples, or from those of other groups, under the whole table's scaling."""
     rows, kind_of = representatives(model, rows, groups, request.workers)
     times, matrix, ks = np.bincount(kind_of, times), model.examples.matrix, np.array([request.k])
-    group, results = rows if groups.group_of is None else groups.group_of[rows], []
-    # Searching past a group costs the square of its size, so a large one gets an index of the others.
-    large = groups.sizes(group) > max(16, len(matrix) ** 0.5)
-    for one in np.unique(group[large]):
-        if len(others := np.flatnonzero(groups.group_of != one)):
-            own = group == one
-            results += predict_held_out(
-                model.subset(others), Batch(matrix[rows[own]], ks), rows[own], times[own], request
-            )
-    rows, times, group = rows[~large], times[~large], group[~large]
-    return results + predict_held_out(model, Batch(matrix.take(rows, axis=0), ks, group, groups), rows, times, request)
+    group = rows if groups.group_of is None else groups.group_of[rows]
+    has_others = groups.sizes(group) < len(matrix)
+    rows, times, group = rows[has_others], times[has_others], group[has_others]
+    return predict_held_out(model, Batch(matrix.take(rows, axis=0), ks, group, groups), rows, times, request)

@@ -21,8 +21,14 @@ from knnsql.evaluation.method import Method
 from knnsql.evaluation.summaries import best_possible_error
 
 
+@pytest.fixture
+def large_from_17(monkeypatch):
+    monkeypatch.setattr("knnsql.neighbors.index.LARGE_GROUP", 16)
+    monkeypatch.setattr("knnsql.neighbors.outside.LARGE_GROUP", 16)
+
+
 def groupings(kind, rng):
-    """No groups, small ones, or small ones beside two that are large enough for an index of their own."""
+    """No groups, small ones, or small ones beside two that are large enough to be searched around."""
     return {"none": None, "small": rng.integers(20, size=48), "large": rng.permutation(48).clip(18, 30)}[kind]
 
 
@@ -65,6 +71,7 @@ def test_a_row_never_votes_for_itself_but_its_twin_does(con):
     ]
 
 
+@pytest.mark.usefixtures("large_from_17")
 @pytest.mark.parametrize("grouping", ["none", "small", "large"])
 @pytest.mark.parametrize("twins", [True, False])
 @pytest.mark.parametrize("ties", ["share", "all", "first"])
@@ -87,6 +94,7 @@ def test_leave_one_out_of_classes_is_a_literal_loop(con, ties, twins, grouping, 
         assert_has(evaluated(con, arguments), expected | {"rows": 48, "unscored": 0})
 
 
+@pytest.mark.usefixtures("large_from_17")
 @pytest.mark.parametrize("grouping", ["none", "small", "large"])
 @pytest.mark.parametrize("twins", [True, False])
 @pytest.mark.parametrize("ties", ["share", "all", "first"])
