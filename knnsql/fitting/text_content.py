@@ -72,8 +72,7 @@ class Content(NamedTuple):
 
     def refusal(self, role: str, name: str, otherwise: str) -> Error:
         """`role` is "column" or "label", and `otherwise` the way out if the text is meant as it is."""
-        what = "numbers" if self.kind == "amounts" else self.kind
-        what = "several numbers in a cell" if self.kind == "several numbers" else what
+        what = {"amounts": "numbers", "several numbers": "several numbers in a cell"}.get(self.kind, self.kind)
         others = self.others or [value for value in self.values if value.isascii() != self.values[0].isascii()]
         odd = f" (it also has {others[0]!r:.60})" if others else ""
         cause = f"The {role} {name!r} is text, but mostly {what}, such as {self.values[0]!r:.60}{odd}."
