@@ -1,6 +1,6 @@
 """How often 90% ranges hold the labels of new rows, beside what knn_evaluate says of them.
 
-    python benchmarks/coverage.py --data FOLDER [--rows N] [--splits N] [--metrics METRIC ...] [--sets SET ...]
+    python benchmarks/ranges.py --data FOLDER [--rows N] [--splits N] [--metrics METRIC ...] [--sets SET ...]
 
 The folder holds the public regression sets, as Parquet files named as in SETS. Each is split 70 to 30 at random. The
 training rows are stored as they are, and then each from one to five times, so that no new row is one of the copies.
@@ -70,6 +70,3 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
-else:
-    # In every benchmark this folder comes first on the path, and numba imports the package `coverage` if there is one.
-    raise ImportError("benchmarks/coverage.py is a script, and not the package of that name.")
