@@ -62,7 +62,8 @@ class Content(NamedTuple):
 
     @property
     def may_be_category(self) -> bool:
-        return self.kind == "words" or (self.kind != "numbers" and not self.is_varied())
+        is_number = self.kind == "numbers" and not any(re.match("0[0-9]", value) for value in self.values)
+        return self.kind == "words" or not (is_number or self.is_varied())
 
     @property
     def list_length(self) -> int | None:

@@ -120,7 +120,7 @@ def _fills(
     fills, counts = {}, {}
     for column in targets:
         name = column.feature.name
-        target = column.integers(kinds[name].id in INTEGERS)
+        target = column.integers(kinds[name].id in INTEGERS or str(kinds[name]).endswith(",0)"))  # or a DECIMAL(n,0)
         found = imputer.values(spread.index(column.feature), target, target.circle(list(kinds)), options)
         fills[name] = target.decoded(found)
         counts[name] = len(found) - fills[name].null_count

@@ -311,7 +311,7 @@ def test_columns_that_exchange_their_names(con, tmp_path, begin):
     pq.write_table(pa.table({"lat": [1], "lon": [9]}), tmp_path / "q.parquet")
 
     def answers():
-        knnsql.score(con, tmp_path / "q.parquet", f"{tmp_path}/out/")
+        knnsql.score(con, tmp_path / "q.parquet", f"{tmp_path}/out/", rescore=True)
         return one(con, f"knn_classify({{'lat': 1, 'lon': 9}}, 1), prediction FROM '{tmp_path}/out/*.parquet'")
 
     assert answers() == ("a", "a")

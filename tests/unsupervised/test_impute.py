@@ -277,3 +277,10 @@ def test_values_that_look_like_marks_of_a_gap_are_warned_of(con, caplog):
     con.execute(f"CREATE TABLE t AS FROM (VALUES {rows}) t(a, b, c)")
     con.execute("FROM knn_impute('t', k := 2)").fetchall()
     assert "'b' has extreme values, such as -9999" in caplog.text and "'c' is '?' in 1 row" in caplog.text
+
+
+@pytest.mark.parametrize("low", [10001, 1700000000000000001])
+def test_a_decimal_with_no_fraction_is_filled_as_an_integer(con, low):
+    con.execute(f"""CREATE TABLE t AS SELECT i / 10 AS v,
+        CASE WHEN i > 3 THEN {low} + 84104 WHEN i > 0 THEN {low} END::DECIMAL(20, 0) AS z FROM range(6) r(i)""")
+    assert con.execute("SELECT z FROM knn_impute('t') WHERE v = 0").fetchall() == [(low,)]
