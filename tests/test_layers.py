@@ -24,6 +24,7 @@ LAYERS = [
     "learned",
     "neighbors",
     "search",
+    "native",
     "options",
     "parallel",
     "names",

@@ -13,7 +13,6 @@ from knnsql.evaluation.scores import Predictions
 from knnsql.evaluation.validation import Validation
 from knnsql.model.vote import Voters
 from knnsql.options import DEFAULT_MAX_K, KERNELS, WEIGHTS
-from knnsql.search.kernels import preload_jit
 from knnsql.search.neighbors import TIE
 
 # AUC ranks all rows together. Past this many probabilities, candidates take turns, each turn with a search.
@@ -53,8 +52,6 @@ def scored(validation: Validation, objective: str, candidates: Sequence[tuple[in
     if objective == "auc" and len(candidates) > turn:
         turns = [candidates[at : at + turn] for at in range(0, len(candidates), turn)]
         return [*scored(validation.portion(1 / len(turns)), objective, some) for some in turns]
-    judged = min(len(validation.outcome), validation.most or len(validation.outcome))
-    preload_jit(2 * judged * sum(k for k, _ in candidates))
     backwards, next_group = candidates[::-1], any(weights in KERNELS for _, weights in candidates)
     totals = np.zeros((len(candidates), 2, classes if objective == "balanced_error" else 1), np.longdouble)
     lock, hold = threading.Lock(), scores.HOLD.get(objective)

@@ -14,8 +14,8 @@ import numpy as np
 
 from knnsql.learned.distance import Curve, interpolate, locate
 from knnsql.learned.sample import Sample
+from knnsql.native.kernel import Kernel
 from knnsql.parallel import Workers
-from knnsql.search.kernels import Kernel
 
 # The joint fit takes time in the cube of its coefficients, so knots are fewer where columns are many.
 COEFFICIENTS, MOST_KNOTS, FEWEST_KNOTS = 600, 33, 5

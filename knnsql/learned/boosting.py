@@ -8,7 +8,7 @@ import numpy as np
 
 from knnsql.learned.distance import DEPTH, NO_CUT, BoostedTrees
 from knnsql.learned.sample import Sample
-from knnsql.search.kernels import Kernel
+from knnsql.native.kernel import Kernel
 
 # The usual learning rate. λ is RIDGE · √(mean curvature), so a leaf of a few rows is shrunk towards 0.
 RATE, RIDGE = 0.1, 3.0

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from knnsql.native.kernel import Kernel
 from knnsql.neighbors.encoding import Categories
-from knnsql.search.kernels import Kernel
 
 # The rows of a curve's table. The first OWN are the column's own coordinates; BIN is what the trees compare.
 QUANTILE, SCALED, EFFECT, BIN, OUTPUTS = range(5)

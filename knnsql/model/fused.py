@@ -16,13 +16,13 @@ from knnsql.neighbors.index import PIECE, NeighborIndex, Query
 from knnsql.parallel import Workers
 from knnsql.search.index import STEP_SECONDS, Index
 from knnsql.search.neighbors import Neighbors, Queries
-lazy from knnsql.model.fused_kernel import TAKEN, Prepared, Scratch, SharedCall, kernel
+lazy from knnsql.model.fused_kernel import TAKEN, Prepared, Scratch, SharedCall, search_and_classify, search_and_regress
 lazy from knnsql.search.bounds import filter_radius
-lazy from knnsql.search.compiler import entry_point
 lazy from knnsql.search.tree import Tree
 
-# Batches of this many rows are fused, up to this k. The kernel is compiled once this many voters have been asked for.
-FEWEST_ROWS, MOST_K, COMPILED_AFTER = 64, 2000, 1_000_000
+# Batches of this many rows are fused, up to this k. A kernel that is not stored is compiled once this many
+# voters have been asked for: it takes seconds, and saves about 0.1 µs on each.
+FEWEST_ROWS, MOST_K, COMPILED_AFTER = 64, 2000, 30_000_000
 # Fusing ends once ties have called for room for this many more voters a row.
 MOST_SPARE = 200
 # A call reserves room for the most entries that any point has, so that must be small.
@@ -40,7 +40,6 @@ class Fused:
 
     def __init__(self, index: NeighborIndex, ballots: Ballots, rules: Rules, entries_per_point: int) -> None:
         self.index, self.ballots, self.rules, self.entries_per_point = index, ballots, rules, entries_per_point
-        self.has_classes = bool(len(ballots.class_weights))
         self.on_tree: FusedTree | None = None
         self._voters_asked = 0
 
@@ -78,7 +77,7 @@ class Fused:
         return in_row_order(parts, len(query.matrix), kind) if len(parts) == len(pieces) else None
 
     def _ready_for(self, query: Query, ks: np.ndarray, workers: Workers) -> FusedTree | None:
-        """None unless the query is a plain one on a quick tree, and the kernel is loaded or the job repays that."""
+        """None unless the query is a plain one on a quick tree, and its kernel is stored or worth compiling."""
         is_plain = len(ks) == 1 and query.excluded is None and not query.next_group and 0 < ks[0] <= MOST_K
         if not is_plain or len(query.matrix) < FEWEST_ROWS:
             return None
@@ -88,12 +87,11 @@ class Fused:
         if self.index.is_crowded or not (tree := self.index.searcher.quick_tree()):
             return None
         if not (on_tree := self.on_tree) or on_tree.tree is not tree:
-            if self._voters_asked < COMPILED_AFTER and not kernel(tree.variant, self.has_classes).signatures:
-                return None
             on_tree = self.on_tree = FusedTree(
                 self.index.searcher, tree, self.ballots, self.rules, self.entries_per_point
             )
-        return on_tree if on_tree.spare <= MOST_SPARE else None
+        is_ready = on_tree.spare <= MOST_SPARE and on_tree.load(may_compile=self._voters_asked >= COMPILED_AFTER)
+        return on_tree if is_ready else None
 
 
 class FusedTree:
@@ -112,9 +110,16 @@ class FusedTree:
             placed_classes = ballots.outcome.take(ballots.examples.take(points) if len(ballots.examples) else points)
         self._prepared = Prepared(tree.layout, tree.space, ballots, rules, placed_classes)
         self._kept: dict[int, tuple[int, Scratch]] = {}  # by thread id, with the room that it has for each row
-        nothing = self._shared_call(Queries(np.empty((0, 1)), 1), np.ones(1, np.int64), False)
-        arguments = self._prepared, tree.walks(1), self._scratch(1, 1), nothing, 0
-        self._kernel = entry_point(kernel(tree.variant, self.has_classes), arguments)
+        self._kernel = (search_and_classify if self.has_classes else search_and_regress).fixing(tree.variant)
+        self._is_loaded = False
+
+    def load(self, may_compile: bool) -> bool:
+        """Whether the kernel can be called."""
+        if not self._is_loaded:
+            nothing = self._shared_call(Queries(np.empty((0, 1)), 1), np.ones(1, np.int64), False)
+            arguments = self._prepared, self.tree.walks(1), self._scratch(1, 1), nothing, 0, self.tree.variant
+            self._is_loaded = bool(self._kernel.load(arguments, may_compile))
+        return self._is_loaded
 
     @property
     def seconds_each(self) -> float:
@@ -160,7 +165,7 @@ class FusedTree:
         """On this thread alone. None if there was no room."""
         began, call = time.thread_time(), self._shared_call(queries, ks, False)
         scratch = self._scratch(len(queries.points), self._room(queries))
-        self._kernel(self._prepared, self.tree.walks(queries.k), scratch, call, 0)
+        self._run(scratch, call, 0)
         if not self._has_answered(call, time.thread_time() - began):
             return None
         offsets, size = scratch.voters.offsets, scratch.voters.offsets[-1]
@@ -190,4 +195,8 @@ class FusedTree:
             scratch = self._scratch(BLOCK, each)
             if each <= MOST_KEPT:
                 self._kept[me] = each, scratch
-        return bool(self._kernel(self._prepared, self.tree.walks(call.queries.k), scratch, call, POLLS * is_caller))
+        return self._run(scratch, call, POLLS if is_caller else 0)
+
+    def _run(self, scratch: Scratch, call: SharedCall, polls: int) -> bool:
+        walks, variant = self.tree.walks(call.queries.k), self.tree.variant
+        return bool(self._kernel.native(self._prepared, walks, scratch, call, polls, variant))

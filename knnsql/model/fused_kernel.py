@@ -3,14 +3,14 @@
 Several threads can make one call together. Each takes a few rows at a time, so one that starts late delays no other.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from knnsql.model.vote import Ballots, Rules, Tally, Voters, average_values, count_classes
+from knnsql.native.helpers import fetch_add, helper
+from knnsql.native.kernel import Kernel
 from knnsql.neighbors.entries import list_entries
-from knnsql.search.compiler import compiled, fetch_add, inlined
 from knnsql.search.neighbors import TIE, Neighbors, Queries, measure_and_cut
 from knnsql.search.space import Space, count_of
 from knnsql.search.tree import Layout, Variant, Walks, gather, search_tree
@@ -54,7 +54,7 @@ class SharedCall(NamedTuple):
     counters: np.ndarray
 
 
-@inlined
+@helper
 def _list_voters(ballots: Ballots, scratch: Scratch) -> bool:
     """Turn the points found into voters. False if there is no room for them."""
     found, voters, entry, count = scratch.found, scratch.voters, scratch.found.point, len(scratch.found.offsets) - 1
@@ -73,7 +73,7 @@ def _list_voters(ballots: Ballots, scratch: Scratch) -> bool:
     return True
 
 
-@inlined
+@helper
 def _drop_clear_wins(scratch: Scratch, k: int) -> None:
     """Note each winner that no distance can change, and drop that query's candidates, so that none is measured.
 
@@ -102,8 +102,10 @@ def _drop_clear_wins(scratch: Scratch, k: int) -> None:
         offsets[i + 1] = kept
 
 
-@inlined
-def _find_voters(prepared: Prepared, walks: Walks, call: SharedCall, rows: Any, scratch: Scratch, variant: Any) -> bool:
+@helper
+def _find_voters(
+    prepared: Prepared, walks: Walks, call: SharedCall, rows: Any, scratch: Scratch, variant: Variant
+) -> bool:
     """False if there was no room for the candidates or for the voters."""
     layout, space, ballots, _, placed_classes = prepared
     (offsets, point, distance), asked = scratch.found, call.queries
@@ -124,14 +126,14 @@ def _find_voters(prepared: Prepared, walks: Walks, call: SharedCall, rows: Any, 
     return _list_voters(ballots, scratch)
 
 
-@inlined
+@helper
 def _for_rows(scratch: Scratch, count: int) -> Scratch:
     (offsets, point, distance), entry, voters, totals, winners, votes, parts = scratch
     voters = Voters(voters[0][: count + 1], voters[1], voters[2], voters[3], voters[4], voters[5])
     return Scratch(Neighbors(offsets[: count + 1], point, distance), entry, voters, totals, winners, votes, parts)
 
 
-@inlined
+@helper
 def _classify(prepared: Prepared, call: SharedCall, scratch: Scratch, tally: Tally) -> None:
     count_classes(scratch.voters, call.ks, prepared.rules, prepared.ballots.class_weights, scratch.totals, tally)
     # A clear win had no voters left to count, so it has -1 and 0. Its count is only made to show that it has some.
@@ -140,33 +142,44 @@ def _classify(prepared: Prepared, call: SharedCall, scratch: Scratch, tally: Tal
         tally.voter_count[i] += scratch.winners[i] >= 0
 
 
-@inlined
+@helper
 def _regress(prepared: Prepared, call: SharedCall, scratch: Scratch, tally: Tally) -> None:
     average_values(scratch.voters, call.ks, prepared.rules, scratch.entry, tally)
 
 
-@functools.cache
-def kernel(variant: Variant, has_classes: bool) -> Any:
-    def search_and_vote(prepared: Prepared, walks: Walks, scratch: Scratch, call: SharedCall, polls: int) -> bool:
-        """Take rows until none is left, and return whether the other threads have finished theirs."""
-        prediction, support, nearest, voter_count, _, _ = call.tally
-        count, block = len(prediction), len(scratch.winners)
+@helper
+def _search_and(
+    vote: Any, prepared: Prepared, walks: Walks, scratch: Scratch, call: SharedCall, polls: int, variant: Variant
+) -> bool:
+    """Take rows until none is left, and return whether the other threads have finished theirs."""
+    prediction, support, nearest, voter_count, _, _ = call.tally
+    count, block = len(prediction), len(scratch.winners)
+    first = fetch_add(call.counters, TAKEN, block)
+    while first < count:
+        rows, size = slice(first, first + block), min(block, count - first)
+        own = _for_rows(scratch, size)
+        tally = Tally(prediction[rows], support[rows], nearest[rows], voter_count[rows], own.votes, own.parts)
+        if not _find_voters(prepared, walks, call, rows, own, variant):
+            fetch_add(call.counters, FAILED, size)
+        else:
+            vote(prepared, call, own, tally)
+        fetch_add(call.counters, DONE, size)
         first = fetch_add(call.counters, TAKEN, block)
-        while first < count:
-            rows, size = slice(first, first + block), min(block, count - first)
-            own = _for_rows(scratch, size)
-            tally = Tally(prediction[rows], support[rows], nearest[rows], voter_count[rows], own.votes, own.parts)
-            if not _find_voters(prepared, walks, call, rows, own, variant):
-                fetch_add(call.counters, FAILED, size)
-            elif has_classes:
-                _classify(prepared, call, own, tally)
-            else:
-                _regress(prepared, call, own, tally)
-            fetch_add(call.counters, DONE, size)
-            first = fetch_add(call.counters, TAKEN, block)
-        for _ in range(polls):  # noqa: SIM110
-            if fetch_add(call.counters, DONE, 0) == count:
-                return True
-        return False
+    for _ in range(polls):  # noqa: SIM110
+        if fetch_add(call.counters, DONE, 0) == count:
+            return True
+    return False
 
-    return compiled(search_and_vote)
+
+@Kernel
+def search_and_classify(
+    prepared: Prepared, walks: Walks, scratch: Scratch, call: SharedCall, polls: int, variant: Variant
+) -> bool:
+    return _search_and(_classify, prepared, walks, scratch, call, polls, variant)
+
+
+@Kernel
+def search_and_regress(
+    prepared: Prepared, walks: Walks, scratch: Scratch, call: SharedCall, polls: int, variant: Variant
+) -> bool:
+    return _search_and(_regress, prepared, walks, scratch, call, polls, variant)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from knnsql.model.vote import Tally, Voters
+from knnsql.native.helpers import helper
+from knnsql.native.kernel import Kernel
 from knnsql.neighbors.arrays import starts_of
 from knnsql.neighbors.entries import Entries, Groups, Parts
 from knnsql.neighbors.index import Block
-from knnsql.search.helpers import helper
-from knnsql.search.kernels import Kernel
 from knnsql.search.neighbors import TIE
 
 

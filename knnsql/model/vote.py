@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from knnsql.native.helpers import helper
+from knnsql.native.kernel import Kernel
 from knnsql.neighbors.arrays import from_numpy, starts_of
 from knnsql.neighbors.entries import NO_COUNTS, Entries
 from knnsql.options import TIES, WEIGHTS, Options
-from knnsql.search.helpers import helper
-from knnsql.search.kernels import Kernel
 from knnsql.search.neighbors import TIE, sort_by_key
 from knnsql.search.space import count_of
 

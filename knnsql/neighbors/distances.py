@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error
+from knnsql.native.kernel import Kernel
 from knnsql.neighbors.arrays import flags, from_numpy, view
 from knnsql.neighbors.columns import is_list
 from knnsql.neighbors.encoding import COPIED_TYPES, Encoding
@@ -14,7 +15,6 @@ from knnsql.neighbors.metrics import METRIC_CLASSES, Cosine, Distance, Haversine
 from knnsql.options import MAX_FEATURES, MAX_MAGNITUDE, Options, check_width
 from knnsql.parallel import Workers
 from knnsql.search.brute_force import call_metric
-from knnsql.search.kernels import Kernel
 from knnsql.search.space import MetricFunction, Space, distance, inverse_norms, pair_distances, space_of
 
 
@@ -61,12 +61,13 @@ def _has_step(offsets: np.ndarray, step: int) -> bool:
 
 def _between_plain(a: pa.Array, b: pa.Array, name: str, p: float) -> np.ndarray | None:
     """The usual case of a large job, in one kernel."""
-    if name not in ("euclidean", "manhattan", "chebyshev", "minkowski") or not _measure_pairs.pays(len(a) * 3e-7):
+    _measure_pairs.spent += len(a) * 3e-7
+    if METRIC_CLASSES[name] is not Minkowski or name == "hamming" or not _measure_pairs.repays(_measure_pairs.spent):
         return None
     if (x := _as_matrix(a)) is None or (y := _as_matrix(b)) is None or x.shape != y.shape:
         return None
     out, space = np.empty(len(x)), _unit_space(x.shape[1], power_of(name, p))
-    return out if _measure_pairs.fast(space, x, y, np.empty(x.shape[1]), out) else None
+    return out if _measure_pairs.native(space, x, y, np.empty(x.shape[1]), out) else None
 
 
 def between(a: pa.Array, b: pa.Array, name: str, p: float, metric: MetricFunction | None) -> pa.Array:

@@ -4,8 +4,8 @@ from functools import reduce
 
 import numpy as np
 
+from knnsql.native.kernel import Kernel
 from knnsql.neighbors.arrays import stable_order, starts_of
-from knnsql.search.kernels import Kernel
 
 
 @Kernel

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from knnsql.errors import Error, listed
 from knnsql.names import folded
+from knnsql.native.kernel import Kernel, is_linker_loaded
 from knnsql.neighbors import columns as convert
 from knnsql.neighbors.arrays import Column, view
 from knnsql.neighbors.columns import BadList, category_key
@@ -20,7 +21,6 @@ from knnsql.neighbors.features import Condition, Feature, per_column
 from knnsql.notices import RowWarning, warn_of_rows
 from knnsql.options import MAX_MAGNITUDE
 from knnsql.parallel import Workers
-from knnsql.search.kernels import Kernel, is_jit_loaded
 
 # For each column: None for a number, or a category's texts in the order of their codes.
 type Categories = Sequence[Sequence[str | None] | None]
@@ -136,11 +136,11 @@ class Encoding:
     def transform(self, columns: Sequence[Column], warns: bool = True) -> np.ndarray:
         """The matrix of some queries. A category that no example has is UNSEEN."""
         matrix = np.empty((len(columns[0]), len(self.feature_of)))
-        is_large = len(matrix) > SMALL_ROWS and is_jit_loaded()
+        is_large = len(matrix) > SMALL_ROWS and is_linker_loaded()
         for j, column in enumerate(columns):
             is_copied = is_large and self._is_plain[j] and isinstance(column, pa.Array) and len(column) == len(matrix)
             if is_copied and column.type.id in COPIED_TYPES and not column.null_count:
-                _copy_column.fast(view(column), matrix, self.slices[j].start)
+                _copy_column.native(view(column), matrix, self.slices[j].start)
                 continue
             unseen = self._fill(matrix, j, column, learn=False)
             if unseen and warns:
@@ -206,8 +206,8 @@ class Encoding:
 
         def is_ordinary(rows: np.ndarray) -> bool:
             """One pass, which a NaN, an infinity or a number near the limit fails."""
-            if not workers and len(rows) > SMALL_ROWS and is_jit_loaded():
-                return not _count_unusual.fast(rows.reshape(-1))
+            if not workers and len(rows) > SMALL_ROWS and is_linker_loaded():
+                return not _count_unusual.native(rows.reshape(-1))
             return float(np.einsum("ij,ij->", rows, rows)) < MAX_MAGNITUDE**2 / 2
 
         if workers:

@@ -7,10 +7,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from knnsql.native.helpers import helper
+from knnsql.native.kernel import Kernel
 from knnsql.neighbors.arrays import stable_order, starts_of
 from knnsql.neighbors.points import UniquePoints
-from knnsql.search.helpers import helper
-from knnsql.search.kernels import Kernel
 from knnsql.search.neighbors import Neighbors, sort_by_key
 
 # The most entries listed at once, unless one query alone has more.

@@ -108,7 +108,6 @@ class NeighborIndex:
             rows, matrix, points = rows[~undefined], matrix[~undefined], points[~undefined]
         windows = self.eligibility.windows(matrix[:, self._width :]) if self.eligibility else NO_WINDOWS
         points = np.ascontiguousarray(metric.queries(points), np.float64)
-        points = points if points.flags.writeable else points.copy()  # numba would compile a read-only array apart
         return rows, Queries(points, query.k, metric.searched(query.radius), windows)
 
     def eligible_counts(self, matrix: np.ndarray) -> np.ndarray:

@@ -22,7 +22,6 @@ from knnsql.report import charts
 from knnsql.report.curves import panels
 from knnsql.report.regions import regions
 from knnsql.report.reliability import reliability
-from knnsql.search.kernels import JIT_THRESHOLD
 from knnsql.search.neighbors import TIE
 
 # The choice of k and the features' worth take many runs, so of more rows than this they judge a sample.
@@ -30,16 +29,12 @@ from knnsql.search.neighbors import TIE
 MOST_JUDGED, MOST_JUDGED_LEARNED = 50_000, 8_000
 # The chart of k goes to twice the k in use, but no farther than the largest that a learned distance chooses.
 LARGEST_K = 256
-# A report votes on each row hundreds of times. For this few examples that still ends sooner than numba would compile.
-FEW_EXAMPLES, COMPILING_SECONDS = 100, 4.0
 MOST_CLASSES, MOST_FEATURES, MOST_DOTS, MOST_THRESHOLDS = 12, 15, 5_000, 9
 
 
 def page(validation: Validation, given_k: int | None, given_objective: object, positive: str | None = None) -> str:
     """The whole report as HTML. `positive` is the class whose threshold is shown; by default the rarest."""
     model = validation.model
-    if len(model.examples) <= FEW_EXAMPLES:
-        JIT_THRESHOLD["cold"] = COMPILING_SECONDS
     objective, k = scores.objective_of(model.options, given_objective), int(model.ks(given_k)[0])
     smooth = importance.default_objective(model.options, given_objective)
     if model.definition.learned or model.options.threshold is not None:

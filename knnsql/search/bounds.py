@@ -16,22 +16,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from knnsql.search.compiler import inlined
+from knnsql.native.helpers import helper
+from knnsql.search.lanes import LANES
 from knnsql.search.neighbors import TIE, Queries
-from knnsql.search.simd import (
-    LANES,
-    bit_count,
-    choose,
-    compress_store,
-    fma,
-    load,
-    root,
-    splat,
-    vmax,
-    vmin,
-)
 from knnsql.search.space import FAR, Space, coordinate_length
 from knnsql.search.tree_build import Boxes, coordinate
+lazy from knnsql.search.simd import bit_count, choose, compress_store, fma, load, root, splat, vmax, vmin
 
 # How the filter adds deltas up: their squares, themselves, the largest, or a power that is a whole number of 64ths.
 SQUARES, SUM, LARGEST, POWERS = range(4)
@@ -91,7 +81,7 @@ def margins_for(space: Space, precise: bool) -> tuple[int, Margins]:
     )
 
 
-@inlined
+@helper
 def _raised(delta: Any, power: float) -> Any:
     """delta ** power by squares and square roots."""
     sixty_fourths = int(power * 64)
@@ -109,7 +99,7 @@ def _raised(delta: Any, power: float) -> Any:
     return result
 
 
-@inlined
+@helper
 def _add_delta(total: Any, delta: Any, j: int, margins: Margins, norm: int, capped: bool) -> Any:
     if capped or norm != SQUARES:
         delta = abs(delta)
@@ -124,7 +114,7 @@ def _add_delta(total: Any, delta: Any, j: int, margins: Margins, norm: int, capp
     return total + _raised(delta, margins.power)
 
 
-@inlined
+@helper
 def to_boxes(nodes: np.ndarray, node: int, x: np.ndarray, margins: Margins, norm: int, capped: bool) -> Any:
     total, at = splat(0, x), node * len(x) * 2 * LANES
     for j in range(len(x)):
@@ -134,7 +124,7 @@ def to_boxes(nodes: np.ndarray, node: int, x: np.ndarray, margins: Margins, norm
     return total
 
 
-@inlined
+@helper
 def to_points(leaves: np.ndarray, leaf: int, x: np.ndarray, margins: Margins, norm: int, capped: bool) -> Any:
     total, at = splat(0, x), leaf * len(x) * LANES
     for j in range(len(x)):
@@ -143,14 +133,14 @@ def to_points(leaves: np.ndarray, leaf: int, x: np.ndarray, margins: Margins, no
     return total
 
 
-@inlined
+@helper
 def boxes_in_window(sums: Any, boxes: Boxes, node: int, queries: Queries, i: int) -> Any:
     """NaN for each of a node's boxes whose points all lie outside query i's window."""
     first, last = load(boxes.spans, 2 * node * LANES), load(boxes.spans, (2 * node + 1) * LANES)
     return choose((last >= queries.windows[i, 0]) & (first < queries.windows[i, 1]), sums, np.nan)
 
 
-@inlined
+@helper
 def points_in_window(sums: Any, boxes: Boxes, leaf: int, queries: Queries, i: int) -> Any:
     """NaN for each of a leaf's points that lies outside query i's window."""
     point = load(boxes.point, leaf * LANES)
@@ -162,14 +152,14 @@ def filter_radius(space: Space, queries: Queries) -> float:
     return float(coordinate_length(space, queries.radius * (1 + 2 * TIE)))
 
 
-@inlined
+@helper
 def limit_for(kth: float, error: float, margins: Margins, norm: int) -> float:
     """The largest sum that a neighbour can have, given that k examples have at most `kth`."""
     radius = np.sqrt(kth) if norm == SQUARES else kth ** (1 / margins.power) if norm == POWERS else kth
     return limit_at(radius, error, margins, norm)
 
 
-@inlined
+@helper
 def limit_at(radius: float, error: float, margins: Margins, norm: int) -> float:
     """The largest sum that a point within this radius can have."""
     radius = (radius + error) * margins.stretch
@@ -178,7 +168,7 @@ def limit_at(radius: float, error: float, margins: Margins, norm: int) -> float:
     return radius * radius if norm == SQUARES else radius**margins.power if norm == POWERS else radius
 
 
-@inlined
+@helper
 def to_coordinates(query: np.ndarray, margins: Margins, x: np.ndarray) -> float:
     """Put the query's coordinates in x, and return the error that rounding them and its neighbours' may cause."""
     length = 0.0
@@ -188,7 +178,7 @@ def to_coordinates(query: np.ndarray, margins: Margins, x: np.ndarray) -> float:
     return length * margins.rounding + margins.floor if length < margins.horizon else np.inf
 
 
-@inlined
+@helper
 def keep_within(near: np.ndarray, point: np.ndarray, held: int, limit: Any) -> int:
     kept = 0
     for at in range(0, held, LANES):

@@ -16,14 +16,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from knnsql.errors import unknown
+from knnsql.native.kernel import Kernel, loading_seconds
 from knnsql.parallel import Workers
 from knnsql.search.brute_force import BruteForce
-from knnsql.search.kernels import jit_threshold
 from knnsql.search.neighbors import Neighbors, Queries, load_rerank, rerank
 from knnsql.search.space import MetricFunction, Space, coordinate_length, is_euclidean, pair_distances
 from knnsql.search.split import Split, widest_category
-
-# These load numba, which a small job does without.
 lazy from knnsql.search.sweep import Sweep
 lazy from knnsql.search.tiles import TiledScan
 lazy from knnsql.search.tree import Tree
@@ -53,6 +51,7 @@ class Challenger(NamedTuple):
     build: Callable[[Workers], Filter]
     min_seconds: float = 0.0  # a lower bound on its time per query
     needs_contrast: bool = False
+    kernel: Kernel | None = None  # that it needs, which may have to be compiled
 
 
 class Throughput:
@@ -96,13 +95,19 @@ class Index:
             with self.lock:
                 (setup, each), forced = BruteForce.seconds(self.space), os.environ.get("KNNSQL_FILTER")
                 cost = self.spent + count * each + (0 if self.current else setup)
-                build = forced != "brute_force" if forced else cost >= jit_threshold()
+                build = forced != "brute_force" if forced else cost >= loading_seconds() and self._repays(cost)
                 if not self.is_built and self.metric is None and build:
                     self.current, self.spent, self.is_built = self._first_filter(forced, workers), 0.0, True
                 elif self.current is None:
                     self.current = Throughput(BruteForce(self.space, self.metric), each, True)
         assert self.current
         return self.current.seconds_each
+
+    def _repays(self, seconds: float) -> bool:
+        return (TiledScan if self._starts_with_tiles() else Tree).kernel.repays(seconds)
+
+    def _starts_with_tiles(self) -> bool:
+        return is_euclidean(self.space) and self.space.points.shape[1] > TREE_FIRST and not len(self.space.groups)
 
     def quick_tree(self) -> Tree | None:
         """The filter, if it is a tree that has proved quick and no challenger is due."""
@@ -171,15 +176,21 @@ class Index:
                 return self._start(Split(space, column, workers))
             tree = Tree(space, workers, precise=forced == "precise_tree")
             return self._start(Sweep(tree) if forced == "sweep" else tree)
-        choices = [Challenger(10 * build_seconds, lambda workers: Tree(space, workers), needs_contrast=True)]
+        choices = [
+            Challenger(
+                10 * build_seconds, lambda workers: Tree(space, workers), needs_contrast=True, kernel=Tree.kernel
+            )
+        ]
         if is_euclidean(space) and d > TREE_ONLY:
             due, bound = 10 * TiledScan.build_seconds(space), TiledScan.min_seconds(space)
-            scan = Challenger(due, lambda workers: TiledScan(space, workers), bound)
-            choices.insert(0 if d > TREE_FIRST and not len(space.groups) else 1, scan)
+            scan = Challenger(due, lambda workers: TiledScan(space, workers), bound, kernel=TiledScan.kernel)
+            choices.insert(0 if self._starts_with_tiles() else 1, scan)
         first, self.challengers = choices[0].build(workers), choices[1:]
         if isinstance(first, Tree) and not self.challengers and d > TREE_ONLY:
             sweep = Sweep(first)
-            self.challengers = [Challenger(STEP_SECONDS / 10, lambda _: sweep, Sweep.min_seconds(space))]
+            self.challengers = [
+                Challenger(STEP_SECONDS / 10, lambda _: sweep, Sweep.min_seconds(space), kernel=Sweep.kernel)
+            ]
         if (column := widest_category(space)) is not None:
             split = Challenger(3 * build_seconds, partial(Split, space, column), Split.min_seconds)
             self.challengers = [split, *self.challengers]
@@ -197,7 +208,7 @@ class Index:
         """The filter that is to be tried next, if its time has come."""
         for challenger in self.challengers[:1]:
             if self.current and self.spent > challenger.due and self.current.seconds_each > challenger.min_seconds:
-                return challenger
+                return challenger if not challenger.kernel or challenger.kernel.repays(self.spent) else None
         return None
 
     def _race(self, queries: Queries, workers: Workers) -> None:

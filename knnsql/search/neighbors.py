@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from knnsql.search.helpers import helper, prefetch
-from knnsql.search.kernels import Kernel
+from knnsql.native.helpers import helper, prefetch
+from knnsql.native.kernel import Kernel
 from knnsql.search.space import Space, count_of, distance, inverse_norm
 
 # Distances, and vote totals, this close in relative terms are tied.
@@ -133,10 +133,10 @@ def rerank(space: Space, queries: Queries, proposal: Neighbors) -> Neighbors:
     if len(distances) == len(point):
         return cut_at_kth(queries, space.counts, proposal)
     distances = np.empty(len(point))
-    kept = _measure_kernel.fast(space, queries, offsets, point, distances)
+    kept = _measure_kernel.native(space, queries, offsets, point, distances)
     return Neighbors(offsets, point[:kept], distances[:kept])
 
 
 def load_rerank(space: Space, queries: Queries) -> None:
     """Compile or load the kernel now, so that this is not taken for a filter's slowness."""
-    _measure_kernel.fast(space, queries, np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0))
+    _measure_kernel.native(space, queries, np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0))

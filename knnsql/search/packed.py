@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from knnsql.native.helpers import helper
+from knnsql.native.kernel import Kernel
 from knnsql.parallel import Workers
 from knnsql.search.bounds import LARGEST, POWERS, SQUARES, Margins
-from knnsql.search.compiler import compiled, inlined
-from knnsql.search.simd import (
-    LANES,
-    aligned,
+from knnsql.search.lanes import LANES, aligned
+from knnsql.search.tree_build import Boxes
+lazy from knnsql.search.simd import (
     choose,
     convert,
     first_lanes,
@@ -31,7 +32,6 @@ from knnsql.search.simd import (
     store,
     vmax,
 )
-from knnsql.search.tree_build import Boxes
 
 # With fewer features than this, a walk reads too little for packing to pay.
 FEWEST_FEATURES = 3
@@ -58,17 +58,17 @@ def pairs_in(features: int) -> int:
     return (features + 1) // 2
 
 
-@inlined
+@helper
 def _word(low: Any, high: Any) -> Any:
     return (low & HIGH_HALF - 1) + high * HIGH_HALF
 
 
-@inlined
+@helper
 def _in_steps(values: Any, step: float) -> Any:
     return convert(rounded(choose(values == values, values * (1 / step), 0)), np.int32)
 
 
-@compiled
+@Kernel
 def _pack(values: np.ndarray, step: float, words: np.ndarray) -> None:
     """From (block, feature, value) to (block, pair, value)."""
     for block in range(len(values)):
@@ -99,7 +99,7 @@ def pack(boxes: Boxes, margins: Margins, norm: int, size: int, workers: Workers)
 
     def packed(values: np.ndarray) -> np.ndarray:
         words = aligned(values.size // d * pairs_in(d), np.int32).reshape(len(values), -1, values.shape[2])
-        workers.map(lambda some: _pack(values[some], step, words[some]), workers.spans(len(values), d * 1e-8))
+        workers.map(lambda some: _pack.native(values[some], step, words[some]), workers.spans(len(values), d * 1e-8))
         return words.ravel()
 
     caps = np.minimum(np.append(margins.caps, [0] * (d % 2)) / step, 2**15 - 1).round().astype(np.int32)
@@ -115,7 +115,7 @@ def pack(boxes: Boxes, margins: Margins, norm: int, size: int, workers: Workers)
     )
 
 
-@inlined
+@helper
 def to_words(x: np.ndarray, packed: Packed, words: np.ndarray) -> bool:
     """Pack a query's coordinates. False if it is too far out."""
     for j in range(0, len(x), 2):
@@ -126,7 +126,7 @@ def to_words(x: np.ndarray, packed: Packed, words: np.ndarray) -> bool:
     return True
 
 
-@inlined
+@helper
 def _add_deltas(total: Any, deltas: Any, j: int, packed: Packed, norm: int, capped: bool) -> Any:
     if capped or norm != SQUARES:
         deltas = pair_abs(deltas)
@@ -137,7 +137,7 @@ def _add_deltas(total: Any, deltas: Any, j: int, packed: Packed, norm: int, capp
     return total + (pair_dot(deltas, deltas) if norm == SQUARES else pair_dot(deltas, 1 + HIGH_HALF))
 
 
-@inlined
+@helper
 def _as_sums(total: Any, count: int, packed: Packed, norm: int, like: np.ndarray) -> Any:
     """As the tree in floats would give them, with NaN after the first `count` lanes."""
     if norm == LARGEST:
@@ -146,7 +146,7 @@ def _as_sums(total: Any, count: int, packed: Packed, norm: int, like: np.ndarray
     return sums if count >= LANES else choose(first_lanes(count), sums, np.nan)
 
 
-@inlined
+@helper
 def to_packed_boxes(packed: Packed, node: int, words: np.ndarray, norm: int, capped: bool, like: np.ndarray) -> Any:
     total, at = splat(0, words), node * len(words) * 2 * LANES
     for j in range(len(words)):
@@ -156,7 +156,7 @@ def to_packed_boxes(packed: Packed, node: int, words: np.ndarray, norm: int, cap
     return _as_sums(total, packed.children[node], packed, norm, like)
 
 
-@inlined
+@helper
 def to_packed_points(packed: Packed, leaf: int, words: np.ndarray, norm: int, capped: bool, like: np.ndarray) -> Any:
     total, at = splat(0, words), leaf * len(words) * LANES
     for j in range(len(words)):

@@ -9,13 +9,13 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from knnsql.search.lanes import GROUP, LANES
 from knnsql.search.simd import (
     FEATURES,
     I8,
     I16,
     I32,
     I64,
-    LANES,
     Vector,
     address,
     call,
@@ -24,8 +24,6 @@ from knnsql.search.simd import (
     lanes,
     spread,
 )
-
-GROUP = 6
 
 _WIDTH = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4  # points in a register
 _FUSED = "avx512vnni" in FEATURES or ("avxvnni" in FEATURES and _WIDTH == 8)

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from knnsql.search.compiler import inlined
+from knnsql.native.helpers import helper
+from knnsql.search.lanes import LANES
 from knnsql.search.neighbors import Queries
-from knnsql.search.simd import LANES, choose, first_lanes, load, lowest, sample, splat, store, tagged
+lazy from knnsql.search.simd import choose, first_lanes, load, lowest, sample, splat, store, tagged
 
 # The longest list that `write_sorted` sorts: its keys have eight bits for a place.
 SORTED_UP_TO = 256
@@ -36,13 +37,13 @@ class ListCapacity:
                 return done, lists
 
 
-@inlined
+@helper
 def _one(positive: int) -> Any:
     """A 1 that the compiler cannot see. It adds that under a mask in one instruction, but a plain 1 in two."""
     return splat(min(positive, 1), np.int32)
 
 
-@inlined
+@helper
 def kth_bound(values: np.ndarray, point: np.ndarray, start: int, held: int, counts: np.ndarray, k: int) -> Any:
     """A value with at least k examples at or below it, or infinity. For up to 32 values it is the least such.
 
@@ -64,13 +65,13 @@ def kth_bound(values: np.ndarray, point: np.ndarray, start: int, held: int, coun
     return lowest(choose(below >= k, pivots, np.inf))
 
 
-@inlined
+@helper
 def next_review(held: int) -> int:
     """The length at which to bound a list again. Growing by a quarter keeps the cost linear."""
     return held + max(5, held >> 2)
 
 
-@inlined
+@helper
 def write_sorted(values: np.ndarray, point: np.ndarray, held: int, keys: np.ndarray, out: np.ndarray, at: int) -> None:
     """Copy the points to out[at:], nearly in order of value, which leaves the exact sort no branch to mispredict."""
     for block in range(0, held, LANES):

@@ -3,6 +3,7 @@
 Arithmetic and comparisons use Python's operators, and a plain number stands for 32 of itself. A comparison
 gives a mask: an integer with a bit for each lane, false where either side is NaN. All of it is generic LLVM IR,
 which becomes AVX-512, AVX2, SSE or NEON, except where a function names the instructions that it prefers.
+Only the compiler needs this module, so kernels import it lazily.
 """
 
 import itertools
@@ -14,15 +15,14 @@ import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-LANES = 32
-ALL_LANES = (1 << LANES) - 1
+from knnsql.native import targets
+from knnsql.search.lanes import LANES
+
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 
-# What the code is compiled for: this processor, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES say otherwise.
-FEATURES = {name[1:] for name in cpu_target.target_context.codegen().magic_tuple()[2].split(",") if name[:1] == "+"}
+FEATURES = targets.host().enabled
 
 # Its declared types keep the typing context that numba passes first, which callers do not.
 intrinsic: Callable[..., Any] = extending.intrinsic
@@ -322,11 +322,3 @@ def first_lanes(_: Any, count: Any) -> Any:
         return b.sub(b.shl(I64(1), call(b, "smin.i64", I64, values[0], I64(LANES))), I64(1))
 
     return types.int64(types.int64), emit
-
-
-def aligned(count: int, dtype: Any) -> np.ndarray:
-    """An empty array that starts on a cache line, so that no vector straddles two."""
-    size = count * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
-    skip = -raw.__array_interface__["data"][0] % 64
-    return raw[skip : skip + size].view(dtype)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from knnsql.search.helpers import helper, larger, smaller
+from knnsql.native.helpers import helper, larger, smaller
 
 EUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, COSINE = range(5)
 
@@ -116,8 +116,7 @@ def space_of(
 ) -> Space:
     """A Minkowski space (p = inf is Chebyshev) or, given each point's inverse length as `inverse`, a cosine one."""
     n, d = points.shape
-    points = np.ascontiguousarray(points).view()
-    points.flags.writeable = False  # as Arrow's buffers are; numba would compile a writable array apart
+    points = np.ascontiguousarray(points)
     weights = np.ones(d) if weights is None else weights
     categories = np.zeros(d, bool) if categories is None else categories
     rows = np.linspace(0, n - 1, min(n, 101)).astype(np.intp)

@@ -21,16 +21,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from knnsql.native.helpers import helper
+from knnsql.native.kernel import Kernel
 from knnsql.parallel import Workers
 from knnsql.search.bounds import filter_radius
-from knnsql.search.compiler import compiled, inlined
+from knnsql.search.lanes import ALL_LANES, GROUP, LANES, aligned
 from knnsql.search.neighbors import Neighbors, Queries, fetch_point
-from knnsql.search.products import GROUP, QUERY_RANGE, products
 from knnsql.search.shortlist import ListCapacity, kth_bound, next_review
-from knnsql.search.simd import (
-    ALL_LANES,
-    LANES,
-    aligned,
+from knnsql.search.space import FAR, Space, inverse_norm
+lazy from knnsql.search.products import QUERY_RANGE, products
+lazy from knnsql.search.simd import (
     bit_count,
     choose,
     compress_store,
@@ -50,7 +50,6 @@ from knnsql.search.simd import (
     vmax,
     vmin,
 )
-from knnsql.search.space import FAR, Space, inverse_norm
 
 SLACK = 2.0**-19
 # Rows are trusted between these sizes; float32 squares neither overflow nor vanish there.
@@ -86,7 +85,16 @@ class TileLists(NamedTuple):
     progress: np.ndarray  # (query, HELD to OFFSET); the offset undoes the 128 in the points' bytes
 
 
-@inlined
+class Scratch(NamedTuple):
+    codes: np.ndarray  # int32 (group, quad, query): four bytes of a query
+    starts: np.ndarray  # (query of a group, tile): as `_starts` gives them
+    spill: np.ndarray  # (query of a group, point): products
+    z: np.ndarray  # one query's coordinates
+    row: np.ndarray  # its codes
+    row_quads: np.ndarray  # the same bytes, as int32
+
+
+@helper
 def _quantise(
     space: Space, row: np.ndarray, inverse_length: float, top: int, offset: int, z: np.ndarray, codes: np.ndarray
 ) -> tuple[Any, float, float, int]:
@@ -119,7 +127,7 @@ def _quantise(
     return step, square, error if peak < LARGEST else np.inf, int(summed(sums))
 
 
-@compiled
+@Kernel
 def _encode(space: Space, first: int, rows: np.ndarray, facts: np.ndarray, z: np.ndarray) -> None:
     """The codes and facts of as many points, from `first`, as `rows` has room for."""
     for at in range(len(rows)):
@@ -129,7 +137,7 @@ def _encode(space: Space, first: int, rows: np.ndarray, facts: np.ndarray, z: np
         facts[at, BASE] = square * (1 - SLACK) - error * error * (1 + SLACK)
 
 
-@compiled
+@Kernel
 def _lay_out(tiles: Tiles, places: np.ndarray, first: int, order: np.ndarray, quads: np.ndarray, facts: Any) -> None:
     """Fill the tiles at these places with encoded points, in this order. The last point also fills any spare lanes."""
     for at, tile in enumerate(places):
@@ -146,7 +154,7 @@ def _lay_out(tiles: Tiles, places: np.ndarray, first: int, order: np.ndarray, qu
         extremes[MOST_INVERSE] = 1 / lowest(load(own[STEP], 0))
 
 
-@inlined
+@helper
 def _starts(tiles: Tiles, tile: int, lists: TileLists, i: int) -> Any:
     """For 32 tiles, what to add to query i's products so that they are negative unless their point may survive."""
     extremes, mine = tiles.extremes, lists.facts[i]
@@ -157,14 +165,14 @@ def _starts(tiles: Tiles, tile: int, lists: TileLists, i: int) -> Any:
     return lists.progress[i, OFFSET] + 1 - convert(least, np.int32)
 
 
-@inlined
+@helper
 def _survivors(dots: Any, steps: Any, errors: Any, bases: Any, facts: np.ndarray, i: int) -> int:
     """Lanes that pass N_a - e_a² - 2 step_q step_a dot - 2 reach e_a <= reach² - N_q, where reach = R + e_q."""
     left = fma(convert(dots, np.float32) * steps, facts[i, STEP], fma(errors, facts[i, REACH], bases))
     return ALL_LANES ^ (left > facts[i, BASE])
 
 
-@inlined
+@helper
 def _set_radius(space: Space, facts: np.ndarray, kth: float) -> None:
     """A query's STEP and REACH are stored times -2, as the test uses them."""
     facts[RADIUS] = min(facts[RADIUS], kth * (1 + SLACK) + space.zero + SMALLEST)
@@ -173,7 +181,7 @@ def _set_radius(space: Space, facts: np.ndarray, kth: float) -> None:
     facts[BASE] = reach * reach * (1 + SLACK) - facts[SQUARE] * (1 - SLACK)
 
 
-@inlined
+@helper
 def _review(space: Space, lists: TileLists, i: int, k: int) -> None:
     """Shrink query i's radius to the k-th upper bound, and drop the candidates that are now outside it."""
     lower, upper, point, held = lists.lower[i], lists.upper[i], lists.point[i], lists.progress[i, HELD]
@@ -189,7 +197,7 @@ def _review(space: Space, lists: TileLists, i: int, k: int) -> None:
     lists.progress[i, HELD], lists.progress[i, REVIEW] = kept, max(k, next_review(kept))
 
 
-@inlined
+@helper
 def _length_between(space: Space, query: np.ndarray, point: int) -> float:
     """In float64, but summed across lanes. So it is several times quicker than `distance`, and as good for a bound."""
     row, inverse_length, total = space.points[point], inverse_norm(space, point), splat(0, query)
@@ -201,7 +209,7 @@ def _length_between(space: Space, query: np.ndarray, point: int) -> float:
     return np.sqrt(summed(total))
 
 
-@inlined
+@helper
 def _sharpen(space: Space, query: np.ndarray, lists: TileLists, i: int, up_to: float) -> None:
     """Replace the bounds of candidates whose upper bound is at most `up_to` by their true distance."""
     lower, upper = lists.lower[i], lists.upper[i]
@@ -211,7 +219,7 @@ def _sharpen(space: Space, query: np.ndarray, lists: TileLists, i: int, up_to: f
             lower[at], upper[at] = min(true * (1 - SLACK), LARGEST), true * (1 + SLACK) + SMALLEST + space.zero
 
 
-@inlined
+@helper
 def _admit(tiles: Tiles, tile: int, dots: Any, mask: int, lists: TileLists, windows: np.ndarray, i: int) -> None:
     facts, mine, held = tiles.facts[tile], lists.facts[i], lists.progress[i, HELD]
     points = load(tiles.point[tile], 0)
@@ -225,7 +233,7 @@ def _admit(tiles: Tiles, tile: int, dots: Any, mask: int, lists: TileLists, wind
     lists.progress[i, HELD] = held + bit_count(mask)
 
 
-@compiled
+@helper
 def _begin(
     space: Space,
     longest: float,
@@ -255,7 +263,7 @@ def _begin(
             facts[REACH], facts[BASE] = -1, -np.inf
 
 
-@inlined
+@helper
 def _visit(space: Space, tiles: Tiles, tile: int, dots: Any, asked: Queries, lists: TileLists, i: int) -> bool:
     """List a tile's survivors for query i. False if that leaves too little room."""
     facts, room = tiles.facts[tile], lists.point.shape[1] - 2 * LANES
@@ -271,11 +279,12 @@ def _visit(space: Space, tiles: Tiles, tile: int, dots: Any, asked: Queries, lis
     return not full or lists.progress[i, HELD] <= room * 3 // 4
 
 
-@compiled
-def _scan(
-    space: Space, tiles: Tiles, asked: Queries, lists: TileLists, codes: Any, starts: np.ndarray, spill: np.ndarray
-) -> int:
+@Kernel
+def _scan(space: Space, tiles: Tiles, asked: Queries, radius: float, lists: TileLists, scratch: Scratch) -> int:
     """Fill the lists. Returns how many queries, from the first, had room for all their candidates."""
+    codes, starts, spill, z, row, row_quads = scratch
+    # In the same kernel, since the range of a query's codes depends on the instructions that multiply them.
+    _begin(space, tiles.longest, asked.points, asked.k, radius, lists, codes, z, row, row_quads)
     (count, quads), done = tiles.codes.shape[:2], len(asked.points)
     span = min(LANES, max(1, CACHED_BYTES // (quads * 4 * LANES)))
     for start in range(0, count, span):
@@ -305,7 +314,7 @@ def _scan(
     return done
 
 
-@compiled
+@Kernel
 def _finish(space: Space, queries: np.ndarray, k: int, lists: TileLists, offsets: np.ndarray, out: np.ndarray) -> None:
     """Measure the likeliest k, which halves the slack in the radius, and write out what is still within it."""
     offsets[0], count = 0, len(offsets) - 1
@@ -327,6 +336,7 @@ def _padded(d: int) -> int:
 
 
 class TiledScan:
+    kernel = _scan
     min_step = 8 * GROUP
 
     def __init__(self, space: Space, workers: Workers) -> None:
@@ -341,10 +351,10 @@ class TiledScan:
         def fill(some: slice) -> None:
             first, size = some.start * LANES, min(some.stop * LANES, n) - some.start * LANES
             rows, facts = np.empty((size, _padded(d)), np.uint8), np.empty((size, 4), np.float32)
-            _encode(space, first, rows, facts, np.empty(_padded(d), np.float32))
+            _encode.native(space, first, rows, facts, np.empty(_padded(d), np.float32))
             bits = facts.view(np.int32)  # which sort as positive floats do
             order = np.argsort(bits[:, STEP].astype(np.int64) << 32 | bits[:, SQUARE])
-            _lay_out(tiles, places[some], first, order, rows.view(np.int32), facts)
+            _lay_out.native(tiles, places[some], first, order, rows.view(np.int32), facts)
 
         workers.map(fill, workers.spans(count, d * 2e-8, most=SORTED_BYTES // (LANES * d) + 1))
         self.space, self.capacity = space, ListCapacity()
@@ -373,13 +383,13 @@ class TiledScan:
         )
         codes = np.empty((groups, self.tiles.codes.shape[1], GROUP), np.int32)
         z, row = (np.empty(_padded(queries.shape[1]), kind) for kind in (np.float32, np.uint8))
-        _begin(self.space, self.tiles.longest, queries, asked.k, radius, lists, codes, z, row, row.view(np.int32))
         starts, spill = aligned(2 * GROUP * LANES, np.int32).reshape(2, -1)
-        return _scan(self.space, self.tiles, asked, lists, codes, starts, spill), lists
+        scratch = Scratch(codes, starts, spill, z, row, row.view(np.int32))
+        return _scan.native(self.space, self.tiles, asked, radius, lists, scratch), lists
 
     def propose(self, queries: Queries) -> Neighbors:
         # Few enough queries that their codes and lists stay in cache beside the tiles.
         done, lists = self.capacity.fill(queries.take(slice(64 * GROUP)), self._attempt)
         offsets, out = np.empty(done + 1, np.int64), np.empty(lists.progress[:done, HELD].sum(), np.int32)
-        _finish(self.space, queries.points, queries.k, lists, offsets, out)
+        _finish.native(self.space, queries.points, queries.k, lists, offsets, out)
         return Neighbors(offsets, out[: offsets[done]], np.empty(0))

@@ -3,12 +3,13 @@
 Each query visits the nearest box first, and skips those beyond the limit that bounds.py proves safe.
 """
 
-import functools
 import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from knnsql.native.helpers import helper, prefetch
+from knnsql.native.kernel import Kernel
 from knnsql.parallel import Workers
 from knnsql.search.bounds import (
     Margins,
@@ -23,27 +24,13 @@ from knnsql.search.bounds import (
     to_coordinates,
     to_points,
 )
-from knnsql.search.compiler import compiled, inlined
-from knnsql.search.helpers import prefetch
+from knnsql.search.lanes import ALL_LANES, LANES, aligned
 from knnsql.search.neighbors import ALL, Neighbors, Queries
 from knnsql.search.packed import Packed, pack, pairs_in, to_packed_boxes, to_packed_points, to_words
 from knnsql.search.shortlist import LAST, SORTED_UP_TO, kth_bound, next_review, write_sorted
-from knnsql.search.simd import (
-    ALL_LANES,
-    LANES,
-    aligned,
-    bit_count,
-    choose,
-    compress_store,
-    counting,
-    first_lane,
-    load,
-    lowest,
-    store,
-    tagged,
-)
 from knnsql.search.space import FAR, Space
 from knnsql.search.tree_build import Boxes, build
+lazy from knnsql.search.simd import bit_count, choose, compress_store, counting, first_lane, load, lowest, store, tagged
 
 # Queries that descend together. They ask for their leaves early, unless the tree is small enough to stay in the cache.
 TOGETHER, CACHED_VALUES = 16, 1 << 17
@@ -94,19 +81,19 @@ class Walker(NamedTuple):
     is_packed: bool
 
 
-@inlined
+@helper
 def _nearest(boxes: Any, mask: int) -> int:
     return lowest(choose(mask, tagged(boxes, 0), LAST)) & (LANES - 1)
 
 
-@inlined
+@helper
 def _fetch(array: np.ndarray, at: int, vectors: int) -> None:
     for vector in range(min(vectors, 16)):
         prefetch(array, at + vector * LANES)
         prefetch(array, at + vector * LANES + LANES // 2)
 
 
-@inlined
+@helper
 def _fetch_node(tree: Layout, node: int, is_packed: bool) -> None:
     if is_packed:
         _fetch(tree.packed.nodes, node * len(tree.packed.caps) * 2 * LANES, 2 * len(tree.packed.caps))
@@ -114,7 +101,7 @@ def _fetch_node(tree: Layout, node: int, is_packed: bool) -> None:
         _fetch(tree.boxes.nodes, node * len(tree.margins.caps) * 2 * LANES, 2 * len(tree.margins.caps))
 
 
-@inlined
+@helper
 def _fetch_leaves(tree: Layout, node: int, lanes: int, is_packed: bool) -> None:
     while lanes:
         leaf = node * LANES + first_lane(lanes)
@@ -125,7 +112,7 @@ def _fetch_leaves(tree: Layout, node: int, lanes: int, is_packed: bool) -> None:
         lanes &= lanes - 1
 
 
-@inlined
+@helper
 def _box_sums(tree: Layout, node: int, walker: Walker, variant: Variant) -> Any:
     if walker.is_packed:
         sums = to_packed_boxes(tree.packed, node, walker.words, variant.norm, variant.has_categories, walker.x)
@@ -134,7 +121,7 @@ def _box_sums(tree: Layout, node: int, walker: Walker, variant: Variant) -> Any:
     return boxes_in_window(sums, tree.boxes, node, walker.queries, walker.i) if variant.has_windows else sums
 
 
-@inlined
+@helper
 def leaf_sums(tree: Layout, leaf: int, walker: Walker, variant: Variant) -> Any:
     if walker.is_packed:
         sums = to_packed_points(tree.packed, leaf, walker.words, variant.norm, variant.has_categories, walker.x)
@@ -143,7 +130,7 @@ def leaf_sums(tree: Layout, leaf: int, walker: Walker, variant: Variant) -> Any:
     return points_in_window(sums, tree.boxes, leaf, walker.queries, walker.i) if variant.has_windows else sums
 
 
-@inlined
+@helper
 def place_queries(tree: Layout, points: np.ndarray, x: np.ndarray, error: np.ndarray, words: np.ndarray) -> bool:
     """Fill in each query's coordinates and their error. Returns whether all can use the packed tree."""
     is_packed = True
@@ -155,12 +142,12 @@ def place_queries(tree: Layout, points: np.ndarray, x: np.ndarray, error: np.nda
     return is_packed
 
 
-@inlined
+@helper
 def _walker(queries: Queries, first: int, i: int, walks: Walks, is_packed: bool) -> Walker:
     return Walker(queries, first + i, walks.x[i], walks.words[i], is_packed)
 
 
-@inlined
+@helper
 def _descend(
     tree: Layout, queries: Queries, first: int, count: int, walks: Walks, is_packed: bool, variant: Variant
 ) -> None:
@@ -184,7 +171,7 @@ def _descend(
             walks.unseen[i, level] = waiting
 
 
-@inlined
+@helper
 def _first_limits(
     tree: Layout,
     queries: Queries,
@@ -207,7 +194,7 @@ def _first_limits(
             walks.limit[i] = min(walks.limit[i], limit_at(radius, walks.error[i], margins, variant.norm))
 
 
-@inlined
+@helper
 def _fetch_ahead(
     tree: Layout,
     queries: Queries,
@@ -242,14 +229,14 @@ def _fetch_ahead(
             beside &= beside - 1
 
 
-@inlined
+@helper
 def gather(values: np.ndarray, index: np.ndarray, size: int, out: np.ndarray) -> None:
     """out[:size] = values[index[:size]], unless there are no values."""
     for at in range(size if len(values) else 0):
         out[at] = values[np.uint32(index[at])]
 
 
-@inlined
+@helper
 def _list_points(
     tree: Layout, node: int, leaves: int, walker: Walker, limit: Any, walks: Walks, held: int, variant: Variant
 ) -> int:
@@ -275,7 +262,7 @@ def _list_points(
     return held
 
 
-@inlined
+@helper
 def _review(tree: Layout, walks: Walks, held: int, k: int, limit: Any, error: Any, variant: Variant) -> tuple[Any, int]:
     """Tighten the limit by the k-th candidate, and drop those beyond it. Returns the limit, and how many are left."""
     kth = kth_bound(walks.near, walks.point, 0, held, tree.boxes.counts, k)
@@ -283,7 +270,7 @@ def _review(tree: Layout, walks: Walks, held: int, k: int, limit: Any, error: An
     return limit, keep_within(walks.near, walks.point, held, limit)
 
 
-@inlined
+@helper
 def _walk(tree: Layout, walker: Walker, walks: Walks, i: int, variant: Variant) -> int:
     """Finish walk i, depth first from the node of its nearest leaf. Returns its candidates' number, or NO_ROOM."""
     path, unseen, bounds, error, limit = walks.path[i], walks.unseen[i], walks.bounds[i], walks.error[i], walks.limit[i]
@@ -316,7 +303,7 @@ def _walk(tree: Layout, walker: Walker, walks: Walks, i: int, variant: Variant) 
     return _review(tree, walks, held, k, limit, error, variant)[1] if held > reviewed else held
 
 
-@inlined
+@helper
 def search_tree(
     tree: Layout,
     queries: Queries,
@@ -357,21 +344,22 @@ def search_tree(
     return done
 
 
-@functools.cache
-def _kernel(variant: Variant) -> Any:
-    def propose(tree: Layout, queries: Queries, radius: float, walks: Walks, offsets: Any, out: Any) -> int:
-        # With a literal False, numba would compile `search_tree` a second time for the fused kernel.
-        return search_tree(tree, queries, radius, walks, offsets, out, np.False_, variant)
-
-    return compiled(propose)
+@Kernel
+def _propose(
+    tree: Layout, queries: Queries, radius: float, walks: Walks, offsets: Any, out: Any, variant: Variant
+) -> int:
+    # With a literal False, numba would translate `search_tree` a second time for the fused kernel.
+    return search_tree(tree, queries, radius, walks, offsets, out, np.False_, variant)
 
 
 class Tree:
+    kernel = _propose
     min_step = 4
 
     def __init__(self, space: Space, workers: Workers, precise: bool = False) -> None:
         norm, margins = margins_for(space, precise)
         self.space, self.variant = space, Variant(norm, bool((space.caps < FAR).any()), bool(len(space.groups)))
+        self._kernel = _propose.fixing(self.variant)
         boxes = build(space, margins.factors, margins.caps, margins.edge, workers)
         self.layout = Layout(boxes, margins, pack(boxes, margins, norm, len(space.points), workers))
         # By thread id: a threading.local would not last, as DuckDB's threads get a new thread state for each batch.
@@ -408,7 +396,7 @@ class Tree:
         offsets, radius = np.empty(count + 1, np.int64), filter_radius(self.space, queries)
         while True:
             out = np.empty(count * (each + each // 8 + 4) + 4 * len(walks.near), np.int32)
-            done = _kernel(self.variant)(self.layout, queries, radius, walks, offsets, out)
+            done = self._kernel.native(self.layout, queries, radius, walks, offsets, out, self.variant)
             if done < count and offsets[done] + len(walks.near) + LANES <= len(out):  # one list grew too long
                 walks = self.walks(2 * len(walks.near))
             if done or not count:

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from knnsql.native.helpers import helper
+from knnsql.native.kernel import Kernel
 from knnsql.parallel import Workers
-from knnsql.search.compiler import compiled, inlined
-from knnsql.search.helpers import helper
+from knnsql.search.lanes import ALL_LANES, LANES, aligned
 from knnsql.search.shortlist import kth_bound
-from knnsql.search.simd import (
-    ALL_LANES,
-    LANES,
-    aligned,
+from knnsql.search.space import Space, inverse_norm
+lazy from knnsql.search.simd import (
     bit_count,
     choose,
     compress_store,
@@ -29,7 +28,6 @@ from knnsql.search.simd import (
     summed,
     vmin,
 )
-from knnsql.search.space import Space, inverse_norm
 
 
 class Boxes(NamedTuple):
@@ -41,13 +39,13 @@ class Boxes(NamedTuple):
     spans: np.ndarray  # (node, lowest or highest point, lane), flat; empty if the space has no groups
 
 
-@inlined
+@helper
 def coordinate(value: float, centre: float, factor: float, edge: float) -> float:
     """Centred and weighted, and kept finite for the narrow type."""
     return min(max((value - centre) * factor, -edge), edge)
 
 
-@compiled
+@Kernel
 def _narrow(space: Space, factors: np.ndarray, edge: float, columns: np.ndarray, low: int, high: int) -> None:
     for block in range(low, high, 256):
         for j in range(len(factors)):
@@ -64,7 +62,7 @@ def _middle(low: int, high: int) -> int:
     return low + (high - low + child - 1) // child // 2 * child
 
 
-@inlined
+@helper
 def _widest(columns: np.ndarray, caps: np.ndarray, low: int, high: int, tied: int) -> int:
     """The feature with the largest mean delta between sampled pairs. Unlike a variance, one outlier does not rule it.
 
@@ -84,7 +82,7 @@ def _widest(columns: np.ndarray, caps: np.ndarray, low: int, high: int, tied: in
     return widest
 
 
-@inlined
+@helper
 def _break_ties(column: np.ndarray, pivot: Any, other: np.ndarray, low: int, high: int, keys: np.ndarray) -> None:
     """Keys that keep each value on its side of the pivot, and order those equal to it by another feature."""
     for at in range(low, high, LANES):
@@ -93,7 +91,7 @@ def _break_ties(column: np.ndarray, pivot: Any, other: np.ndarray, low: int, hig
         store(keys, at, choose(values == pivot, load(other, at), sides))
 
 
-@inlined
+@helper
 def _select(column: np.ndarray, low: int, count: int, k: int, scratch: np.ndarray, no_counts: np.ndarray) -> Any:
     """The k-th smallest of column[low : low + count], by quickselect between the two halves of `scratch`."""
     here, there = 0, len(scratch) // 2
@@ -119,7 +117,7 @@ def _select(column: np.ndarray, low: int, count: int, k: int, scratch: np.ndarra
     return kth_bound(scratch, no_counts, here, count, no_counts, k)
 
 
-@inlined
+@helper
 def _mark(column: np.ndarray, low: int, high: int, wanted: int, pivot: Any, masks: np.ndarray) -> int:
     """For each vector, the lanes that go left: all below the pivot, and enough equal to it to make `wanted`.
 
@@ -140,7 +138,7 @@ def _mark(column: np.ndarray, low: int, high: int, wanted: int, pivot: Any, mask
     return shared
 
 
-@inlined
+@helper
 def _partition(column: np.ndarray, low: int, high: int, masks: np.ndarray, scratch: np.ndarray) -> None:
     """Stable, so that the NaN padding stays last."""
     left, right = low, 0
@@ -154,7 +152,7 @@ def _partition(column: np.ndarray, low: int, high: int, masks: np.ndarray, scrat
         store(column, left + at, load(scratch, at))
 
 
-@inlined
+@helper
 def _halves_by_group(groups: np.ndarray, first: int, last: int) -> bool:
     """Each such cut leaves a piece of a group that its queries must search apart, so two large parts stay together."""
     eighth = (last - first) // 8
@@ -162,7 +160,7 @@ def _halves_by_group(groups: np.ndarray, first: int, last: int) -> bool:
     return groups[first] != groups[last] and not is_pair
 
 
-@compiled
+@Kernel
 def _halve(
     columns: np.ndarray,
     point: np.ndarray,
@@ -206,7 +204,7 @@ def _halve(
             high = middle
 
 
-@compiled
+@Kernel
 def _enclose(columns: np.ndarray, leaves: np.ndarray, nodes: np.ndarray, first: int, stop: int) -> None:
     """Copy leaves first to stop into place, and their boxes into the lowest level of nodes."""
     d = len(columns)
@@ -248,14 +246,14 @@ def build(space: Space, factors: np.ndarray, caps: np.ndarray, edge: float, work
     point, keys = aligned(size, np.int32), aligned(size, caps.dtype)
 
     def narrow(rows: slice) -> None:
-        _narrow(space, factors, edge, columns, rows.start, rows.stop)
+        _narrow.native(space, factors, edge, columns, rows.start, rows.stop)
         point[rows] = np.arange(rows.start, rows.stop, dtype=np.int32)
 
     def halve(low: int, high: int, smallest: int) -> None:
         todo = np.full((64, 2), (low, high))
         scratch = aligned(2 * (high - low + LANES), caps.dtype)
         masks = np.empty((high - low) // LANES, np.int64)
-        _halve(columns, point, caps, n, max(LANES, smallest), todo, keys, scratch, scratch.view(np.int32), masks)
+        _halve.native(columns, point, caps, n, max(LANES, smallest), todo, keys, scratch, scratch.view(np.int32), masks)
 
     workers.map(narrow, workers.spans(n, d * 1e-9, most=1 << 20))
     point[n:] = 0
@@ -271,7 +269,8 @@ def build(space: Space, factors: np.ndarray, caps: np.ndarray, edge: float, work
     leaves = aligned(d * size, caps.dtype)
     levels = [np.full((-(-count // LANES), d, 2, LANES), np.nan, caps.dtype)]
     workers.map(
-        lambda some: _enclose(columns[:d], leaves, levels[0], some.start, some.stop), workers.spans(count, d * 2e-8)
+        lambda some: _enclose.native(columns[:d], leaves, levels[0], some.start, some.stop),
+        workers.spans(count, d * 2e-8),
     )
     while len(levels[0]) > 1:
         levels.insert(0, _parents(levels[0]))

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from knnsql.native.helpers import helper, larger, smaller
+from knnsql.native.kernel import Kernel
 from knnsql.parallel import Workers
-from knnsql.search.helpers import helper, larger, smaller
-from knnsql.search.kernels import Kernel
 from knnsql.search.neighbors import TIE, Neighbors
 
 LEAF = 96

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from knnsql.errors import Error
+from knnsql.native.kernel import Kernel
 from knnsql.neighbors.arrays import starts_of
 from knnsql.neighbors.entries import Entries, Listing
 from knnsql.neighbors.index import Block, NeighborIndex, Query
 from knnsql.parallel import Workers
-from knnsql.search.kernels import Kernel
 from knnsql.search.space import count_of
 
 # Ties can give an example any number of neighbours. All of them are held, up to this many and 4k for each example.

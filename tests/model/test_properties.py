@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 import knnsql
-from knnsql.search import kernels
+from knnsql.native import kernel
 
 NAMES = ["a", "b", "c"]
 
@@ -78,7 +78,7 @@ def test_answers_follow_the_rules(
     shared.execute(f"SET threads = {threads}")
     shared.register("q", table(queries))
     options = {"label": "y", "scale": scale, "weights": weights, "ties": ties, "average": average, "k": k}
-    with mock.patch.dict(kernels.JIT_THRESHOLD, cold=patience, loaded=patience):
+    with mock.patch.dict(kernel.PATIENCE, dict.fromkeys(kernel.PATIENCE, patience)):
         fit(
             shared,
             table(x, y=labels),

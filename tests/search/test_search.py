@@ -10,8 +10,8 @@ import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from knnsql.native import kernel
 from knnsql.parallel import Interrupted, Workers
-from knnsql.search import kernels
 from knnsql.search.brute_force import BruteForce
 from knnsql.search.index import Challenger, Index
 from knnsql.search.neighbors import ALL, NO_WINDOWS, Queries, rerank
@@ -141,7 +141,7 @@ def test_the_packed_tree_parts_points_that_are_less_than_a_step_apart(name, p, m
 
 
 def test_the_race_hands_over_to_a_quicker_filter(monkeypatch):
-    monkeypatch.setattr(kernels, "JIT_THRESHOLD", {"cold": 0, "loaded": 0})
+    monkeypatch.setattr(kernel, "PATIENCE", dict.fromkeys(kernel.PATIENCE, 0))
     _, x, queries = problem(0, "normal", 3000, 3)
     index = Index(space_of(x))
     before = [found.point for _, found in index.search(Queries(queries, 3), Workers())]
@@ -202,7 +202,7 @@ def test_every_path_of_an_index_gives_the_same_bits(shape, d, monkeypatch):
     space, queries = space_of(x[:3000]), x[3000:]
 
     def searched(threshold):
-        monkeypatch.setattr(kernels, "JIT_THRESHOLD", dict.fromkeys(["cold", "loaded"], threshold))
+        monkeypatch.setattr(kernel, "PATIENCE", dict.fromkeys(kernel.PATIENCE, threshold))
         index = Index(space)
         blocks = [found for _ in range(3) for _, found in index.search(Queries(queries, 4), Workers(2))]
         return index, *(np.concatenate([found[part] for found in blocks]) for part in (1, 2))

@@ -10,13 +10,22 @@ pending: list[Callable[..., Any]] = []
 
 
 def helper[Function: Callable[..., Any]](function: Function) -> Function:
-    """Mark a plain function that kernels call."""
+    """Mark a plain function that kernels call. It is compiled into each of them."""
     pending.append(function)
     return function
 
 
 def prefetch(array: Any, at: int) -> None:
     """In compiled code, ask for the cache line of flat element `at`, which need not exist."""
+
+
+def fetch_add(counters: np.ndarray, at: int, amount: int) -> int:
+    """Add to an int64 and return what it was.
+
+    In compiled code that is atomic, and what a thread wrote before it, the next one to add sees.
+    """
+    counters[at] += amount
+    return int(counters[at]) - amount
 
 
 def smaller(x: Any, y: Any) -> Any:

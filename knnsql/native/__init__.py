@@ -1,0 +1,1 @@
+"""Kernels as machine code: compiled by numba, kept in files, and run without numba."""
