@@ -25,6 +25,7 @@ lint: .venv/with-test .venv/with-lint
 	$(BIN)/mypy
 
 bench: .venv/with-bench .venv/peers
+	$(BIN)/knnsql compile
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 # scikit-learn-intelex cannot be imported on Python 3.15.

@@ -21,6 +21,7 @@ def core():
     with knnsql.connect() as con:
         con.execute("CREATE TABLE t AS SELECT range AS id, random() AS x, random() AS y FROM range(50000)")
         assert con.sql("SELECT count_if(id = neighbor_id) FROM knn_join('t', 't')").fetchall() == [(50000,)]
+    assert "llvmlite" in sys.modules and "numba" not in sys.modules, "The wheel's own kernels did not serve."
 
 
 def extras():

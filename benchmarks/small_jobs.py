@@ -2,7 +2,6 @@
 
 import argparse
 import compileall
-import os
 import statistics
 import subprocess
 import sys
@@ -32,13 +31,6 @@ print(*con.sql("SELECT prediction FROM knn_predict('queries.csv')").fetchall(), 
 """
 COMMAND = ["-m", "knnsql", "query", "--train", "examples.csv", "--label", "label", "--table", "queries=queries.csv"]
 COMMAND += ["--format", "csv", "SELECT knn_classify(f0, f1, f2, f3, 5) FROM queries"]
-FIRST_USE = """
-import knnsql
-con = knnsql.connect()
-con.execute("CREATE TABLE ex AS SELECT [random() FOR _ IN range({d})] AS v, range % 2 AS y FROM range(100000)")
-knnsql.fit(con, "m", "ex", label="y")
-con.execute("SELECT max(knn_classify(v, 5)) FROM (FROM ex LIMIT 20000)").fetchall()
-"""
 
 
 def median_seconds(function, runs):
@@ -55,9 +47,9 @@ def processes(data, runs):
         for name in ("examples", "queries"):
             pyarrow.csv.write_csv(getattr(data, name), f"{folder}/{name}.csv")
 
-        def run(*arguments, **environment):
+        def run(*arguments):
             command = [sys.executable, *arguments]
-            subprocess.run(command, cwd=folder, check=True, capture_output=True, env={**os.environ, **environment})
+            subprocess.run(command, cwd=folder, check=True, capture_output=True)
 
         show(
             "10,000 × 4 and 1,000 queries from CSV: a pandas and scikit-learn script",
@@ -66,11 +58,6 @@ def processes(data, runs):
         show("the same with knnsql in Python", median_seconds(lambda: run("-c", PYTHON), runs))
         show("the same with `knnsql query`", median_seconds(lambda: run(*COMMAND), runs))
         show("`knnsql --help`", median_seconds(lambda: run("-m", "knnsql", "--help"), runs))
-        for d in (4, 32):
-            script, cache = FIRST_USE.format(d=d), f"{folder}/cache{d}"
-            for state in ("empty", "warm"):
-                seconds = median_seconds(lambda s=script, c=cache: run("-c", s, NUMBA_CACHE_DIR=c), 1)
-                show(f"a process that searches 100k × {d}, compile cache {state}", seconds)
 
 
 def registration():

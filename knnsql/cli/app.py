@@ -11,6 +11,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from knnsql import __version__
 from knnsql.cli import printing, signals
+from knnsql.cli.compile import compile
 from knnsql.cli.evaluate import evaluate, report, tune
 from knnsql.cli.explain import explain
 from knnsql.cli.manage import drop, fit, load, models, use
@@ -22,6 +23,7 @@ from knnsql.cli.shell import shell
 
 _IN_ORDER = (
     query, shell, load, fit, score, join, outliers, impute, evaluate, tune, explain, report, models, use, drop, serve,
+    compile,
 )  # fmt: skip
 COMMANDS = {command.__name__: command for command in _IN_ORDER}
 

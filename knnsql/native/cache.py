@@ -75,7 +75,7 @@ def read(form: Form, own_only: bool = False) -> bytes | None:
     return None
 
 
-def write(form: Form, code: bytes) -> Path | None:
+def write(form: Form, code: bytes) -> bool:
     """Store code in the first folder that takes it, by a rename, so that no other process reads half of it."""
     for folder in _own_folders():
         with contextlib.suppress(OSError):
@@ -84,5 +84,5 @@ def write(form: Form, code: bytes) -> Path | None:
                 draft = Path(scratch, "draft")
                 draft.write_bytes(hashlib.sha256(code).digest() + code)
                 draft.replace(folder / name_of(form))
-            return folder
-    return None
+            return True
+    return False

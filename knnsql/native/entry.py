@@ -105,7 +105,9 @@ class _Entry:
         )
         array = self.context.make_array(kind)(self.context, b)
         data = self.field(value, DATA, array.data.type)
-        self.context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=wanted.itemsize, meminfo=None)
+        self.context.populate_array(
+            array, data=data, shape=shape, strides=strides, itemsize=wanted.itemsize, meminfo=None
+        )
         return array._getvalue()
 
     def boxed(self, result: Any, kind: Any) -> Any:

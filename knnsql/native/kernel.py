@@ -117,12 +117,11 @@ def _entry_for(form: Form, may_compile: bool) -> Callable[..., Any] | None:
             return linked(cache.name_of(stored), code)
     if not may_compile:
         return None
-    return linked(cache.name_of(form), stored_anew(form))
+    cache.write(form, code := code_of(form))
+    return linked(cache.name_of(form), code)
 
 
-def stored_anew(form: Form) -> bytes:
-    """Compile a form of a kernel whose module has been imported, and keep its code if a folder takes it."""
+def code_of(form: Form) -> bytes:
+    """Compile a form of a kernel whose module has been imported."""
     kernel = KERNELS[form.kernel]
-    code = compiled(kernel.function, form, cache.name_of(form), kernel.holds_gil)
-    cache.write(form, code)
-    return code
+    return compiled(kernel.function, form, cache.name_of(form), kernel.holds_gil)

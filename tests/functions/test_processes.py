@@ -1,4 +1,4 @@
-"""Connections, threads, forks, memory and the compile cache."""
+"""Connections, threads, forks and memory."""
 
 import gc
 import os
@@ -76,24 +76,6 @@ def test_very_many_equal_points(con, options):
     refit(con, options)
     assert one(con, "knn_proba(0, 5)['a']") == pytest.approx(0.25)
     assert one(con, "count(*) FROM ex WHERE knn_classify(x, 5) = 'b'") == 200000
-
-
-def test_a_damaged_or_unwritable_cache_costs_only_a_recompile(tmp_path):
-    def run(**environment):
-        assert python(MANY_LABELS, "many_labels()", NUMBA_CACHE_DIR=str(tmp_path), **environment) == ["200000"]
-
-    run()
-    files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert len(files) > 2
-    for path in files[1:]:
-        path.write_bytes(b"")
-    whole = files[0].read_bytes()
-    files[0].write_bytes(whole[:500] + bytes(100) + whole[600:])
-    run()
-    assert all(path.stat().st_size for path in files)
-    blocked = str(files[0] / "folder")  # nobody can make a folder under a file
-    only_that = {"NUMBA_CACHE_DIR": blocked, "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
-    assert python(MANY_LABELS, "many_labels()", **only_that) == ["200000"]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -10,7 +10,7 @@ import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from knnsql.native import kernel
+from knnsql.native import kernel, targets
 from knnsql.parallel import Interrupted, Workers
 from knnsql.search.brute_force import BruteForce
 from knnsql.search.index import Challenger, Index
@@ -237,11 +237,9 @@ def test_a_stopped_search_ends():
 
 @pytest.mark.parametrize("form", ["generic", "avx2"])
 def test_the_kernels_for_other_processors(form):
-    from knnsql.search.simd import FEATURES
-
-    target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-    if form == "avx2" and {"avx2", "fma"} <= FEATURES:  # elsewhere that code cannot run, and is never chosen
-        target = {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    # Where AVX2's code cannot run, it is never chosen.
+    cpu, features = targets.AVX2 if form == "avx2" and targets.AVX2 in targets.runnable() else targets.BASELINE
+    target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     chosen = "(test_euclidean or test_cosine or other_powers and 1-1 or packed and 9-1-1) and not plain and not sweep"
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", __file__, "-k", chosen]
     run = subprocess.run(command, env={**os.environ, **target}, capture_output=True, text=True)
