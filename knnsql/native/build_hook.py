@@ -3,12 +3,11 @@
 import shutil
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
-
-lazy from knnsql.native import prepare
 
 
 class ShipKernels(BuildHookInterface):
@@ -18,7 +17,7 @@ class ShipKernels(BuildHookInterface):
             return
         sys.path.insert(0, self.root)
         try:
-            prepare.for_a_wheel(self.folder)
+            import_module("knnsql.native.prepare").for_a_wheel(self.folder)
         except Exception as error:
             self.app.display_warning(f"Some of knnsql's kernels will be compiled when they are first used. {error}")
         build_data["force_include"][str(self.folder)] = "knnsql/native/shipped"
