@@ -48,7 +48,7 @@ OTHERS = {
     "a haversine join": "join places.parquet places.parquet -o out.parquet",
     "cosine on lists": "score lists_q.parquet -o out.parquet --train lists.parquet --label label --metric cosine",
     "an evaluation": "evaluate --train narrow.parquet --label label",
-    "outliers": "outliers narrow_q.parquet -o out.parquet",
+    "outliers": "outliers narrow_q.parquet --features f0,f1,f2,f3 -o out.parquet",
     "imputation": "impute holes.parquet -o out.parquet",
 }
 

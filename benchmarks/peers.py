@@ -63,6 +63,22 @@ def faiss_flat(x, k, p):
     return search
 
 
+def faiss_panorama(x, k, p):
+    """On the principal components of a sample, whose first ones let it give up most distances early."""
+    x, d = x.astype(np.float32, copy=False), x.shape[1]
+    sample = x[:: max(1, len(x) // 5000)]
+    sample = sample - sample.mean(axis=0)
+    rotation = np.ascontiguousarray(np.linalg.eigh(sample.T @ sample).eigenvectors[:, ::-1])
+    index = faiss.IndexFlatL2Panorama(d, 8)
+    index.add(x @ rotation)
+
+    def search(q):
+        distances, rows = index.search(q.astype(np.float32, copy=False) @ rotation, k)
+        return np.sqrt(np.maximum(distances, 0)), rows
+
+    return search
+
+
 def able(problem):
     """The peers that can run a workload, by name."""
     p, d = problem.power, problem.x.shape[1]
@@ -76,6 +92,8 @@ def able(problem):
         intel = scikit_learn("kd_tree", IntelNeighbors)
         peers |= {"pykdtree": pykdtree, "pykdtree float32": in_float32(pykdtree)}
         peers |= {"sklearnex tree": intel, "sklearnex tree float32": in_float32(intel)}
+    if d > 127 and p == 2:
+        peers["FAISS Panorama"] = faiss_panorama
     return peers | ({"FAISS flat": faiss_flat} if p in (1, 2, np.inf) else {})
 
 

@@ -11,6 +11,7 @@ lazy from knnsql.cli.app import run_command
 
 def main() -> None:
     """Run the command that the process was started with, and exit with its status."""
+    gc.set_threshold(100_000)  # The imports make many objects, and no garbage.
     with signals.ending_on_signals():
         try:
             run_command(sys.argv[1:])

@@ -13,10 +13,8 @@ class Partition:
         """`pairs` are key << 32 | point, in ascending order, and `counts` is as in a space."""
         self.pairs, self.point, self._size = pairs, pairs.astype(np.int32), len(space.points)
         groups = pairs >> 32 << 32 | (space.groups[self.point] if len(space.groups) else 0)
-        points = space.points.take(self.point, axis=0)
-        points.flags.writeable = False  # numba would compile a writable array apart
         self.space = space._replace(
-            points=points,
+            points=space.points.take(self.point, axis=0),
             counts=counts.astype(np.int32),
             inverse_norms=space.inverse_norms[self.point] if len(space.inverse_norms) else space.inverse_norms,
             groups=np.cumsum(np.diff(groups, prepend=groups[0]) > 0, dtype=np.int32),

@@ -35,6 +35,7 @@ JOBS = [
     ("tree", f"label := 'y', {NUMBERS}, metric := 'manhattan'", [CLASSIFY]),
     ("tree", f"label := 'y', {NUMBERS}, metric := 'chebyshev'", [CLASSIFY]),
     ("precise_tree", f"label := 'y', {MIXED}", ["FROM knn_neighbors('t')"]),
+    ("precise_tree", "label := 'y', features := ['floats'], metric := 'cosine'", ["FROM knn_neighbors('t')"]),
     ("sweep", f"label := 'y', {NUMBERS}, metric := 'manhattan'", [CLASSIFY]),
     ("tiles", "label := 'y', features := ['floats'], metric := 'cosine'", [CLASSIFY]),
     ("tiles", f"label := 'y', {NUMBERS}", [CLASSIFY]),
