@@ -15,9 +15,9 @@ lazy from knnsql.native import cache
 lazy from knnsql.native.compiler import compiled
 lazy from knnsql.native.linker import linked
 
-# Seconds of work without machine code after which it is worth: loading the linker; linking stored code; compiling.
-# Compiling takes longer than the last, but later runs find its code stored.
-PATIENCE = {"linker": 0.1, "stored": 0.002, "compiler": 1.0}
+# Seconds of work without machine code after which it is worth: loading the linker; linking stored code; loading the
+# compiler; compiling one more kernel. Compiling takes longer than that, but later runs find its code stored.
+PATIENCE = {"linker": 0.1, "stored": 0.002, "compiler": 1.0, "compiling": 0.3}
 INTERPRETED_STEP_SECONDS = 2.5e-6
 
 KERNELS: dict[str, Kernel] = {}
@@ -42,6 +42,10 @@ def is_linker_loaded() -> bool:
 def loading_seconds() -> float:
     """What it costs to start using a kernel whose code is stored."""
     return PATIENCE["stored" if is_linker_loaded() else "linker"]
+
+
+def compiling_seconds() -> float:
+    return PATIENCE["compiling" if "knnsql.native.compiler" in sys.modules else "compiler"]
 
 
 class Kernel:
@@ -70,7 +74,7 @@ class Kernel:
         if (result := self._call_loaded(arguments)) is not NotImplemented:
             return result
         self.spent += steps * INTERPRETED_STEP_SECONDS
-        if self.spent >= loading_seconds() and self.load(arguments, may_compile=self.spent >= PATIENCE["compiler"]):
+        if self.spent >= loading_seconds() and self.load(arguments, self.spent >= compiling_seconds()):
             return self.native(*arguments)
         return self.function(*arguments)
 
@@ -93,7 +97,7 @@ class Kernel:
         """Whether to use machine code, for work that would take this long without."""
         if seconds < loading_seconds():
             return False
-        return self.name in _linked or seconds >= PATIENCE["compiler"] or cache.has_any(self.name)
+        return self.name in _linked or seconds >= compiling_seconds() or cache.has_any(self.name)
 
     def load(self, arguments: tuple[Any, ...], may_compile: bool = True) -> Callable[..., Any] | None:
         """The entry point for arguments of these types. None if it is not stored and may not be compiled."""
