@@ -123,6 +123,8 @@ def add_entry(module: ir.Module, name: str, kernel: Any, form: Form, holds_gil: 
     context, kinds, returns = kernel.target_context, list(kernel.signature.args), kernel.signature.return_type
     entry = _Entry(context, module, name)
     b, arguments = entry.b, entry.fields(entry.given, kinds)
+    with b.if_then(cgutils.is_not_null(b, entry.call("PyErr_Occurred", POINTER)), likely=False):  # a huge integer
+        b.ret(POINTER(None))
     if form.fixed is not None:
         constants = map(context.get_constant, kinds[-1], form.fixed, strict=True)
         arguments[-1] = context.make_tuple(b, kinds[-1], list(constants))

@@ -19,7 +19,8 @@ class Target(NamedTuple):
     @property
     def folder(self) -> str:
         """Code also depends on the system, and on the size of an object's header, which free threading changes."""
-        digest = hashlib.sha256(repr((*self, llvm.get_process_triple(), object.__basicsize__)).encode())
+        system = llvm.get_process_triple().rstrip("0123456789.")  # without the version of macOS
+        digest = hashlib.sha256(repr((*self, system, object.__basicsize__)).encode())
         return f"{self.cpu}-{digest.hexdigest()[:12]}"
 
     def machine(self) -> Any:

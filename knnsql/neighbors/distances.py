@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from knnsql.errors import Error
-from knnsql.native.kernel import Kernel
+from knnsql.native.kernel import Kernel, compiling_seconds
 from knnsql.neighbors.arrays import flags, from_numpy, view
 from knnsql.neighbors.columns import is_list
 from knnsql.neighbors.encoding import COPIED_TYPES, Encoding
@@ -67,7 +67,9 @@ def _between_plain(a: pa.Array, b: pa.Array, name: str, p: float) -> np.ndarray 
     if (x := _as_matrix(a)) is None or (y := _as_matrix(b)) is None or x.shape != y.shape:
         return None
     out, space = np.empty(len(x)), _unit_space(x.shape[1], power_of(name, p))
-    return out if _measure_pairs.native(space, x, y, np.empty(x.shape[1]), out) else None
+    arguments = space, x, y, np.empty(x.shape[1]), out
+    measure = _measure_pairs.load(arguments, may_compile=_measure_pairs.spent >= compiling_seconds())
+    return out if measure and measure(*arguments) else None
 
 
 def between(a: pa.Array, b: pa.Array, name: str, p: float, metric: MetricFunction | None) -> pa.Array:

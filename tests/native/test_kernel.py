@@ -55,6 +55,11 @@ def test_what_is_no_native_array_is_refused(values):
         _total.native(Scaled(values, 1.0, False), 0)
 
 
+def test_an_integer_past_64_bits_is_refused():
+    with pytest.raises(OverflowError):
+        _total.native(Scaled(np.arange(3), 1.0, False), 2**70)
+
+
 def test_a_processor_runs_only_code_whose_every_feature_it_has(monkeypatch):
     monkeypatch.setattr(targets, "portable", lambda: [targets.AVX512, targets.AVX2])
     for target, lacking, expected in (
