@@ -15,7 +15,8 @@ lazy import pyarrow.compute as pc
 SPACE = ord(" ")
 CODE_BITS = 21  # a code point's, so that a trigram is its own key
 SHORTEST_BARE_WORD = 3  # a word keeps its punctuation if fewer characters than this would be left
-BLOCK_BYTES = 1 << 16  # texts are split in blocks of about this size, whose arrays stay in the cache
+EMPHASIS = 1.5  # the factor on a term that has a digit or begins a word
+BLOCK_BYTES = 1 << 18  # texts are split in blocks of about this size, whose arrays stay in the cache
 
 # Ranges of code points, each with its last.
 ACCENTS = (
@@ -32,6 +33,8 @@ UNSPACED_SCRIPTS = (
     (0x3040, 0x9FFF),  # Japanese and Chinese
     (0x1F000, 0x3FFFF),  # emoji, and rare Chinese characters
 )
+# Letters that people type without their stroke or ligature, and that Unicode does not decompose.
+PLAIN_LETTERS = str.maketrans({"đ": "d", "ħ": "h", "ı": "i", "ł": "l", "ø": "o", "æ": "ae", "œ": "oe"})
 LETTER, PUNCTUATION, UNSPACED, BLANK = range(4)
 
 
@@ -44,21 +47,23 @@ class Terms(NamedTuple):
 
 
 def of_texts(array: pa.Array) -> Terms:
-    """The trigrams of each text's words, or their pairs of characters in a script without spaces."""
+    """The trigrams of each text's words, or their pairs of characters in a script without spaces, with factors."""
     texts = array.cast(pa.large_string()).fill_null("")
     ends = np.cumsum(pc.binary_length(texts).to_numpy() + 1)
     starts = np.flatnonzero(np.diff(ends // BLOCK_BYTES, prepend=-1))
     blocks = [_of_block(texts[start:stop]) for start, stop in pairwise([*starts, len(texts)])]
     counts = np.concatenate([[0], *(np.diff(block.offsets) for block in blocks)])
     keys = np.concatenate([np.empty(0, np.uint64), *(block.keys for block in blocks)])
-    return Terms(np.cumsum(counts), keys, np.empty(0))
+    factors = np.concatenate([np.empty(0), *(block.values for block in blocks)])
+    return Terms(np.cumsum(counts), keys, factors)
 
 
 def of_sets(array: pa.Array) -> Terms:
     """The elements of lists of text or of integers, as they are written. NULL elements are left out."""
     elements, rows = _flattened(array)
     known = elements.is_valid().to_numpy(zero_copy_only=False)
-    return _distinct(rows[known], _keys_of(elements.drop_null()), len(array))
+    offsets, vocabulary, indices = _distinct(rows[known], _keys_of(elements.drop_null()), len(array))
+    return Terms(offsets, vocabulary.take(indices), np.empty(0))
 
 
 def of_maps(array: pa.Array) -> Terms:
@@ -86,11 +91,19 @@ def _of_block(texts: pa.Array) -> Terms:
     unspaced = kinds == UNSPACED
     is_pair = unspaced[:-1] | unspaced[1:]
     is_trigram = (kinds[1:-1] != BLANK) & ~is_pair[:-1] & ~is_pair[1:]
-    return _distinct(
+    offsets, vocabulary, indices = _distinct(
         np.concatenate([rows[1:-1][is_trigram], rows[1:][is_pair]]),
         np.concatenate([trigrams[is_trigram], pairs[is_pair]]),
         len(texts),
     )
+    return Terms(offsets, vocabulary.take(indices), _factors(vocabulary).take(indices))
+
+
+def _factors(keys: np.ndarray) -> np.ndarray:
+    """Numbers tell models and years apart, and a word's beginning outlasts its inflections and abbreviations."""
+    codes = np.array([keys >> shift & (1 << CODE_BITS) - 1 for shift in (2 * CODE_BITS, CODE_BITS, 0)])
+    has_digit = ((codes >= ord("0")) & (codes <= ord("9"))).any(axis=0)
+    return np.where(has_digit | (codes[0] == SPACE), EMPHASIS, 1.0)
 
 
 def _folded(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -127,10 +140,12 @@ def _fold(character: str) -> str:
     """A character in lower case, without accents. White space is a space, and what does not print is nothing."""
     if character.isspace():
         return " "
-    if unicodedata.category(character) in ("Cc", "Cf"):
+    if (category := unicodedata.category(character)) in ("Cc", "Cf"):
         return ""
+    if category == "Sk":  # an accent that stands alone, as for an apostrophe, would decompose to a space
+        return character
     parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
-    return "".join(part for part in parts if not _is_in(ACCENTS, part))
+    return "".join(part for part in parts if not _is_in(ACCENTS, part)).translate(PLAIN_LETTERS)
 
 
 @cache
@@ -190,11 +205,12 @@ def _packed(rows: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return rows.astype(np.int64) << 32 | ranks.take(encoded.indices.to_numpy()), vocabulary
 
 
-def _distinct(rows: np.ndarray, keys: np.ndarray, row_count: int) -> Terms:
+def _distinct(rows: np.ndarray, keys: np.ndarray, row_count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows' offsets, the sorted vocabulary, and each row's distinct keys as ascending indices into it."""
     packed, vocabulary = _packed(rows, keys)
     packed.sort()
     packed = packed[np.diff(packed, prepend=-1) != 0]
-    return Terms(_offsets(packed >> 32, row_count), vocabulary.take(packed & 0xFFFFFFFF), np.empty(0))
+    return _offsets(packed >> 32, row_count), vocabulary, packed & 0xFFFFFFFF
 
 
 def _offsets(ascending_rows: np.ndarray, row_count: int) -> np.ndarray:
