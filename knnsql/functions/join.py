@@ -6,39 +6,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from duckdb.sqltypes import DOUBLE, DuckDBPyType
+from duckdb.sqltypes import DuckDBPyType
 
-from knnsql.errors import Error, listed
-from knnsql.fitting import defaults, features
-from knnsql.functions import binding, join_features, join_places
+from knnsql.errors import Error
+from knnsql.fitting import defaults
+from knnsql.functions import binding, join_places
 from knnsql.functions.arguments import comparable_type
 from knnsql.functions.binding import KEPT, RETURN_TYPES, Binder, Collector, ColumnsOf, Deferred, Kinds, return_type_for
+from knnsql.functions.comparison import PAIRED, Comparison
 from knnsql.functions.statement import Statement
 from knnsql.functions.tables import batch_of, check_names, neighbor_sql
 from knnsql.model import results
-from knnsql.model.definition import Table
-from knnsql.model.examples import Rows
 from knnsql.model.model import Model
-from knnsql.names import find, resolve
+from knnsql.names import find
 from knnsql.neighbors.arrays import combine_chunks, from_numpy
-from knnsql.notices import log
 from knnsql.options import SEARCH_NAMES, Options, flag
 from knnsql.search.neighbors import ALL
-from knnsql.search.space import MetricFunction
 from knnsql.store.checksums import NUMBER, numbered
-from knnsql.store.loading import among_examples, arrow_type, column_as
-from knnsql.store.quoting import Sql, identifier, sql, struct_of
+from knnsql.store.loading import arrow_type, column_as
+from knnsql.store.quoting import Sql, identifier, struct_of
 from knnsql.store.sources import NUMBERS, TEXTS, element_of, is_date, is_list
 
 PREFIX = "neighbor_"
-# The options whose columns may have another name on each side.
-_PAIRED = ("features", "same", "before")
-_UNITS = {
-    "none": "in their own units",
-    "zscore": "in standard deviations",
-    "robust": "in units of their interquartile ranges",
-    "minmax": "in shares of their ranges",
-}
 
 
 def codes_of(options: Options) -> dict[str, str]:
@@ -71,56 +60,6 @@ def collected(statement: Statement, rows: Sql, kinds: Kinds, compared: Collectio
     }
     columns = {name: column_as(name, kinds[name], cast) for name, cast in casts.items()}
     return Collector(statement, rows, struct_of(columns), compared)
-
-
-def _model_of(
-    statement: Statement,
-    name: str,
-    table: pa.Table,
-    kinds: Kinds,
-    given: Mapping[str, Any],
-    shared: Collection[str],
-    function: MetricFunction | None,
-) -> Model:
-    """A model with no label that is not stored. Without features, it compares what it may of the `shared` columns."""
-    options = Options.checked(given)
-    with statement.registered(table) as source:
-        columns = features.Columns(statement.side, source, kinds)
-        given = {**given, "features": options.features or join_features.chosen(columns, shared, options)}
-        definition, _ = features.define(columns, name, Table("", "", name), given, bool(function))
-    with among_examples(definition):
-        rows = Rows.read(
-            definition, [table], len(table), {n: str(kind) for n, kind in kinds.items()}, statement.workers
-        )
-    return defaults.first_model(definition, rows, function, statement.workers)
-
-
-def _unit(model: Model) -> str:
-    if model.options.metric == "haversine":
-        return "in kilometres"
-    if model.options.metric not in ("euclidean", "manhattan", "chebyshev", "minkowski"):
-        return f"by the metric {model.options.metric!r}"
-    units = [_UNITS[scale] for scale in model.metric.scaler.scales_in_use()]
-    if any(feature.kind == "category" for feature in model.definition.features):
-        units.append("as equal or different")
-    return " and ".join(units)
-
-
-def _pairs(option: str, value: Any, source: Kinds, examples: Kinds) -> dict[str, str]:
-    """For each column of the examples that an option names, the source's."""
-    if isinstance(value, Mapping):
-        pairs = [(str(own), str(other)) for own, other in value.items()]
-    else:
-        names = getattr(Options.checked({option: value}), option) or ()
-        pairs = [(name, name) for name in ([names] if isinstance(names, str) else names)]
-    if option == "before" and len(pairs) > 1:
-        raise Error(f"before has {len(pairs)} columns, but it takes one. Leave the others out.")
-    try:
-        return {
-            resolve("column", b, examples, "the examples"): resolve("column", a, source, "the source") for a, b in pairs
-        }
-    except Error as error:
-        raise Error(f"{error} To pair different names, write {option} := {{'in source': 'in examples'}}.") from None
 
 
 def _family(kind: DuckDBPyType) -> str:
@@ -159,7 +98,7 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     named = {name: given[name] for name in SEARCH_NAMES} | {"k": 1 if given["k"] is None else given["k"]}
     named |= {
         name: list(value.values())[0] if name == "before" else list(value.values())
-        for name in _PAIRED
+        for name in PAIRED
         if isinstance(value := given[name], Mapping) and value
     }
     defaults.check_without_label(named)
@@ -175,44 +114,21 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     check_names(own, ["rank", "distance", *(PREFIX + name for name in kinds)])
     check_returnable(kinds)
 
-    compared, same, before = (_pairs(option, given[option], own, kinds) for option in _PAIRED)
-    if compared:
-        compared = {name: found for name, found in compared.items() if not find(name, options.exclude)}
-    else:
-        compared = join_features.shared_columns(own, kinds, options, same | before)
-    place = join_places.place_of(compared, own, kinds, named)
-    # A registered metric serves only where it is named, even one that is called haversine.
-    function = statement.shared.metric(options.metric)
-    if place:
-        named |= {"features": place.axes, **place.options(named)}
-    is_on_sphere = place is not None and place.surface == "sphere"
+    comparison = Comparison(statement, given, named, own, kinds)
+    compared, place, is_on_sphere = comparison.compared, comparison.place, comparison.is_on_sphere
     # Which of the shared columns is the id is known only from their values, so all that could be are passed.
     shared = {name: found for name in kinds if (found := find(name, own))}
     ids = {name: found for name, found in shared.items() if exclude_self and _may_be_id(name, kinds[name], options)}
     # A self-join reads its rows once, so that their numbers tell each row from its duplicates.
     is_kept = is_self_join and exclude_self
-    example_rows, example_kinds, coordinates = KEPT if is_kept else numbered(examples), kinds, {}
-    if place and join_places.has_points(compared, own, kinds):
-        [(points, own_points)] = compared.items()
-        added = (t"{value} AS {name:id}" for name, value in join_places.coordinates_sql(points, place.axes).items())
-        example_rows = sql(t"(SELECT *, {added:list} FROM {example_rows})")
-        example_kinds = kinds | dict.fromkeys(place.axes, DOUBLE)
-        coordinates = join_places.coordinates_sql(own_points, place.axes)
-    passed = ids | ({} if coordinates else compared) | same | before
-    collector = collected(statement, example_rows, example_kinds, passed)
+    passed = ids | comparison.inputs
+    example_rows = comparison.with_coordinates(KEPT if is_kept else numbered(examples))
+    collector = collected(statement, example_rows, comparison.kinds, passed)
 
     def prepare(table: pa.Table | None) -> _Joined | None:
         if table is None:
             return None
-        searched = table = table.combine_chunks()
-        if place and is_on_sphere:
-            pair = [combine_chunks(table[name]) for name in place.axes]
-            for name, column in zip(place.axes, join_places.without_zeros(pair, "the examples"), strict=True):
-                searched = searched.set_column(table.column_names.index(name), name, column)
-        model = _model_of(statement, given["examples"], searched, example_kinds, named, compared, function)
-        if place and place.surface == "x and y":
-            join_places.check_is_map(model)
-        log.info("Compared %s, %s.", listed(compared if place else model.definition.feature_names), _unit(model))
+        model = comparison.model(given["examples"], table := table.combine_chunks(), "the examples")
         kept, columns = model.examples.kept, {name: combine_chunks(table[name]) for name in kinds}
         columns = columns if kept is None else {name: column.take(from_numpy(kept)) for name, column in columns.items()}
         return _Joined(model, np.array([ALL if options.k == "all" else options.k]), columns)
@@ -236,7 +152,7 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
 
     ready, first_check = collector.then(prepare), Deferred(join_places.check_not_exchanged)
     values = {name: column_as(found, own[found], comparable_type(own[found])) for name, found in passed.items()}
-    row = struct_of(values | coordinates)
+    row = struct_of(values | comparison.coordinates)
     arguments = [row, NUMBER] if is_kept else [row]
     call, columns, example = neighbor_sql(statement.per_row("neighbors", answer, *arguments, after=ready))
     columns |= {PREFIX + name: statement.value_at(example, kinds[name], partial(column_of, name)) for name in kinds}
