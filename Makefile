@@ -3,6 +3,9 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would otherwise compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
+# Each core has a test of its own, so BLAS's spinning threads would only slow the others.
+test test-slow test-integrations: export OPENBLAS_NUM_THREADS = 1
+
 .PHONY: demo test test-slow test-integrations lint bench
 
 demo: .venv/with-core

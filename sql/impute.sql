@@ -1,4 +1,5 @@
 -- Flat 2 has no rent, and flat 5 no heating. Each gap is filled from the two flats that are nearest in area.
+-- An integer gets their median, the lower of two.
 CREATE TABLE flats AS
 FROM (VALUES
     (1, 40, 600, 'electric'), (2, 45, NULL, 'electric'), (3, 50, 700, 'electric'),

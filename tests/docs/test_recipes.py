@@ -21,7 +21,7 @@ LAST_RESULTS = {
     "parquet": [(101, approx(2 / 3)), (102, 1)],
     "nearest_store": [(101, "Castle", 45.3), (102, "Station", 29.5)],
     "outliers": [(417, 146, 4308, True), (528, 233, 1034, False)],
-    "impute": [(2, 45, 650, "electric"), (5, 95, 1300, "gas")],
+    "impute": [(2, 45, 600, "electric"), (5, 95, 1300, "gas")],
     "wrong_labels": [(80, "letter", "packet", 0)],
 }
 

@@ -135,6 +135,7 @@ def test_a_later_commit_of_another_cursor_does_not_count(db, change):
     assert_answers(db, CHANGES[change], [CALLS[0], WITHOUT_SUBQUERY[0]])
 
 
+@pytest.mark.slow
 def test_an_alias_works_in_a_transaction_after_committed_inserts_and_in_a_read_only_file(tmp_path):
     def check(con):
         con.execute("BEGIN; INSERT INTO log VALUES (1)")

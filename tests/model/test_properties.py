@@ -65,7 +65,7 @@ def fit(con, examples, metric, significance, category, **options):
     )
 
 
-@pytest.mark.parametrize("patience", [np.inf, 0], ids=["numpy", "numba"])
+@pytest.mark.parametrize("patience", [np.inf, pytest.param(0, marks=pytest.mark.slow)], ids=["numpy", "numba"])
 @settings(max_examples=90)
 @given(**models, threads=st.sampled_from([1, 4]), average=st.sampled_from(["mean", "median"]), balanced=st.booleans())
 def test_answers_follow_the_rules(

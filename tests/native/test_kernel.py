@@ -86,6 +86,6 @@ def test_a_damaged_or_unwritable_cache_costs_only_a_recompile(tmp_path):
 
 @pytest.mark.slow
 def test_the_common_forms_are_those_that_the_common_jobs_need():
-    listing = "import common_jobs; print(*common_jobs.needed_forms(), sep='\\n')"
+    listing = "__file__ = 'no progress bars'; import common_jobs; print(*common_jobs.needed_forms(), sep='\\n')"
     needed = python("-c", listing, PYTHONPATH=os.pathsep.join([str(Path(__file__).parent), *sys.path]))
     assert needed == prepare.COMMON.read_text().strip(), "Run tests/native/common_jobs.py."
