@@ -222,6 +222,7 @@ SEARCH_NAMES = (
     *("features", "exclude", "id", "k", "metric", "p", "scale", "significance", "categorical", "missing"),
     *("missing_values", "same", "before", "within"),
 )
+CLUSTER_NAMES = tuple(name for name in SEARCH_NAMES if name not in ("k", "before"))
 IMPUTE_NAMES = ("k", "features", "exclude", "same", "categorical", "scale", "significance", "weights", "missing_values")
 
 

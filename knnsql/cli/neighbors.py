@@ -1,4 +1,4 @@
-"""The commands that need no label: join, outliers and impute."""
+"""The commands that need no label: join, clusters, outliers and impute."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -10,12 +10,13 @@ from knnsql.cli import flags
 from knnsql.cli.command import TRAINED, Run, command
 from knnsql.cli.flags import argument, option
 from knnsql.notices import Notices
-from knnsql.options import IMPUTE_NAMES, SEARCH_NAMES
+from knnsql.options import CLUSTER_NAMES, IMPUTE_NAMES, SEARCH_NAMES
 lazy from knnsql import api
 lazy from knnsql.store.quoting import call_sql
 
 Source = Annotated[str, argument("SOURCE", "A file, a table or view of --db, or a SELECT.")]
 _SEARCH = (*(flag for flag in flags.OPTIONS if flag.name in SEARCH_NAMES), *flags.METRICS, *flags.READING)
+_CLUSTERS = (*(flag for flag in flags.OPTIONS if flag.name in CLUSTER_NAMES), *flags.METRICS, *flags.READING)
 _IMPUTE = (*(flag for flag in flags.OPTIONS if flag.name in IMPUTE_NAMES), *flags.READING)
 
 
@@ -52,6 +53,22 @@ def join(
     if examples_encoding:
         given["examples_reading"] = asdict(run.reading) | {"encoding": examples_encoding}
     _show(run, run.connect(memory=True), call_sql("knn_join", source, examples, **given))
+
+
+@command("knnsql clusters data/customers.csv --features lat,lon --within 10 --min-rows 3", flags.RESULT, _CLUSTERS)
+def clusters(
+    run: Run,
+    source: Source,
+    min_rows: Annotated[
+        str | None, option("N", "The rows that a core has --within, itself included. Default: 1.")
+    ] = None,
+) -> None:
+    """Add each row's cluster and its size, by DBSCAN.
+
+    It needs --within, and no model. By default, rows that are that near each other, directly or through others, are
+    one cluster, which finds duplicates.
+    """
+    _show(run, run.connect(memory=True), call_sql("knn_clusters", source, min_rows=min_rows, **run.options))
 
 
 @command("knnsql outliers data/sales.csv --features area,price", flags.RESULT, flags.MODEL, _SEARCH)

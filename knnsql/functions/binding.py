@@ -65,6 +65,7 @@ RETURN_TYPES = {
     "value": Sql("""STRUCT(prediction DOUBLE, spread DOUBLE, nearest_distance DOUBLE, voter_count BIGINT,
         prediction_low DOUBLE, prediction_high DOUBLE, residual DOUBLE)"""),
     "outlier": Sql("STRUCT(k_distance DOUBLE, lof DOUBLE)"),
+    "cluster": Sql("STRUCT(cluster BIGINT, cluster_size BIGINT)"),
     "neighbors": sql(t"STRUCT({_NEIGHBOR})[]"),
 }
 # Neighbours with their ids and labels, for the usual types of those.

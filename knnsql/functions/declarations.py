@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from knnsql.functions import evaluate, fit, impute, join, scalars, tables
+from knnsql.functions import clusters, evaluate, fit, impute, join, scalars, tables
 from knnsql.functions.binding import DOUBLE, Binder
 from knnsql.functions.scalars import ScalarFunction
 from knnsql.functions.statement import Statement
 from knnsql.model import explanation, results
-from knnsql.options import IMPUTE_NAMES, NAMES, SEARCH_NAMES
+from knnsql.options import CLUSTER_NAMES, IMPUTE_NAMES, NAMES, SEARCH_NAMES
 from knnsql.store.quoting import Sql, sql
 
 
@@ -43,6 +43,9 @@ TABLE_FUNCTIONS = {
         tuple(
             dict.fromkeys(("features", "k", "with_ties", *SEARCH_NAMES, "exclude_self", "reading", "examples_reading"))
         ),
+    ),
+    "clusters": TableFunction(
+        clusters.bind_clusters, ("source",), tuple(dict.fromkeys(("within", "min_rows", *CLUSTER_NAMES, "reading")))
     ),
     "impute": TableFunction(impute.bind_impute, ("source",), (*IMPUTE_NAMES, "reading")),
     "evaluate": TableFunction(evaluate.EVALUATE.bind, (), ("method", "k", *_VALIDATION, "coverage")),

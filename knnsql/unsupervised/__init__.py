@@ -1,1 +1,1 @@
-"""Jobs that need no label: outliers and imputation."""
+"""Jobs that need no label: clusters, outliers and imputation."""

@@ -1,4 +1,4 @@
-"""knnsql join, outliers and impute, and evaluate --rows."""
+"""knnsql join, clusters, outliers and impute, and evaluate --rows."""
 
 import csv
 import json
@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 from in_process import run
+from sklearn.cluster import DBSCAN
 from sklearn.neighbors import LocalOutlierFactor
 
 import knnsql
@@ -78,6 +79,13 @@ def test_outliers_among_other_examples():
 
 def test_outliers_asks_for_features():
     assert "--features" in run("outliers", "points.csv", status=2).stderr
+
+
+def test_clusters_leaves_out_the_noise_that_dbscan_does():
+    found = rows("clusters", "points.csv", "--within", "0.6", "--min-rows", "3", "--scale", "none")
+    is_noise = DBSCAN(0.6, min_samples=3).fit_predict(POINTS) < 0
+    assert [row["cluster"] is None for row in found] == is_noise.tolist()
+    assert "needs the greatest distance" in run("clusters", "points.csv", status=1).stderr
 
 
 def test_impute_writes_a_file_but_not_over_its_source():
