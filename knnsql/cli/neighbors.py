@@ -42,6 +42,7 @@ def join(
     k: Annotated[str | None, option("K", "The neighbours for each row, or all that are --within. Default: 1.")] = None,
     with_ties: Annotated[bool, Option("--with-ties", help="Keep all that tie for the last place.")] = False,
     exclude_self: Annotated[bool, Option("--exclude-self", help="A row is no neighbour of itself.")] = False,
+    one_to_one: Annotated[bool, Option("--one-to-one", help="Use each example once, nearest pairs first.")] = False,
     examples_encoding: Annotated[str | None, option("VALUE", "The encoding of EXAMPLES. Default: --encoding.")] = None,
 ) -> None:
     """Put each row of SOURCE beside its nearest rows in EXAMPLES.
@@ -50,6 +51,7 @@ def join(
     """
     pairs = {name: _paired(run.options[name]) for name in ("features", "same", "before") if name in run.options}
     given = run.options | pairs | {"k": k, "with_ties": with_ties, "exclude_self": exclude_self}
+    given["one_to_one"] = one_to_one
     if examples_encoding:
         given["examples_reading"] = asdict(run.reading) | {"encoding": examples_encoding}
     _show(run, run.connect(memory=True), call_sql("knn_join", source, examples, **given))

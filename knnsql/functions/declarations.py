@@ -40,8 +40,9 @@ TABLE_FUNCTIONS = {
     "join": TableFunction(
         join.bind_join,
         ("source", "examples"),
-        tuple(
-            dict.fromkeys(("features", "k", "with_ties", *SEARCH_NAMES, "exclude_self", "reading", "examples_reading"))
+        (
+            *dict.fromkeys(("features", "k", "with_ties", *SEARCH_NAMES)),
+            *("exclude_self", "reading", "examples_reading", "one_to_one"),
         ),
     ),
     "clusters": TableFunction(

@@ -1,6 +1,6 @@
 """knn_join: each row of one source beside its nearest rows in another. Its model lasts for one statement."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from duckdb.sqltypes import DuckDBPyType
 
 from knnsql.errors import Error
 from knnsql.fitting import defaults
-from knnsql.functions import binding, join_places
+from knnsql.functions import binding, join_features, join_places
 from knnsql.functions.arguments import comparable_type
 from knnsql.functions.binding import KEPT, RETURN_TYPES, Binder, Collector, ColumnsOf, Deferred, Kinds, return_type_for
 from knnsql.functions.comparison import PAIRED, Comparison
@@ -19,13 +19,14 @@ from knnsql.functions.tables import batch_of, check_names, neighbor_sql
 from knnsql.model import results
 from knnsql.model.model import Model
 from knnsql.names import find
-from knnsql.neighbors.arrays import combine_chunks, from_numpy
+from knnsql.neighbors.arrays import combine_chunks, from_numpy, struct
 from knnsql.options import SEARCH_NAMES, Options, flag
 from knnsql.search.neighbors import ALL
 from knnsql.store.checksums import NUMBER, numbered
 from knnsql.store.loading import arrow_type, column_as
 from knnsql.store.quoting import Sql, identifier, struct_of
 from knnsql.store.sources import NUMBERS, TEXTS, element_of, is_date, is_list
+lazy from knnsql.unsupervised import matching
 
 PREFIX = "neighbor_"
 
@@ -93,8 +94,31 @@ class _Joined(NamedTuple):
     columns: dict[str, pa.Array]  # of the usable examples
 
 
+def _all_at_once(
+    statement: Statement, answer: Callable[..., pa.Array], row: Sql, with_numbers: bool, after: Deferred[Any]
+) -> Sql:
+    """SQL for the neighbours of each kept row, from one call of `answer` on all of them."""
+    collector = Collector(statement, KEPT, row)
+
+    def work(*_: Any) -> pa.Array:
+        if (table := collector.table()) is None:
+            return pa.nulls(0, results.NEIGHBORS)
+        rows = struct(**{name: combine_chunks(table[name]) for name in table.column_names})
+        return answer(rows, from_numpy(np.arange(len(rows)) + 1) if with_numbers else None)
+
+    def look_up(numbers: pa.Array) -> pa.Array:
+        return found.result().take(from_numpy(binding.positions(numbers)))
+
+    found = Deferred(work, *after.inputs, collector.sql)
+    return statement.per_row("neighbors", look_up, NUMBER, after=found)
+
+
 def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
-    with_ties, exclude_self = (flag(name, given[name] or False) for name in ("with_ties", "exclude_self"))
+    with_ties, exclude_self, one_to_one = (
+        flag(name, given[name] or False) for name in ("with_ties", "exclude_self", "one_to_one")
+    )
+    if one_to_one and with_ties:
+        raise Error("with_ties keeps all tied examples, but one_to_one takes the earliest of them. Leave one out.")
     named = {name: given[name] for name in SEARCH_NAMES} | {"k": 1 if given["k"] is None else given["k"]}
     named |= {
         name: list(value.values())[0] if name == "before" else list(value.values())
@@ -116,6 +140,8 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
 
     comparison = Comparison(statement, given, named, own, kinds)
     compared, place, is_on_sphere = comparison.compared, comparison.place, comparison.is_on_sphere
+    if one_to_one and not (place or options.features or options.exclude):
+        join_features.check_has_no_outcome(compared, kinds, options)
     # Which of the shared columns is the id is known only from their values, so all that could be are passed.
     shared = {name: found for name in kinds if (found := find(name, own))}
     ids = {name: found for name, found in shared.items() if exclude_self and _may_be_id(name, kinds[name], options)}
@@ -145,6 +171,8 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
         batch = batch_of(joined.model, joined.ks, rows, exclude_self, numbers)
         if is_on_sphere and not is_self_join and len(rows) >= join_places.FEWEST_ROWS:
             first_check.result(joined.model, batch.matrix, compared, statement.workers)
+        if one_to_one:
+            return matching.one_to_one(joined.model, batch, statement.workers)
         return results.neighbors(joined.model, batch, statement.workers, with_ties)
 
     def column_of(name: str) -> pa.Array | None:
@@ -153,7 +181,11 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     ready, first_check = collector.then(prepare), Deferred(join_places.check_not_exchanged)
     values = {name: column_as(found, own[found], comparable_type(own[found])) for name, found in passed.items()}
     row = struct_of(values | comparison.coordinates)
-    arguments = [row, NUMBER] if is_kept else [row]
-    call, columns, example = neighbor_sql(statement.per_row("neighbors", answer, *arguments, after=ready))
+    if one_to_one:
+        neighbors = _all_at_once(statement, answer, row, is_kept, ready)
+    else:
+        neighbors = statement.per_row("neighbors", answer, *([row, NUMBER] if is_kept else [row]), after=ready)
+    call, columns, example = neighbor_sql(neighbors)
     columns |= {PREFIX + name: statement.value_at(example, kinds[name], partial(column_of, name)) for name in kinds}
-    return binding.with_columns(numbered(source) if is_kept else source, call, columns, is_kept)
+    is_numbered = is_kept or one_to_one
+    return binding.with_columns(numbered(source) if is_numbered else source, call, columns, is_numbered)

@@ -67,6 +67,15 @@ def shared_columns(source: Kinds, examples: Kinds, options: Options, conditions:
     return shared
 
 
+def check_has_no_outcome(shared: Collection[str], kinds: Kinds, options: Options) -> None:
+    """Nothing tells a study's outcome from its covariates, and matching on it would hide the effect."""
+    if any(kinds[name].id in NUMBERS and not find(name, options.categorical) for name in shared):
+        raise Error(
+            f"Both sides have {listed(shared)}, and one_to_one would match on a study's outcome if that is among them. "
+            f"Name it in exclude, or keep only the columns to compare in features := {literal(list(shared))}."
+        )
+
+
 def chosen(columns: Columns, shared: Collection[str], options: Options) -> list[str]:
     """Those of the shared columns to compare, now that the examples' values are known."""
     asked_for = _asked_for(options, shared)
