@@ -17,6 +17,7 @@ MAX_MAGNITUDE = 1e100
 # A stored model may use a registered metric of any other name, even one that has since become a built-in.
 FORMAT_1_METRICS = ("euclidean", "manhattan", "chebyshev", "minkowski", "cosine", "hamming")
 METRICS = (*FORMAT_1_METRICS, "haversine", "mahalanobis", "learned")
+SPARSE_METRICS = ("euclidean", "cosine")  # those that can compare text, sets and sparse vectors
 WEIGHTS = ("uniform", "distance", "inverse_square", "exponential", "triangular", "gaussian")
 KERNELS = WEIGHTS[-2:]  # they weigh a distance against that of the next example beyond the neighbours
 TIES = ("share", "all", "first")
@@ -197,6 +198,8 @@ class Options:
     row_weights: str | None = _option(None, _name, "one", "The column with a factor on each example's vote.")
     positive: str | None = _option(None, _value, "one", "The class that threshold is for.")
     threshold: float | None = _option(None, probability, "one", "Answer positive from this probability up.")
+    text: tuple[str, ...] = _option((), _names, "names", "Columns to compare by how much spelling they share.")
+    sets: tuple[str, ...] = _option((), _names, "names", "Lists of integers to compare as sets, as lists of text are.")
 
     @classmethod
     def checked(cls, given: Mapping[str, Any]) -> Options:
@@ -220,7 +223,7 @@ NAMES = tuple(option.name for option in fields(Options))
 # The options that say how rows are compared, and which of them may be neighbours. The others concern the vote.
 SEARCH_NAMES = (
     *("features", "exclude", "id", "k", "metric", "p", "scale", "significance", "categorical", "missing"),
-    *("missing_values", "same", "before", "within"),
+    *("missing_values", "same", "before", "within", "text", "sets"),
 )
 CLUSTER_NAMES = tuple(name for name in SEARCH_NAMES if name not in ("k", "before"))
 IMPUTE_NAMES = ("k", "features", "exclude", "same", "categorical", "scale", "significance", "weights", "missing_values")

@@ -11,6 +11,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 lazy from joblib import effective_n_jobs
+lazy from scipy.sparse import csr_array, issparse
 lazy from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 lazy from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
 lazy from sklearn.utils.multiclass import check_classification_targets
@@ -57,6 +58,14 @@ def _unused(name: str, table: pa.Table) -> str:
     return name if find(name, table.column_names) is None else _unused(f"{name}_", table)
 
 
+def _maps(X: Any) -> pa.Array:
+    """Each row as a map from its columns' positions to its values."""
+    rows = csr_array(X, copy=True)
+    rows.sum_duplicates()
+    offsets, keys = rows.indptr.astype(np.int32), rows.indices.astype(np.int64)
+    return pa.MapArray.from_arrays(*map(from_numpy, (offsets, keys, rows.data)))
+
+
 def _checked_weights(sample_weight: Any, table: pa.Table) -> np.ndarray:
     weights = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
     if weights.shape != (len(table),):
@@ -83,6 +92,7 @@ def _repeated_rows(weights: np.ndarray) -> np.ndarray | None:
 @dataclass(repr=False, eq=False, kw_only=True)
 class _Estimator(BaseEstimator):
     _task: ClassVar[str]
+    _is_sparse = False  # whether the X that was fitted was
 
     k: int | str | None = None
     weights: str | None = None
@@ -102,11 +112,13 @@ class _Estimator(BaseEstimator):
     before: str | None = None
     within: float | None = None
     row_weights: str | None = None
+    text: Names = None
+    sets: Names = None
     n_jobs: int | None = -1
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     @property
@@ -114,7 +126,15 @@ class _Estimator(BaseEstimator):
         return Workers(effective_n_jobs(self.n_jobs))
 
     def _table(self, X: Any, reset: bool) -> pa.Table:
-        """X with the column names that fit saw. A frame's columns keep their types; an array holds numbers."""
+        """X with the column names that fit saw. A frame's columns keep their types; an array holds numbers.
+
+        A sparse matrix is one feature, x, which is a sparse vector.
+        """
+        if issparse(X) if reset else self._is_sparse:
+            X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=np.float64, ensure_all_finite=False)
+            return pa.table({"x": _maps(X)})
+        if issparse(X):
+            raise Error("X is sparse, but the estimator was fitted to dense rows. Give X.toarray(), or fit to sparse.")
         if hasattr(X, "columns"):
             validate_data(self, X, reset=reset, skip_check_array=True)
             X = frames.with_readable_types(X)
@@ -164,7 +184,7 @@ class _Estimator(BaseEstimator):
                 raise Error(
                     f"{type(self).__name__} requires y to be passed, but the target y is None. Give the labels."
                 )
-            table = self._table(X, reset=True)
+            table, self._is_sparse = self._table(X, reset=True), issparse(X)
             y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
             check_consistent_length(table, y)
             given = self._given(table) | {"label": _unused("y", table)}

@@ -109,7 +109,7 @@ class Scorer:
             values = matrix[:, at]
             if feature.kind == "category":
                 counts.unseen_categories[feature.name] = int(np.count_nonzero(values == UNSEEN))
-            else:
+            elif not feature.has_terms:
                 counts.out_of_range[feature.name] = int(np.isfinite(values[(values < least) | (values > most)]).sum())
 
 

@@ -40,7 +40,7 @@ def _value(value: Any) -> str:
 
 def _own_values(model: Model, row: pa.Table, matrix: np.ndarray) -> dict[str, Any]:
     """The row's values as its voters' are shown."""
-    own: dict[str, Any] = raw_values(model, matrix)[0].as_py()
+    own: dict[str, Any] = raw_values(model, matrix, lambda name: row[name].combine_chunks())[0].as_py()
     for feature, at in zip(model.definition.features, model.encoding.slices, strict=False):
         if feature.kind == "category" and UNSEEN in matrix[0, at]:
             own[feature.name] = row[feature.name][0].as_py()

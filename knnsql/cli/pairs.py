@@ -47,7 +47,7 @@ def typed_sql(con: DuckDBPyConnection, snapshot: Snapshot, pairs: list[str]) -> 
         rounds = re.match(r"\w*INT(EGER)?\b|DECIMAL", own) and (feature.kind != "category" or "." in text)
         kind = Sql(raw_type(feature, own) if rounds or own.startswith("ENUM") else own)
         if text and con.execute(sql(t"SELECT TRY_CAST({text} AS {kind}) IS NULL")).fetchall()[0][0]:
-            wanted = f"a list of {feature.length}, as in [1, 2]" if feature.length else f"a {feature.kind}"
+            wanted = f"a list of {feature.length}, as in [1, 2]" if feature.length else feature.described
             wanted = f"a value of type {own}" if wanted == "a category" else wanted
             raise Error(f"{feature.name!r} is {text!r}, but it must be {wanted}. Correct it, or leave it empty.")
         fields.append(t"CAST({text or None} AS {kind}) AS {feature.name:id}")

@@ -89,7 +89,7 @@ class _Search:
         values = np.ones(len(features))
         for j, (feature, at) in enumerate(zip(features, metric.distance.slices, strict=True)):
             spread = deviation[at].mean() / (DAY if feature.kind == "date" else 1)
-            if feature.scale == "none" and feature.kind != "category" and spread > 0:
+            if feature.scale == "none" and not feature.is_coded and spread > 0:
                 power = 1 if metric.power == np.inf else metric.power
                 values[j] = 2.0 ** np.clip(np.round(-power * np.log2(spread)), -200, 200)
         return values

@@ -56,8 +56,8 @@ def _flagging_gaps(definition: Definition, rows: Rows) -> Definition:
     has_gaps = rows.gaps[rows.has_label(definition)].any(axis=0)
     never_filled = (options.before, options.id, *options.same)
     features = (
-        replace(feature, missing="flag") if gap and not feature.length and feature.name not in never_filled else feature
-        for feature, gap in zip(definition.features, has_gaps, strict=False)
+        replace(one, missing="flag") if gap and not (one.length or one.has_terms or one.name in never_filled) else one
+        for one, gap in zip(definition.features, has_gaps, strict=False)
     )
     return replace(definition, features=tuple(features))
 

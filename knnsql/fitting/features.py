@@ -18,7 +18,7 @@ from knnsql.model.definition import Definition, Table, metric_class
 from knnsql.names import find, folded, resolve, words
 from knnsql.neighbors.coordinates import find_axes
 from knnsql.neighbors.features import Feature
-from knnsql.options import Options, check_width
+from knnsql.options import SPARSE_METRICS, Options, check_width
 from knnsql.store.checksums import NUMBER
 from knnsql.store.memory import check_size
 from knnsql.store.quoting import Sql, identifier, sql
@@ -35,6 +35,8 @@ _ROW_NUMBERS = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|row[._ ]?name
 _PERHAPS_ROW_NUMBERS = re.compile(r"index|level_0|row_nr|column0+|c0|\.\.\.1|")
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _BY_NAME, _UNIQUE, _DISTINCT = "an identifier by its name", "an identifier: all unique", "text that hardly repeats"
+_NAMING_COLUMNS = ("label", "features", "exclude", "id", "categorical", "text", "sets", "same", "before", "row_weights")
+_HOW_TO_USE = "name it in text to compare its spelling"
 
 
 def is_named_as_identifier(name: str) -> bool:
@@ -125,6 +127,11 @@ class Columns:
                 reasons[name] = _DISTINCT
         return reasons
 
+    def free_texts(self, names: Collection[str], marks: Collection[str]) -> list[str]:
+        """The columns of text whose values hardly repeat, such as names or messages."""
+        texts = [name for name in names if self.kinds[name].id == "varchar"]
+        return [name for name, reason in self.identifiers(texts, marks).items() if reason != _BY_NAME]
+
     def natural_id(self, identifiers: Mapping[str, str]) -> str | None:
         """The one identifier whose values are unique. Of several, one with "id" in its name."""
         names = [name for name, reason in identifiers.items() if reason != _DISTINCT and not is_list(self.kinds[name])]
@@ -157,7 +164,8 @@ def check_room(columns: Columns, options: Options, is_copied: bool) -> None:
     """Refuse a view or query that is too wide or too long, before its rows are hashed or copied."""
     names = likely_features(columns.kinds, options)
     check_width(len(names))
-    lists = [name for name in names if is_list(columns.kinds[name])]
+    sets = {find(name, names) for name in options.sets}
+    lists = [name for name in names if is_list(kind := columns.kinds[name]) and name not in sets and not _is_set(kind)]
     spread = sum(columns.list_length(name) or 0 for name in lists)
     check_width(spread)
     # Any other column may yet be left out as an identifier or as empty, but a copy holds it all the same.
@@ -177,6 +185,45 @@ def _kind(name: str, kind: DuckDBPyType) -> Any:
     return "category"
 
 
+def _is_set(kind: DuckDBPyType) -> bool:
+    return is_list(kind) and element_of(kind).id in ("varchar", "enum")
+
+
+def _term_kind(name: str, kind: DuckDBPyType, options: Options, is_free_text: bool) -> Any:
+    """The kind of a feature that is compared by its terms, or None."""
+    if name in options.categorical:
+        return None
+    if name in options.text:
+        if is_list(kind) or kind.id in ("map", "struct"):
+            raise Error(f"text has {name!r}, which is a {kind}. Name columns of single values; a list goes in sets.")
+        return "text"
+    if name in options.sets:
+        if not _is_set(kind) and not (is_list(kind) and element_of(kind).id in INTEGERS):
+            raise Error(
+                f"sets has {name!r}, which is a {kind}, but a set is a list of text or of integers. "
+                f"Make it one, as in string_split({identifier(name)}, ',')."
+            )
+        return "set"
+    if kind.id == "map" and dict(kind.children)["value"].id in NUMBERS:  # type: ignore[union-attr]
+        return "sparse"
+    if options.metric == "hamming":
+        return None
+    return "set" if _is_set(kind) else "text" if is_free_text else None
+
+
+def refusal_of_terms(feature: Feature, subject: str, way_out: str) -> Error:
+    otherwise = "" if feature.kind == "sparse" else " To compare it as equal or different, name it in categorical."
+    return Error(f"{subject} cannot compare {feature.name!r}, which is {feature.described}. {way_out}{otherwise}")
+
+
+def _term_feature(name: str, kind: Any, options: Options, registered_metric: bool) -> Feature:
+    feature = Feature(name, kind, missing="impute" if kind == "sparse" and options.missing == "impute" else "null")
+    if registered_metric or options.metric not in SPARSE_METRICS:
+        way_out = "Use the metric 'euclidean' or 'cosine', or exclude that column."
+        raise refusal_of_terms(feature, f"The metric {options.metric!r}", way_out)
+    return feature
+
+
 def _feature(
     columns: Columns, name: str, options: Options, content: Content, is_marked: bool, registered_metric: bool
 ) -> Feature:
@@ -188,7 +235,7 @@ def _feature(
     elif is_marked or length:
         kind = "number"
     if kind == "category" and not content.may_be_category and options.metric != "hamming":
-        raise content.refusal("column", name, "If they are codes, name it in categorical. Or exclude it.")
+        raise content.refusal("column", name, "If they are codes, name it in categorical or text. Or exclude it.")
     if kind == "category" or name in options.categorical or options.metric == "hamming":
         if not metric.takes_categories:
             raise Error(
@@ -233,7 +280,7 @@ def _conditions(columns: Columns, options: Options) -> tuple[Feature, ...]:
 
 def _spelled_as_in(kinds: Mapping[str, DuckDBPyType], options: Options, where: str) -> Options:
     changes: dict[str, Any] = {}
-    for option in ("label", "features", "exclude", "id", "categorical", "same", "before", "row_weights"):
+    for option in _NAMING_COLUMNS:
         if isinstance(value := getattr(options, option), tuple):
             changes[option] = tuple(resolve("column", name, kinds, where) for name in value)
         elif value:
@@ -247,7 +294,7 @@ def _choose_features(
     """The features, the id column, and the columns that are left out unasked, with the reasons."""
     kinds, label = columns.kinds, options.label
     weighted = options.significance if isinstance(options.significance, dict) else ()
-    asked_for = {*options.categorical, *(resolve("column", name, kinds, where) for name in weighted)}
+    asked_for = {*options.categorical, *options.text, *(resolve("column", name, kinds, where) for name in weighted)}
     roles = {label, options.before, options.row_weights, *options.same}
     id_column = options.id or find("id", kinds.keys() - {label})
     if options.features is not None:
@@ -271,12 +318,17 @@ def _choose_features(
     ignored = {name: reasons[name] for name in optional if name in reasons}
     ignored |= dict.fromkeys(columns.empty([name for name in optional if name not in ignored]), "empty")
     ignored |= {name: "the id" for name in optional if name == id_column}
-    if len(ignored) == len(names):
+    texts = [name for name, why in ignored.items() if why in (_UNIQUE, _DISTINCT) and kinds[name].id == "varchar"]
+    texts = [name for name, content in columns.contents(texts).items() if content.kind == "words"]
+    if len(ignored) == len(names) and texts:
+        ignored, reasons = ({n: why for n, why in found.items() if n not in texts} for found in (ignored, reasons))
+    elif len(ignored) == len(names):
         # Consecutive integers, such as years, may be all that there is to go by.
         if not (kept := [name for name in names if ignored[name] == _UNIQUE and kinds[name].id in INTEGERS]):
             left_out = listed(f"{name} ({reason})" for name, reason in ignored.items())
             raise Error(f"No column of {where} is left to be a feature: {left_out}. To use one, name it in features.")
         del ignored[kept[-1]], reasons[kept[-1]]
+    ignored |= {name: f"{ignored[name]}; {_HOW_TO_USE}" for name in texts if name in ignored}
     return [name for name in names if name not in ignored], id_column or columns.natural_id(reasons), ignored
 
 
@@ -288,10 +340,12 @@ def define(
     registered_metric: bool,
     candidates: Collection[str] | None = None,
     declared: Collection[str] = (),
+    finds_text: bool = True,
 ) -> tuple[Definition, dict[str, str]]:
     """A definition with the table's own spelling of every column, and the columns left out with the reasons.
 
     By default any column may be a feature. `declared` are the columns that a data frame holds as categories.
+    Without `finds_text`, text that hardly repeats is a category like any other.
     """
     kinds, where = columns.kinds, repr(table.name)
     options = _spelled_as_in(kinds, Options.checked(given), where)
@@ -301,11 +355,11 @@ def define(
     significance = options.significance
     if isinstance(significance, dict):
         significance = {resolve("feature", key, names, f"model {name!r}"): s for key, s in significance.items()}
-    declared = [n for n in declared if n in (*names, options.label) and n not in options.categorical]
+    declared = [n for n in declared if n in (*names, options.label) and n not in (*options.categorical, *options.text)]
     categorical = (*options.categorical, *declared)
     options = replace(options, features=tuple(names), id=id_column, categorical=categorical, significance=significance)
 
-    are_numbers = all(kinds[n].id in NUMBERS and n not in categorical for n in names)
+    are_numbers = all(kinds[n].id in NUMBERS and n not in (*categorical, *options.text) for n in names)
     is_plain = all(given.get(option) is None for option in ("metric", "p", "scale", "significance", "categorical"))
     if len(names) == 2 and are_numbers and is_plain and find_axes(names):
         options = replace(options, metric="haversine")
@@ -316,9 +370,14 @@ def define(
                     f"The metric {options.metric!r} sets its own scales, so it takes no {option}. Leave that out."
                 )
     marked = columns.are_marked_numbers(names, options.missing_values)
-    contents = columns.contents([n for n in names if n not in categorical], options.missing_values)
+    contents = columns.contents([n for n in names if n not in (*categorical, *options.text)], options.missing_values)
+    unsettled = [n for n in contents if finds_text and n not in marked]
+    free_texts = columns.free_texts(unsettled, options.missing_values)
     features = tuple(
-        _feature(columns, n, options, contents.get(n, Content()), n in marked, registered_metric) for n in names
+        _term_feature(n, kind, options, registered_metric)
+        if (kind := _term_kind(n, kinds[n], options, n in free_texts))
+        else _feature(columns, n, options, contents.get(n, Content()), n in marked, registered_metric)
+        for n in names
     )
     _check_label(columns, options)
     check_width(sum(feature.width for feature in features))

@@ -1,5 +1,6 @@
 """What a function with no stored model compares, and how: the columns, the distance and the model of the examples."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -30,6 +31,12 @@ _UNITS = {
     "robust": "in units of their interquartile ranges",
     "minmax": "in shares of their ranges",
 }
+_UNSCALED = {
+    "category": "as equal or different",
+    "text": "by their spelling",
+    "set": "as sets",
+    "sparse": "as sparse vectors",
+}
 
 
 def _model_of(
@@ -45,13 +52,18 @@ def _model_of(
     options = Options.checked(given)
     with statement.registered(table) as source:
         columns = features.Columns(statement.side, source, kinds)
-        given = {**given, "features": options.features or join_features.chosen(columns, shared, options)}
+        compared = options.features or join_features.chosen(columns, shared, options)
+        given = {**given, "features": compared, "text": join_features.texts(columns, compared, options)}
         definition, _ = features.define(columns, name, Table("", "", name), given, bool(function))
     with among_examples(definition):
         rows = Rows.read(
             definition, [table], len(table), {n: str(kind) for n, kind in kinds.items()}, statement.workers
         )
-    return defaults.first_model(definition, rows, function, statement.workers)
+    model = defaults.first_model(definition, rows, function, statement.workers)
+    # Where only texts and sets are compared, an example that shares no term with a row is no match for it.
+    if (radius := model.metric.related_radius) < (math.inf if options.within is None else options.within):
+        return model.with_options(statement.workers, within=radius)
+    return model
 
 
 def _unit(model: Model) -> str:
@@ -60,9 +72,8 @@ def _unit(model: Model) -> str:
     if model.options.metric not in ("euclidean", "manhattan", "chebyshev", "minkowski"):
         return f"by the metric {model.options.metric!r}"
     units = [_UNITS[scale] for scale in model.metric.scaler.scales_in_use()]
-    if any(feature.kind == "category" for feature in model.definition.features):
-        units.append("as equal or different")
-    return " and ".join(units)
+    kinds = {feature.kind for feature in model.definition.features}
+    return " and ".join(units + [how for kind, how in _UNSCALED.items() if kind in kinds])
 
 
 def _pairs(option: str, value: Any, source: Kinds, examples: Kinds) -> dict[str, str]:

@@ -28,8 +28,17 @@ SCALAR_FUNCTIONS = {
 }
 
 _VALIDATION = ("test", "train_fraction", "folds", "seed", "group_by", "model", "order_by", "reading")
+# Options that are newer than the parameters which follow the other options.
+_NEWER = ("text", "sets")
+
+
+def _in_order(*names: str) -> tuple[str, ...]:
+    """Each name once, and the newer ones last."""
+    return tuple(sorted(dict.fromkeys(names), key=_NEWER.__contains__))
+
+
 TABLE_FUNCTIONS = {
-    "fit": TableFunction(fit.bind_fit, ("name", "source"), (*NAMES, "replace", "reading")),
+    "fit": TableFunction(fit.bind_fit, ("name", "source"), _in_order(*NAMES, "replace", "reading")),
     "use": TableFunction(fit.bind_use, ("name",)),
     "drop": TableFunction(fit.bind_drop, ("name",)),
     "predict": TableFunction(tables.bind_predict, ("source",), ("k", "model", "exclude_self", "coverage", "reading")),
@@ -40,13 +49,12 @@ TABLE_FUNCTIONS = {
     "join": TableFunction(
         join.bind_join,
         ("source", "examples"),
-        (
-            *dict.fromkeys(("features", "k", "with_ties", *SEARCH_NAMES)),
-            *("exclude_self", "reading", "examples_reading", "one_to_one"),
+        _in_order(
+            "features", "k", "with_ties", *SEARCH_NAMES, "exclude_self", "reading", "examples_reading", "one_to_one"
         ),
     ),
     "clusters": TableFunction(
-        clusters.bind_clusters, ("source",), tuple(dict.fromkeys(("within", "min_rows", *CLUSTER_NAMES, "reading")))
+        clusters.bind_clusters, ("source",), _in_order("within", "min_rows", *CLUSTER_NAMES, "reading")
     ),
     "impute": TableFunction(impute.bind_impute, ("source",), (*IMPUTE_NAMES, "reading")),
     "evaluate": TableFunction(evaluate.EVALUATE.bind, (), ("method", "k", *_VALIDATION, "coverage")),

@@ -49,7 +49,10 @@ def _settled(
         identifiers = columns.identifiers(wanted) | {n: "the id" for n in wanted if n.lower() == "id"}
         if empty := columns.empty([name for name in wanted if name not in identifiers]):
             raise _no_values(empty[0])
-        definition, _ = features.define(columns, source, where, given, False)
+        definition, _ = features.define(columns, source, where, given, False, finds_text=False)
+        for feature in definition.features:
+            if feature.has_terms:
+                raise features.refusal_of_terms(feature, "knn_impute", "Exclude that column, and it stays as it is.")
         identifiers = {name: why for name, why in identifiers.items() if name not in definition.feature_names}
         for name in definition.options.categorical:
             identifiers.pop(name, None)

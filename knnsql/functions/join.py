@@ -34,7 +34,7 @@ PREFIX = "neighbor_"
 def codes_of(options: Options) -> dict[str, str]:
     """The kinds that keep the spellings of a file's ids and codes."""
     codes = {options.id: "id"} if options.id else {}
-    return codes | dict.fromkeys(options.categorical + options.same, "category")
+    return codes | dict.fromkeys(options.categorical + options.text + options.same, "category")
 
 
 def _has_any_type(kind: DuckDBPyType) -> bool:
@@ -72,7 +72,7 @@ def _family(kind: DuckDBPyType) -> str:
 def _check_comparable(model: Model, rows: pa.Array, passed: Mapping[str, str], source: Kinds, examples: Kinds) -> None:
     """Text may spell a category or a list. A column with no values may have any type, as it does in a CSV file."""
     lists = [feature.name for feature in model.definition.features if feature.length]
-    spelled = {*model.options.categorical, *model.options.same, *lists}
+    spelled = {*model.options.categorical, *model.options.same, *model.options.text, *lists}
     for name in filter(passed.__contains__, model.definition.input_names):
         kinds = examples[name], source[own := passed[name]]
         adaptable = {"boolean", "null", '"null"', *(["varchar", "enum"] if name in spelled else [])}

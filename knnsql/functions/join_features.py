@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping
 from knnsql.errors import Error, listed
 from knnsql.fitting.features import Columns, is_named_as_identifier
 from knnsql.functions.binding import Kinds
-from knnsql.names import find
+from knnsql.names import find, resolve
 from knnsql.neighbors.coordinates import degree_pairs, grid_pairs, is_coordinate, xy_pairs
 from knnsql.options import Options
 from knnsql.store.quoting import literal
-from knnsql.store.sources import NUMBERS, TEXTS
+from knnsql.store.sources import NUMBERS, TEXTS, element_of
 
 
 def _places(kinds: Kinds, unused: Collection[str | None]) -> list[tuple[str, ...]]:
@@ -26,7 +26,7 @@ def _ask(shared: Collection[str], doubt: str, *choices: Collection[str]) -> Erro
 
 def _asked_for(options: Options, names: Collection[str]) -> set[str | None]:
     weighted = options.significance if isinstance(options.significance, dict) else ()
-    return {find(name, names) for name in (*options.categorical, *weighted)}
+    return {find(name, names) for name in (*options.categorical, *options.text, *options.sets, *weighted)}
 
 
 def shared_columns(source: Kinds, examples: Kinds, options: Options, conditions: Mapping[str, str]) -> dict[str, str]:
@@ -84,10 +84,22 @@ def chosen(columns: Columns, shared: Collection[str], options: Options) -> list[
         raise Error(f"Both sides have {listed(shared)}, but the examples have no values there. Name other features.")
     marked = columns.are_marked_numbers(names, options.missing_values)
     lists = [name for name, content in columns.contents(names).items() if content.list_length]
-    typed = [name for name in names if columns.kinds[name].id not in TEXTS | {"enum", "boolean"}]
-    if len(names) == 1 or all(find(name, options.categorical) for name in marked + lists + typed):
+    typed = [name for name in names if element_of(columns.kinds[name]).id not in TEXTS | {"enum", "boolean"}]
+    not_numbers = (*options.categorical, *options.text, *options.sets)
+    if len(names) == 1 or all(find(name, not_numbers) for name in marked + lists + typed):
         return names
     if identifiers := columns.identifiers([name for name in names if name not in asked_for], options.missing_values):
         others = [name for name in names if name not in identifiers]
         raise _ask(names, f"and the values of {listed(identifiers)} hardly repeat, like names", others, identifiers)
     return names
+
+
+def texts(columns: Columns, compared: Collection[str], options: Options) -> list[str]:
+    """The columns to compare by their spelling: those named as text, and all where nothing but text is compared."""
+    names = [resolve("column", name, columns.kinds) for name in compared if not find(name, options.exclude)]
+    names = [name for name in names if not find(name, (*options.categorical, *options.text))]
+    if options.metric == "hamming" or any(columns.kinds[name].id != "varchar" for name in names):
+        return list(options.text)
+    contents = columns.contents(names, options.missing_values).values()
+    are_words = all(content.may_be_identifier or content.may_be_category for content in contents)
+    return [*options.text, *names] if are_words and not any(one.list_length for one in contents) else list(options.text)

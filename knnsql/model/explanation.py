@@ -138,7 +138,9 @@ def _voted(model: Model, examples: np.ndarray, voters: Voters, tally: Tally, rul
 
 def raw_type(feature: Feature, sql_type: str) -> str:
     """The SQL type of a feature's raw values. A time of day or an interval is a number of days."""
-    kind = "VARCHAR" if feature.kind == "category" else "DOUBLE"
+    if feature.kind in ("set", "sparse"):
+        return sql_type
+    kind = "VARCHAR" if feature.is_coded else "DOUBLE"
     if feature.kind == "date" and sql_type.startswith(("DATE", "TIMESTAMP")):
         kind = "DATE" if sql_type.startswith("DATE") else "TIMESTAMP"
     return f"{kind}[]" if feature.length else kind
@@ -152,10 +154,16 @@ def _categories(keys: Iterable[str | None], values: np.ndarray) -> pa.Array:
     return from_texts([text or "" for text in texts]).take(from_numpy(index, present[index]))
 
 
-def raw_values(model: Model, matrix: np.ndarray) -> pa.Array:
-    """Rows of a matrix as a struct of their features' values, each of its `raw_type`."""
+def raw_values(model: Model, matrix: np.ndarray, written: Callable[[str], pa.Array]) -> pa.Array:
+    """Rows of a matrix as a struct of their features' values, each of its `raw_type`.
+
+    Terms do not say how a value was spelled, so `written` gives those rows' column for a feature that has them.
+    """
     columns, encoding = [], model.encoding
     for feature, at, vocabulary in zip(model.definition.features, encoding.slices, encoding.vocabularies, strict=False):
+        if feature.has_terms:
+            columns.append(written(feature.name).cast(TEXT) if feature.kind == "text" else written(feature.name))
+            continue
         kind, values = raw_type(feature, model.rows.types[feature.name]).rstrip("[]"), matrix[:, at].ravel()
         present = np.isfinite(values)
         values = np.where(present, values, 0).astype(np.float64, copy=False)
@@ -207,7 +215,7 @@ def explain(model: Model, batch: Batch, workers: Workers) -> pa.Array:
         label=model.example_labels.take(example).cast(TEXT),
         distance=distance,
         vote=votes_given,
-        features=raw_values(model, raw),
+        features=raw_values(model, raw, lambda name: model.column(name).take(example)),
         parts=_parts(model, batch.matrix, np.repeat(np.arange(len(sizes)), sizes), raw, workers),
     )
     columns, names = [prediction, votes, count, lists(starts_of(sizes), voters)], ["prediction", "votes", "voter_count"]

@@ -27,6 +27,7 @@ from knnsql.options import MAX_K, Options, checked_k
 from knnsql.parallel import Workers
 from knnsql.search.neighbors import ALL
 from knnsql.search.space import MetricFunction
+lazy from knnsql.neighbors.sparse_metric import SparseMetric
 
 # The k of a call: one for each row, or one for all, or 'all', or the model's own.
 type K = pa.Array | float | str | None
@@ -82,7 +83,8 @@ class Model:
             learned = definition.learned and json.loads(definition.learned)
             distance = Distance(definition.features, definition.options, rows.encoding, function, learned)
             matrix = usable.matrix[:, : distance.width]
-            metric = metric_class(definition.options.metric, definition.registered_metric)(distance, matrix, workers)
+            kind = metric_class(definition.options.metric, definition.registered_metric)
+            metric = (SparseMetric if rows.encoding.documents else kind)(distance, matrix, workers)
             if metric.may_be_undefined and (undefined := metric.undefined(metric.points(matrix))) is not None:
                 examples = usable.take(np.flatnonzero(~undefined), same_classes)
         if not len(examples):

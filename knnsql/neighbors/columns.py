@@ -45,7 +45,7 @@ def is_dated(kind: pa.DataType) -> bool:
     return bool(pa.types.is_date(kind) or pa.types.is_timestamp(kind))
 
 
-def _example(array: pa.Array) -> str:
+def shown_value(array: pa.Array) -> str:
     """A value to show in a message: one that is not a number, if there is one."""
     values = array.drop_null()[:2048].to_pylist()
     odd = (value for value in values if not str(value).lstrip("+-").replace(".", "", 1).isdigit())
@@ -113,7 +113,7 @@ def numbers(array: pa.Array, feature: Feature, zone: str | None = None) -> np.nd
     else:
         given = "a list" if is_list(kind) else "a struct" if pa.types.is_nested(kind) else "text"
         raise Error(
-            f"{feature.name!r} is a {feature.kind}, but it was given {given}, such as {_example(array)}. "
+            f"{feature.name!r} is a {feature.kind}, but it was given {given}, such as {shown_value(array)}. "
             "Cast it to a number, with try_cast if some values should count as missing."
         )
     return np.where(flags(array.is_valid()), values, np.nan) if array.null_count else values
@@ -127,7 +127,7 @@ def _parsed_lists(array: pa.Array, feature: Feature) -> pa.Array:
     text = pc.replace_substring_regex(pc.replace_substring_regex(text, r"np\.\w+\(|\)", ""), "null|none", "nan")
     if len(odd := array.filter(pc.invert(pc.match_substring_regex(text, _LIST)))):
         raise Error(
-            f"{feature.name!r} is a list of {feature.width:,} values, but it was given {_example(odd)}. "
+            f"{feature.name!r} is a list of {feature.width:,} values, but it was given {shown_value(odd)}. "
             "Pass a list, such as [1.5, 2], or name that text in missing_values if it marks a gap."
         )
     bare = pc.utf8_trim_whitespace(pc.replace_substring_regex(text, r"[\[\],]", " "))
@@ -142,7 +142,8 @@ def elements(array: pa.Array, feature: Feature) -> pa.Array:
         array = _parsed_lists(array, feature)
     if not is_list(array.type):
         raise Error(
-            f"{feature.name!r} is a list of {feature.width:,} values, but it was given {_example(array)}. Pass a list."
+            f"{feature.name!r} is a list of {feature.width:,} values, but it was given {shown_value(array)}. "
+            "Pass a list."
         )
     lengths = view(array.value_lengths())
     if len(odd := np.flatnonzero((lengths != feature.width) & flags(array.is_valid()))):
@@ -170,7 +171,7 @@ def category_key(value: object) -> str | None:
 def distinct_values(array: pa.Array, feature: Feature) -> tuple[list[object], np.ndarray]:
     """The values that occur in a category, and each row's index among them."""
     if pa.types.is_nested(array.type) and array.null_count < len(array):
-        raise Error(f"{feature.name!r} is a category, but it was given {_example(array)}. Pass a single value.")
+        raise Error(f"{feature.name!r} is a category, but it was given {shown_value(array)}. Pass a single value.")
     if array.null_count == len(array):
         return [None], np.zeros(len(array), np.int32)
     if pa.types.is_dictionary(array.type):

@@ -1,4 +1,4 @@
-"""Arrow columns as one matrix of raw values: NaN for a missing number, and an integer code for a category."""
+"""Arrow columns as one matrix of raw values: NaN for a missing number, and a code for a category or a text."""
 
 import re
 import zlib
@@ -14,13 +14,14 @@ from knnsql.errors import Error, listed
 from knnsql.names import folded
 from knnsql.native.kernel import Kernel, is_linker_loaded
 from knnsql.neighbors import columns as convert
-from knnsql.neighbors.arrays import Column, view
+from knnsql.neighbors.arrays import Column, combine_chunks, view
 from knnsql.neighbors.columns import BadList, category_key
 from knnsql.neighbors.conditions import comparable, exact_times
 from knnsql.neighbors.features import Condition, Feature, per_column
 from knnsql.notices import RowWarning, warn_of_rows
 from knnsql.options import MAX_MAGNITUDE
 from knnsql.parallel import Workers
+lazy from knnsql.neighbors.documents import Documents
 
 # For each column: None for a number, or a category's texts in the order of their codes.
 type Categories = Sequence[Sequence[str | None] | None]
@@ -118,6 +119,7 @@ class Encoding:
         self.feature_of = per_column(features, range(len(features)))
         self._is_plain = [f.kind == "number" and f.width == 1 and not f.length and not marks for f in features]
         self.vocabularies = [Vocabulary() for _ in features]
+        self.documents = {j: Documents(feature) for j, feature in enumerate(features) if feature.has_terms}
         self.zones: list[str | None] = [None] * len(features)  # of timestamps with a time zone
         self._types = [pa.null()] * len(features)  # of the examples
 
@@ -126,18 +128,27 @@ class Encoding:
         other = Encoding(self.features, self.marks)
         for own, theirs in zip(self.vocabularies, other.vocabularies, strict=True):
             theirs.codes = own.codes.copy()
+        other.documents = self.documents.copy()
         return other
 
     def categories(self) -> list[list[str | None] | None]:
         """For each column of the matrix, the text of each code, or None if it holds numbers."""
         keys = [list(vocabulary.codes) for vocabulary in self.vocabularies]
-        return [keys[j] if self.features[j].kind == "category" else None for j in self.feature_of]
+        for j, documents in self.documents.items():
+            keys[j] = list(map(str, documents.hashes.tolist()))
+        return [keys[j] if self.features[j].is_coded else None for j in self.feature_of]
 
     def transform(self, columns: Sequence[Column], warns: bool = True) -> np.ndarray:
-        """The matrix of some queries. A category that no example has is UNSEEN."""
+        """The matrix of some queries. A category that no example has is UNSEEN.
+
+        The codes of texts, sets and sparse vectors hold while this very matrix lives, so keep it beside any copy.
+        """
         matrix = np.empty((len(columns[0]), len(self.feature_of)))
         is_large = len(matrix) > SMALL_ROWS and is_linker_loaded()
         for j, column in enumerate(columns):
+            if j in self.documents:
+                matrix[:, self.slices[j].start] = self.documents[j].query_codes(self._unmarked(column), matrix)
+                continue
             is_copied = is_large and self._is_plain[j] and isinstance(column, pa.Array) and len(column) == len(matrix)
             if is_copied and column.type.id in COPIED_TYPES and not column.null_count:
                 _copy_column.native(view(column), matrix, self.slices[j].start)
@@ -152,23 +163,33 @@ class Encoding:
 
     def fit_transform(self, columns: Sequence[Column], workers: Workers) -> np.ndarray:
         """The matrix of some examples. Lists of FLOAT stay float32, which holds them exactly in half the memory."""
-        categories = [j for j, feature in enumerate(self.features) if feature.kind == "category"]
+        coded = [j for j, feature in enumerate(self.features) if feature.is_coded]
         floats = (convert.is_list(c.type) and pa.types.is_float32(c.type.value_type) for c in columns)
-        narrow = not categories and all(floats)
+        narrow = not coded and all(floats)
         chunks = [chunk for chunk in getattr(columns[0], "chunks", columns) if len(chunk)]
         if narrow and len(columns) == 1 and len(chunks) == 1:
             return self._values(0, chunks[0], learn=True)[0]
         matrix = np.empty((len(columns[0]), len(self.feature_of)), np.float32 if narrow else np.float64)
 
-        numbers = [j for j in range(len(columns)) if j not in categories]
+        numbers = [j for j in range(len(columns)) if j not in coded]
 
         def fill_numbers(rows: slice) -> None:
             for j in numbers:
                 self._fill(matrix[rows], j, columns[j][rows], True, rows.start)
 
+        def fill_codes(j: int) -> None:
+            if j in self.documents:
+                self.documents[j], codes = self.documents[j].with_examples(self._unmarked(columns[j]))
+                matrix[:, self.slices[j].start] = codes
+            else:
+                self._fill(matrix, j, columns[j], learn=True)
+
         workers.map(fill_numbers, row_chunks(matrix))
-        workers.map(lambda j: self._fill(matrix, j, columns[j], learn=True), categories)
+        workers.map(fill_codes, coded)
         return matrix
+
+    def _unmarked(self, column: Column) -> pa.Array:
+        return convert.without_marks(combine_chunks(column), self.marks)
 
     def _fill(self, matrix: np.ndarray, j: int, column: Column, learn: bool, first_row: int = 0) -> list[object]:
         """Write one column into the matrix. Returns the unseen values."""

@@ -53,7 +53,7 @@ class Block(NamedTuple):
 
 
 class Farthest(NamedTuple):
-    """The distance of rows that share no category, and a radius that leaves out only those."""
+    """The distance of rows that share no category or term, and a radius that leaves out only those."""
 
     distance: float = np.inf
     radius: float = np.inf
@@ -76,7 +76,7 @@ class NeighborIndex:
         self.points = UniquePoints(metric.points(matrix[:, : self._width]), self.eligibility)
         groups = self.eligibility.group if self.eligibility else None
         space = metric.space(self.points.points, workers, counts=self.points.counts, groups=groups)
-        self.searcher = Index(space, distance.function)
+        self.searcher = Index(space, metric.measure)
         # Whether queries have been repeating or having very many neighbours, so that it pays to answer equal ones once.
         self.is_crowded = True
         self._outside = WeakKeyDictionary[Groups, Outside]()
@@ -88,8 +88,10 @@ class NeighborIndex:
 
     @cached_property
     def farthest(self) -> Farthest:
-        """It is finite if all features are categories, all examples are eligible, and filters can tell the radius."""
+        """It is finite if all examples are eligible, and the features are all texts and sets or all categories."""
         space = self.searcher.space
+        if self.metric.unrelated < np.inf and not self.eligibility:
+            return Farthest(self.metric.unrelated, self.metric.related_radius)
         if self.eligibility or (space.caps == FAR).any() or not space.caps.any():
             return Farthest()
         rows = np.full((2, len(space.caps)), -1.0)
@@ -198,7 +200,7 @@ class NeighborIndex:
                         yield Block(own, *query.groups.exclude(entries, listing, query.excluded[own]))
 
     def _search_then_earliest(self, queries: Queries, workers: Workers) -> Searches:
-        """Examples that share no category with a query all tie, so any that it needs are among the table's first k."""
+        """Examples that share nothing with a query all tie, so any that it needs are among the table's first k."""
         first = np.arange(min(queries.k, self.points.size))
         first = first if self.points.point_of is None else np.unique(self.points.point_of[first])
         step, near = STEP_PAIRS // len(first) + 1, queries._replace(radius=self.farthest.radius)

@@ -12,7 +12,9 @@ from knnsql.neighbors.features import Feature
 from knnsql.neighbors.scaling import Scaler, statistics
 from knnsql.options import Options
 from knnsql.parallel import Workers
+from knnsql.search.neighbors import TIE
 from knnsql.search.space import FAR, MetricFunction, Space, inverse_norms, space_of
+lazy from knnsql.search.inverted import SparseDistance
 
 EARTH_RADIUS = 6371.0
 
@@ -50,6 +52,7 @@ class Metric:
     may_be_undefined = False
     is_searched_as_reported = True
     power = 2.0
+    unrelated = np.inf  # the distance of any two rows that share no term, where nothing but terms is compared
 
     def __init__(self, distance: Distance, matrix: np.ndarray, workers: Workers) -> None:
         self.distance, significance = distance, distance.options.significance
@@ -67,6 +70,16 @@ class Metric:
 
     def _only_weights_follow(self, encoding: Encoding) -> bool:
         return self.scaler.statistics is None and self.distance.function is None
+
+    @property
+    def measure(self) -> MetricFunction | SparseDistance | None:
+        """What measures the points, where their space alone cannot."""
+        return self.distance.function
+
+    @property
+    def related_radius(self) -> float:
+        """A radius that leaves out only the unrelated rows, with room for the ties that a search adds."""
+        return self.unrelated * (1 - 8 * TIE)
 
     def points(self, matrix: np.ndarray) -> np.ndarray:
         return self.scaler.transform(matrix).astype(np.float64, copy=False)

@@ -100,7 +100,7 @@ class Scaler:
         self.flagged = np.flatnonzero(per_column(features, missing) == "flag")
         self.feature_of = np.concatenate([feature_of, feature_of[self.flagged]])
         flags = np.ones(len(self.flagged))
-        self.categories = np.r_[per_column(features, [f.kind == "category" for f in features]), flags].astype(bool)
+        self.categories = np.r_[per_column(features, [f.is_coded for f in features]), flags].astype(bool)
 
         self._scaling = per_column(features, [feature.scale for feature in features])
         self._units = per_column(features, [float(DAY) if feature.kind == "date" else 1.0 for feature in features])

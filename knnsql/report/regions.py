@@ -57,8 +57,8 @@ def _axis(model: Model, name: str, sampled: np.ndarray, steps: int) -> Axis:
 
 
 def regions(model: Model, ranked: Sequence[str], k: int, workers: Workers) -> Regions | None:
-    """Over the first two ranked features that are not lists. None if there are not two, or there are conditions."""
-    single = {feature.name for feature in model.definition.features if not feature.length}
+    """Over the first two ranked features that fit an axis. None if there are not two, or there are conditions."""
+    single = {feature.name for feature in model.definition.features if not feature.length and not feature.has_terms}
     pair = [name for name in ranked if name in single][:2]
     if (
         len(pair) < 2

@@ -3,6 +3,7 @@
 An index starts with the NumPy scan, and builds a real filter once the scan has cost as much as that would.
 Where another filter might suit the data better, it is built when its cost has become small beside the time
 spent, and the two are timed on the queries at hand. KNNSQL_FILTER names one filter to use in place of all this.
+Points with sparse vectors have just one filter, the inverted index.
 """
 
 import os
@@ -22,6 +23,7 @@ from knnsql.search.brute_force import BruteForce
 from knnsql.search.neighbors import Neighbors, Queries, load_rerank, rerank
 from knnsql.search.space import MetricFunction, Space, coordinate_length, is_euclidean, pair_distances
 from knnsql.search.split import Split, widest_category
+lazy from knnsql.search.inverted import InvertedIndex, SparseDistance
 lazy from knnsql.search.sweep import Sweep
 lazy from knnsql.search.tiles import TiledScan
 lazy from knnsql.search.tree import Tree
@@ -79,7 +81,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Index:
-    def __init__(self, space: Space, metric: MetricFunction | None = None) -> None:
+    def __init__(self, space: Space, metric: MetricFunction | SparseDistance | None = None) -> None:
         self.space, self.metric = space, metric
         self.lock = threading.Lock()
         self.current: Throughput | None = None
@@ -91,7 +93,10 @@ class Index:
 
     def prepare(self, count: int, workers: Workers) -> float:
         """Get ready for `count` more queries, and return the seconds that each is likely to take."""
-        if not self.is_built:
+        if self.metric is not None and not callable(self.metric):
+            with self.lock:
+                self.current = self.current or Throughput(InvertedIndex(self.space, self.metric), 2e-5, False)
+        elif not self.is_built:
             with self.lock:
                 (setup, each), forced = BruteForce.seconds(self.space), os.environ.get("KNNSQL_FILTER")
                 cost = self.spent + count * each + (0 if self.current else setup)

@@ -40,8 +40,11 @@ JOBS = [
     ("tiles", "label := 'y', features := ['floats'], metric := 'cosine'", [CLASSIFY]),
     ("tiles", f"label := 'y', {NUMBERS}", [CLASSIFY]),
     ("brute_force", f"label := 'y', {NUMBERS}", [CLASSIFY]),
+    ("tree", "label := 'y', features := ['name'], text := ['name']", [CLASSIFY, *USES]),
+    ("tree", "label := 'z', features := ['name', 'a'], text := ['name'], same := ['kind']", [REGRESS]),
 ]
 WITHOUT_A_MODEL = [
+    "FROM knn_join('t', 't', features := ['name'], k := 3)",
     "FROM knn_join('t', 't', features := ['a', 'b'], metric := 'haversine', k := 3)",
     "FROM knn_clusters('t', features := ['a', 'b'], within := 0.1, min_rows := 4)",
     "FROM knn_clusters('t', features := ['count'], same := ['kind'], within := 0.1)",
@@ -58,6 +61,7 @@ def table():
     columns |= {"count": rng.integers(40, size=ROWS), "small": rng.integers(40, size=ROWS, dtype=np.int32)}
     columns |= {"single": rng.integers(2, size=ROWS).astype(np.float32), "holes": pa.array(c, mask=a < 0.1)}
     columns |= {"kind": rng.choice(list("pqr"), ROWS), "floats": list(rng.random((ROWS, 4), np.float32))}
+    columns["name"] = ["".join(letters) for letters in rng.choice(list("abcdef"), (ROWS, 4))]
     return pa.table(columns)
 
 
