@@ -58,14 +58,16 @@ def _warn_of_leftovers(counts: np.ndarray, k: int, model: Model, free: int) -> N
         facts.append(f"{short:,} with fewer than {k:,} matches")
     if not facts:
         return
+    conditions = [name for name in ("same", "before") if getattr(model.options, name)]
+    # A join on text sets `within` by itself, to leave out the examples that share no term with a row.
+    if model.options.within not in (None, model.metric.related_radius):
+        conditions.insert(0, "within")
     if not free:
         cause = "Every example is taken. Add examples, or make the smaller side the source."
-    elif conditions := [
-        name for name in ("within", "same", "before") if getattr(model.options, name) not in (None, ())
-    ]:
+    elif conditions:
         cause = f"No free example is eligible for them. Relax {' or '.join(conditions)}, or add examples."
     else:
-        cause = "No free example can be compared with them. Check their values, or add examples."
+        cause = "They have a gap, or nothing in common with any free example. Check their values, or add examples."
     warn(f"Of {counted(len(counts), 'row')}, one_to_one leaves {' and '.join(facts)}. {cause}")
 
 

@@ -41,6 +41,12 @@ def test_join_pairs_names():
     assert [row["neighbor_shop"] for row in written("out.csv")] == ["", "x"]
 
 
+def test_join_one_to_one_uses_each_example_once():
+    join = ["join", "people.csv", "SELECT 0 AS lat, unnest([2, -5]) AS lon", "--features", "lat,lon"]
+    assert [row["neighbor_lon"] for row in rows(*join)] == [2, 2]
+    assert [row["neighbor_lon"] for row in rows(*join, "--one-to-one")] == [2, -5]
+
+
 def test_join_does_not_pass_over_coordinates_with_different_names():
     assert "{'lat': 'latitude', 'lon': 'longitude'}" in run("join", "people.csv", "shops.csv", status=1).stderr
 

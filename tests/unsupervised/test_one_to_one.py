@@ -138,5 +138,27 @@ def test_coordinates_need_no_features(con):
     assert column(con, f"neighbor_lon FROM knn_join({homes}, {shops}, one_to_one := true)") == [9, 3]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_text_is_matched_by_the_distances_of_a_plain_join(con, monkeypatch, seed):
+    monkeypatch.setattr(matching, "FIRST_WIDTH", 1)
+    rng = np.random.default_rng(seed)
+    for name, count in (("s", 40), ("e", 45)):
+        names = [" ".join(rng.choice(["acme", "acne", "bolt", "bold", "corp", "zu"], 2)) for _ in range(count)]
+        con.register(name, pa.table({"n": np.arange(count), "name": names}))
+    distances = np.full((40, 45), np.inf)
+    for row, example, distance in con.sql(
+        "SELECT n, neighbor_n, distance FROM knn_join('s', 'e', ['name'], 45)"
+    ).fetchall():
+        distances[row, example] = distance
+    found = con.sql("SELECT n, rank, neighbor_n FROM knn_join('s', 'e', ['name'], one_to_one := true)").fetchall()
+    assert found == by_sorting(distances, 1)
+
+
+def test_a_name_is_not_given_an_unrelated_one_that_is_free(con, caplog):
+    ours, theirs = (f"$$SELECT unnest({names}) AS name$$" for names in (["acme co", "acme"], ["acme", "bolt"]))
+    assert column(con, f"neighbor_name FROM knn_join({ours}, {theirs}, one_to_one := true)") == [None, "acme"]
+    assert "nothing in common" in caplog.text
+
+
 def test_with_ties_is_refused(con):
     refused(con, "FROM knn_join('treated', 'controls', ['age'], with_ties := true, one_to_one := true)", "with_ties")
