@@ -7,7 +7,12 @@ reach and in other components. If it finds fewer, all its pairs are accounted fo
 round at least halves the components that are left, and usually the first nearly finishes. The largest component need
 not search, since any pair that it is in is found from the other end.
 
-This needs a symmetric distance, but not the triangle inequality, which cosine and registered metrics may lack.
+That needs only a symmetric distance. With the triangle inequality, most cores of large components leave the search
+sooner. Each follows a leader in its own component, at most R away. If x reaches y, then
+
+    d(leader(x), leader(y)) <= d(x, leader(x)) + radius + R,
+
+so x reaches no other component if no leader of another is that near its own.
 """
 
 import threading
@@ -17,14 +22,21 @@ import numpy as np
 from knnsql.native.helpers import helper
 from knnsql.native.kernel import Kernel
 from knnsql.neighbors.arrays import distinct_rows, starts_of
-from knnsql.neighbors.entries import Entries, Groups, Listing
+from knnsql.neighbors.entries import Entries, Groups, Listing, nearest
 from knnsql.neighbors.index import Block, NeighborIndex, Query
-from knnsql.neighbors.metrics import Metric
+from knnsql.neighbors.metrics import Haversine, Mahalanobis, Metric, Minkowski
+from knnsql.neighbors.outside import LARGE_GROUP
 from knnsql.parallel import Workers
 from knnsql.search.space import count_of
 
 # With fewer, the first round leaves a dense region in many pieces.
 LINKS = 8
+# One core in this many is a leader.
+LEADER_SPACING = 8
+# Distances are trusted to this relative error, which is well above rounding and the width of a tie group.
+SLACK = 1e-6
+# The metrics that obey the triangle inequality. A subclass may not.
+_TRIANGULAR = (Minkowski, Haversine, Mahalanobis)
 NOISE = -1
 
 
@@ -66,6 +78,14 @@ def _first_with_same(keys: np.ndarray) -> np.ndarray:
     return first[keys]
 
 
+def _outside_largest(component: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """The positions that are not in the largest component of their group of `same`."""
+    rank = np.bincount(component)[component] << 32 | component
+    largest = np.zeros(group.max(initial=0) + 1, np.int64)
+    np.maximum.at(largest, group, rank)
+    return np.flatnonzero(rank < largest[group])
+
+
 class _Clustering:
     """Rows are positions in the matrix."""
 
@@ -101,17 +121,34 @@ class _Clustering:
         parent = np.arange(len(self.matrix), dtype=np.int32)
         conditions = self.matrix[:, self.metric.distance.width :]
         group = distinct_rows(conditions)[1] if conditions.shape[1] else np.zeros(len(parent), np.int32)
-        cores, is_asked, component = cores.astype(np.int32), np.ones(len(cores), bool), None
-        while is_asked.any():
-            cores = cores[self._link_nearest(parent, cores, np.flatnonzero(is_asked), component)]
+        cores, asked, component = cores.astype(np.int32), np.arange(len(cores)), None
+        while len(asked):
+            cores = cores[self._link_nearest(parent, cores, asked, component)]
             _point_at_roots(len(parent), parent)
-            component = parent[cores]
-            # Groups of `same` have no pairs between them, so each has its own largest component.
-            rank = np.bincount(component)[component] << 32 | component
-            largest = np.zeros(group.max() + 1, np.int64)
-            np.maximum.at(largest, group[cores], rank)
-            is_asked = rank < largest[group[cores]]
+            asked = _outside_largest(component := parent[cores], group[cores])
+            if self._leaders_repay(component, asked):
+                cores = cores[self._may_reach_others(cores, component)]
+                asked = _outside_largest(component := parent[cores], group[cores])
         return parent
+
+    def _leaders_repay(self, component: np.ndarray, asked: np.ndarray) -> bool:
+        """They cost every core a short search, and spare those of large components a long one."""
+        in_large = np.count_nonzero(np.bincount(component)[component[asked]] > LARGE_GROUP)
+        return type(self.metric) in _TRIANGULAR and 4 * in_large > len(component)
+
+    def _may_reach_others(self, cores: np.ndarray, component: np.ndarray) -> np.ndarray:
+        """Which cores their leaders cannot show to be out of reach of all other components."""
+        matrix, own = self._matrix_of(cores), np.arange(len(cores))
+        leader, to_leader = self.nearest(cores[::LEADER_SPACING], Query(matrix, 1, self.radius))
+        leader *= LEADER_SPACING
+        # A core with no leader of its component nearby is its own.
+        follows = (to_leader < np.inf) & (component[leader] == component)
+        leader, to_leader = np.where(follows, leader, own), np.where(follows, to_leader, 0)
+        limit = (to_leader + self.radius + to_leader.max()) * (1 + SLACK)
+        leaders, to_others = np.flatnonzero(np.bincount(leader)), np.empty(len(cores))
+        query = Query(matrix[leaders], 1, float(limit.max()), component[leaders], Groups(component[leaders]))
+        to_others[leaders] = self.nearest(cores[leaders], query)[1]
+        return to_others[leader] <= limit
 
     def _link_nearest(
         self, parent: np.ndarray, cores: np.ndarray, asked: np.ndarray, component: np.ndarray | None
@@ -126,23 +163,23 @@ class _Clustering:
             own = asked[block.rows]
             is_open[own] = _found(block.listing) >= LINKS
             with lock:
-                _link(4 * len(block.listing.entry), parent, cores[own], cores, block.listing)
+                _link(4 * (len(own) + len(block.listing.entry)), parent, cores[own], cores, block.listing)
 
         index.map(link, query, Entries.by_example(index.points, in_row_order=False), self.workers)
         return is_open
 
-    def nearest_cores(self, rows: np.ndarray, cores: np.ndarray) -> np.ndarray:
-        """For each of `rows`, the nearest core within reach, the earlier of tied ones, or NOISE."""
-        nearest = np.full(len(rows), NOISE)
+    def nearest(self, rows: np.ndarray, query: Query) -> tuple[np.ndarray, np.ndarray]:
+        """Each query's nearest among `rows`, the earlier of tied ones, and its distance, or infinity if it has none."""
+        index, position = self._index_of(rows), np.zeros(len(query.matrix), np.intp)
+        distance = np.full(len(position), np.inf)
 
         def note(block: Block) -> None:
-            has_any = _found(block.listing) > 0
-            nearest[block.rows[has_any]] = cores[block.listing.entry[block.listing.offsets[:-1][has_any]]]
+            listing, _ = nearest(block.listing, 1, with_ties=False)
+            having = block.rows[np.diff(listing.offsets) > 0]
+            position[having], distance[having] = listing.entry[: len(having)], listing.distance[: len(having)]
 
-        if len(rows) and len(cores):
-            index = self._index_of(cores)
-            index.map(note, Query(self._matrix_of(rows), 1, self.radius, all_ties=False), index.examples, self.workers)
-        return nearest
+        index.map(note, query._replace(all_ties=False), index.examples, self.workers)
+        return position, distance
 
 
 def clusters(metric: Metric, matrix: np.ndarray, radius: float, min_rows: int, workers: Workers) -> np.ndarray:
@@ -154,9 +191,9 @@ def clusters(metric: Metric, matrix: np.ndarray, radius: float, min_rows: int, w
     cluster = clustering.components(cores)
     if min_rows > 1:
         cluster[counts < min_rows] = NOISE
-        others = np.flatnonzero(is_first & (counts > 1) & (counts < min_rows))
-        nearest = clustering.nearest_cores(others, cores)
-        cluster[others] = np.where(nearest == NOISE, NOISE, cluster[nearest])
+    if len(cores) and len(others := np.flatnonzero(is_first & (counts > 1) & (counts < min_rows))):
+        core, distance = clustering.nearest(cores, Query(matrix[others], 1, radius))
+        cluster[others] = np.where(distance < np.inf, cluster[cores[core]], NOISE)
     return cluster[first]
 
 

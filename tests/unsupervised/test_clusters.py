@@ -46,6 +46,17 @@ def test_ties_duplicates_groups_and_gaps(con, monkeypatch, seed):
     assert found(con, x, arguments, g=pa.array(group, mask=group == 1)) == expected(distances, within, min_rows)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_leaders_lose_no_pair(con, monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(clusters, "LINKS", 2)
+    monkeypatch.setattr(clusters, "LARGE_GROUP", 0)
+    monkeypatch.setattr(clusters, "LEADER_SPACING", 2 + seed % 3)
+    x, group = rng.integers(120, size=(200, 2)) * [1, seed % 2 / 4], rng.integers(1 + seed // 6, size=200)
+    distances = np.where(group[:, None] == group, cdist(x, x), np.nan)
+    assert found(con, x, "4, scale := 'none', same := ['g']", g=group) == expected(distances, 4, 1)
+
+
 @pytest.mark.parametrize("chosen", ["brute_force", pytest.param("tree", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("within", "min_rows"), [(0.5, 1), (1.5, 1), (1.5, 12), (0.08, 5)])
 def test_dense_regions_that_only_just_reach_each_other(con, monkeypatch, chosen, within, min_rows):
