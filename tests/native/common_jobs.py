@@ -49,6 +49,7 @@ WITHOUT_A_MODEL = [
     "FROM knn_clusters('t', features := ['a', 'b'], within := 0.1, min_rows := 4)",
     "FROM knn_clusters('t', features := ['count'], same := ['kind'], within := 0.1)",
     "FROM knn_join('t', 't', features := ['a', 'b'], metric := 'mahalanobis', one_to_one := true)",
+    "FROM knn_clusters('t', features := ['a', 'kind'], within := 0.6)",
     "FROM knn_impute('SELECT a, b, holes, if(c < 0.9, kind, NULL) AS kind FROM t')",
     "SELECT knn_distance([a, b], [b, c]), knn_distance(floats, floats) FROM t",
 ]

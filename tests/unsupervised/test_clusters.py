@@ -97,6 +97,24 @@ def test_places_are_in_kilometres(con, columns):
     assert rows.fetchall() == expected(6371 * haversine_distances(np.radians(x)), 10, 3)
 
 
+def test_names_are_compared_by_spelling_and_blanks_are_no_duplicates(con):
+    names = ["Acme Trading Ltd", "", "Borealis Foods", "ACME Trading Ltd.", None, "Acme Tradng Ltd", "", None]
+    con.register("t", pa.table({"name": [*names, "Borealis Foods"]}))
+    query = "SELECT list(cluster) FROM knn_clusters('t', within := 0.6, min_rows := {})"
+    assert con.execute(query.format(1)).fetchone()[0] == [1, 2, 3, 1, 4, 1, 5, 6, 3]
+    assert con.execute(query.format(2)).fetchone()[0] == [1, None, 2, 1, None, 1, None, None, 2]
+
+
+@pytest.mark.parametrize("min_rows", [1, 18])
+def test_sets_in_large_clusters(con, min_rows):
+    rng = np.random.default_rng(3)
+    baskets = [9 * kind + rng.choice(9, 5, replace=False) for kind in rng.integers(3, size=300)]
+    con.register("t", pa.table({"tags": [[f"tag {item}" for item in basket] for basket in baskets]}))
+    x = np.array([np.bincount(basket, minlength=27) for basket in baskets])
+    rows = con.execute(f"SELECT cluster, cluster_size FROM knn_clusters('t', 0.5, {min_rows})").fetchall()
+    assert rows == expected(np.sqrt(cdist(x, x, "cosine")), 0.5, min_rows)
+
+
 def test_rows_keep_their_order_and_columns_over_many_batches(con):
     con.execute("CREATE TABLE t AS SELECT i AS id, i % 3 AS n, [i::VARCHAR] AS tags FROM range(30000) r(i)")
     rows = con.execute("FROM knn_clusters('t', within := 0, features := ['n'])").fetchall()
