@@ -57,7 +57,7 @@ def join(
     _show(run, run.connect(memory=True), call_sql("knn_join", source, examples, **given))
 
 
-@command("knnsql clusters data/customers.csv --features lat,lon --within 10 --min-rows 3", flags.RESULT, _CLUSTERS)
+@command("knnsql clusters data/customers.csv --features lat,lon --within 20 --min-rows 3", flags.RESULT, _CLUSTERS)
 def clusters(
     run: Run,
     source: Source,

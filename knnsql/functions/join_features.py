@@ -21,7 +21,7 @@ def _places(kinds: Kinds, unused: Collection[str | None]) -> list[tuple[str, ...
 
 def _ask(shared: Collection[str], doubt: str, *choices: Collection[str]) -> Error:
     written = " or ".join(f"features := {literal(list(choice))}" for choice in choices if choice)
-    return Error(f"Both sides have {listed(shared)}, {doubt}. Say which columns to compare, as in {written}.")
+    return Error(f"The choice is among {listed(shared)}, {doubt}. Say which columns to compare, as in {written}.")
 
 
 def _asked_for(options: Options, names: Collection[str]) -> set[str | None]:
@@ -58,7 +58,7 @@ def shared_columns(source: Kinds, examples: Kinds, options: Options, conditions:
     if common and len(shared) > len(common[0]):
         # The pair alone would be poor advice for x, y and z.
         are_numbers = all(examples[name].id in NUMBERS for name in shared)
-        raise _ask(shared, "which are coordinates among others", *common, shared if are_numbers else ())
+        raise _ask(shared, "of which only some are coordinates", *common, shared if are_numbers else ())
     paired = {*place for place in (*degree_pairs(source), *degree_pairs(examples))}
     halves = [name for name, own in shared.items() if is_coordinate(name) or {name, own} & paired]
     if halves and not common:
@@ -81,7 +81,9 @@ def chosen(columns: Columns, shared: Collection[str], options: Options) -> list[
     asked_for = _asked_for(options, shared)
     empty = columns.empty([name for name in shared if name not in asked_for])
     if not (names := [name for name in shared if name not in empty]):
-        raise Error(f"Both sides have {listed(shared)}, but the examples have no values there. Name other features.")
+        raise Error(
+            f"The choice is among {listed(shared)}, but the examples have no values there. Name other features."
+        )
     marked = columns.are_marked_numbers(names, options.missing_values)
     lists = [name for name, content in columns.contents(names).items() if content.list_length]
     typed = [name for name in names if element_of(columns.kinds[name]).id not in TEXTS | {"enum", "boolean"}]

@@ -64,7 +64,7 @@ def _crs(kind: DuckDBPyType) -> tuple[str | None, bool]:
 def coordinates_sql(column: str, axes: Pair) -> dict[str, Sql]:
     """SQL for the coordinates of a column of points. An empty point is a gap."""
     refusal = (
-        f"{column!r} has a shape that is not a point, and knn_join measures only between points. Give each shape "
+        f"{column!r} has a shape that is not a point, and distances are only between points. Give each shape "
         "one, as with ST_Centroid of DuckDB's spatial extension, or leave out those rows."
     )
     otherwise = t"CASE WHEN NOT starts_with({column:id}::VARCHAR, 'POINT') THEN error({refusal}) END"
