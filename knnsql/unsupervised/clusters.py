@@ -1,11 +1,11 @@
 """DBSCAN (Ester, Kriegel, Sander and Xu, 1996), without listing the pairs that are within reach.
 
-A row is a core if its `min_rows` nearest rows are within reach, so no more are searched for.
+A row is a core if its `min_rows` nearest rows are within reach, so few more are searched for. That search also
+links each core to the cores among its LINKS nearest rows, which usually nearly finishes the job.
 
-Cores are joined as in Borůvka's algorithm. In each round a core is linked to its LINKS nearest cores that are within
-reach and in other components. If it finds fewer, all its pairs are accounted for, and it leaves the search. So each
-round at least halves the components that are left, and usually the first nearly finishes. The largest component need
-not search, since any pair that it is in is found from the other end.
+The rest is Borůvka's algorithm. In each round a core is linked to its LINKS nearest cores that are within reach and in
+other components. If it finds fewer, all its pairs are accounted for, and it leaves the search. So each round at least
+halves the components that search. The largest need not, since any pair that it is in is found from the other end.
 
 That needs only a symmetric distance. With the triangle inequality, most cores of large components leave the search
 sooner. Each follows a leader in its own component, at most R away. If x reaches y, then
@@ -16,6 +16,7 @@ so x reaches no other component if no leader of another is that near its own.
 """
 
 import threading
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,9 +28,8 @@ from knnsql.neighbors.index import Block, NeighborIndex, Query
 from knnsql.neighbors.metrics import Haversine, Mahalanobis, Metric, Minkowski
 from knnsql.neighbors.outside import LARGE_GROUP
 from knnsql.parallel import Workers
-from knnsql.search.space import count_of
 
-# With fewer, the first round leaves a dense region in many pieces.
+# With fewer, the first search leaves a dense region in many pieces.
 LINKS = 8
 # One core in this many is a leader.
 LEADER_SPACING = 8
@@ -38,6 +38,14 @@ SLACK = 1e-6
 # The metrics that obey the triangle inequality. A subclass may not.
 _TRIANGULAR = (Minkowski, Haversine, Mahalanobis)
 NOISE = -1
+
+
+class _Links(NamedTuple):
+    """rows[i] reaches the rows others[offsets[i]:offsets[i + 1]]."""
+
+    rows: np.ndarray
+    offsets: np.ndarray
+    others: np.ndarray
 
 
 @helper
@@ -49,13 +57,15 @@ def _root(parent: np.ndarray, row: int) -> int:
 
 
 @Kernel
-def _link(parent: np.ndarray, rows: np.ndarray, examples: np.ndarray, listing: Listing) -> None:
-    """Union-find: join each of `rows` to the examples that are listed for it. A parent is never after its child."""
-    for i in range(len(rows)):
-        own = _root(parent, rows[i])
-        for at in range(listing.offsets[i], listing.offsets[i + 1]):
-            if count_of(listing.counts, at):
-                other = _root(parent, examples[listing.entry[at]])
+def _link(parent: np.ndarray, is_core: np.ndarray, links: _Links) -> None:
+    """Union-find on the links between cores. A parent is never after its child."""
+    for i in range(len(links.rows)):
+        if not is_core[links.rows[i]]:
+            continue
+        own = _root(parent, links.rows[i])
+        for at in range(links.offsets[i], links.offsets[i + 1]):
+            if is_core[links.others[at]]:
+                other = _root(parent, links.others[at])
                 parent[max(own, other)] = min(own, other)
                 own = min(own, other)
 
@@ -87,10 +97,11 @@ def _outside_largest(component: np.ndarray, group: np.ndarray) -> np.ndarray:
 
 
 class _Clustering:
-    """Rows are positions in the matrix."""
+    """Rows are positions in the matrix. `parent` is the union-find forest of the cores."""
 
     def __init__(self, metric: Metric, matrix: np.ndarray, radius: float, workers: Workers) -> None:
         self.metric, self.matrix, self.radius, self.workers = metric, matrix, radius, workers
+        self.parent, self.is_core = np.arange(len(matrix), dtype=np.int32), np.zeros(len(matrix), bool)
 
     def _matrix_of(self, rows: np.ndarray) -> np.ndarray:
         return self.matrix if len(rows) == len(self.matrix) else self.matrix.take(rows, axis=0)
@@ -98,43 +109,55 @@ class _Clustering:
     def _index_of(self, rows: np.ndarray) -> NeighborIndex:
         return NeighborIndex(self.metric, self._matrix_of(rows), self.workers)
 
-    def counts(self, min_rows: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's first duplicate, which stands for it, and the rows within its reach, counted up to `min_rows`."""
-        rows = np.arange(len(self.matrix))
-        index, counts = self._index_of(rows), np.ones(len(rows), np.int64)
-        entries = Entries.pooled(index.points)
-        first = rows if entries.pool_of is None else _first_with_same(entries.pool_of)
-        # For one row no search is needed, except to learn whether duplicates reach each other. Blank texts do not.
-        asked = np.flatnonzero(np.bincount(first) > (1 if min_rows == 1 else 0))
-        counts[asked] = 0
+    def _link(self, links: _Links) -> None:
+        _link(4 * (len(links.rows) + len(links.others)), self.parent, self.is_core, links)
 
-        def count(block: Block) -> None:
-            counts[asked[block.rows]] = _found(block.listing)
+    def find_cores(self, min_rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """Mark the cores and make their first links.
 
-        if len(asked):
-            index.map(count, Query(self._matrix_of(asked), min_rows, self.radius), entries, self.workers)
-        counts = counts[first]
-        return np.where(counts > 0, first, rows), counts
+        Returns each row's first duplicate, which stands for it, and how many rows it found within reach.
+        """
+        rows = first = distinct = np.arange(len(self.matrix), dtype=np.int32)
+        index, counts = self._index_of(rows), np.zeros(len(rows), np.int64)
+        entries, row_of_entry = Entries.pooled(index.points), rows.copy()
+        if entries.pool_of is not None:
+            first = _first_with_same(entries.pool_of)
+            distinct = rows[first == rows]
+            row_of_entry[entries.pool_of[distinct]] = distinct
 
-    def components(self, cores: np.ndarray) -> np.ndarray:
-        """For each row, the first core that it is connected to, or itself if it is not among `cores`."""
-        parent = np.arange(len(self.matrix), dtype=np.int32)
+        def count(block: Block) -> _Links:
+            own, (kept, _) = distinct[block.rows], nearest(block.listing, LINKS, with_ties=False)
+            counts[own] = _found(block.listing)
+            return _Links(own, kept.offsets, row_of_entry.take(kept.entry[: kept.offsets[-1]]))
+
+        query = Query(self._matrix_of(distinct), max(min_rows, LINKS), self.radius)
+        held = index.map(count, query, entries, self.workers)
+        # A blank text finds nothing, not even itself, so its duplicates are not within its reach.
+        first, counts = np.where(counts[first] > 0, first, rows), np.maximum(counts[first], 1)
+        self.is_core = (first == rows) & (counts >= min_rows)
+        for links in held:
+            self.workers.check()
+            self._link(links)
+        return first, counts
+
+    def connect(self, cores: np.ndarray) -> None:
+        """Link these cores until none reaches another component. Then each one's parent is its first core."""
         conditions = self.matrix[:, self.metric.distance.width :]
-        group = distinct_rows(conditions)[1] if conditions.shape[1] else np.zeros(len(parent), np.int32)
-        cores, asked, component = cores.astype(np.int32), np.arange(len(cores)), None
-        while len(asked):
-            cores = cores[self._link_nearest(parent, cores, asked, component)]
-            _point_at_roots(len(parent), parent)
-            asked = _outside_largest(component := parent[cores], group[cores])
+        group = distinct_rows(conditions)[1] if conditions.shape[1] else np.zeros(len(self.matrix), np.int32)
+        while True:
+            _point_at_roots(len(self.parent), self.parent)
+            asked = _outside_largest(component := self.parent[cores], group[cores])
             if self._leaders_repay(component, asked):
                 cores = cores[self._may_reach_others(cores, component)]
-                asked = _outside_largest(component := parent[cores], group[cores])
-        return parent
+                asked = _outside_largest(component := self.parent[cores], group[cores])
+            if not len(asked):
+                return
+            cores = cores[self._link_nearest(cores, asked, component)]
 
     def _leaders_repay(self, component: np.ndarray, asked: np.ndarray) -> bool:
         """They cost every core a short search, and spare those of large components a long one."""
         in_large = np.count_nonzero(np.bincount(component)[component[asked]] > LARGE_GROUP)
-        return type(self.metric) in _TRIANGULAR and 4 * in_large > len(component)
+        return type(self.metric) in _TRIANGULAR and 4 * int(in_large) > len(component)
 
     def _may_reach_others(self, cores: np.ndarray, component: np.ndarray) -> np.ndarray:
         """Which cores their leaders cannot show to be out of reach of all other components."""
@@ -150,20 +173,16 @@ class _Clustering:
         to_others[leaders] = self.nearest(cores[leaders], query)[1]
         return to_others[leader] <= limit
 
-    def _link_nearest(
-        self, parent: np.ndarray, cores: np.ndarray, asked: np.ndarray, component: np.ndarray | None
-    ) -> np.ndarray:
+    def _link_nearest(self, cores: np.ndarray, asked: np.ndarray, component: np.ndarray) -> np.ndarray:
         """One round, in which cores[asked] search. Returns which cores may have more to link to."""
         index, is_open, lock = self._index_of(cores), np.ones(len(cores), bool), threading.Lock()
-        query = Query(self._matrix_of(cores[asked]), LINKS, self.radius)
-        if component is not None:
-            query = query._replace(excluded=component[asked], groups=Groups(component))
+        query = Query(self._matrix_of(cores[asked]), LINKS, self.radius, component[asked], Groups(component))
 
         def link(block: Block) -> None:
             own = asked[block.rows]
             is_open[own] = _found(block.listing) >= LINKS
             with lock:
-                _link(4 * (len(own) + len(block.listing.entry)), parent, cores[own], cores, block.listing)
+                self._link(_Links(cores[own], block.listing.offsets, cores.take(block.listing.entry)))
 
         index.map(link, query, Entries.by_example(index.points, in_row_order=False), self.workers)
         return is_open
@@ -185,13 +204,12 @@ class _Clustering:
 def clusters(metric: Metric, matrix: np.ndarray, radius: float, min_rows: int, workers: Workers) -> np.ndarray:
     """For each row, the first core of its cluster, or NOISE. `matrix` is as a `NeighborIndex` takes it."""
     clustering = _Clustering(metric, matrix, radius, workers)
-    first, counts = clustering.counts(min_rows)
-    is_first = first == np.arange(len(matrix))
-    cores = np.flatnonzero(is_first & (counts >= min_rows))
-    cluster = clustering.components(cores)
-    if min_rows > 1:
-        cluster[counts < min_rows] = NOISE
-    if len(cores) and len(others := np.flatnonzero(is_first & (counts > 1) & (counts < min_rows))):
+    first, counts = clustering.find_cores(min_rows)
+    cores = np.flatnonzero(clustering.is_core).astype(np.int32)
+    clustering.connect(cores[counts[cores] >= LINKS])
+    cluster = np.where(clustering.is_core, clustering.parent, NOISE)
+    others = np.flatnonzero((first == np.arange(len(matrix))) & ~clustering.is_core & (counts > 1))
+    if len(cores) and len(others):
         core, distance = clustering.nearest(cores, Query(matrix[others], 1, radius))
         cluster[others] = np.where(distance < np.inf, cluster[cores[core]], NOISE)
     return cluster[first]
