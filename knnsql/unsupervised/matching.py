@@ -35,7 +35,7 @@ MOST_CANDIDATES = 1 << 25
 def one_to_one(model: Model, batch: Batch, workers: Workers) -> pa.Array:
     """As `results.neighbors`, but each example is used once. Every row gets a first before any gets a second."""
     size, k = len(batch.matrix), int(batch.ks[0])
-    matcher, turns = _Matcher(model, batch, workers), []
+    matcher, turns = _Matcher(model, batch, workers), list[tuple[np.ndarray, ...]]()
     while len(turns) < k:
         pairs = matcher.turn()
         rows = np.flatnonzero(pairs.example >= 0)
@@ -121,8 +121,8 @@ class _Matcher:
             budget = max(LEAST_BUDGET, len(self.searched_examples), FIRST_WIDTH * len(self.sizes))
             # Rows that crowd list the same examples, so a round pairs only as many as one list holds.
             width = 2 * width if 4 * taken < searched else width // 2 if taken > searched else width
-            widest = min(math.isqrt(budget), MOST_CANDIDATES // max(1, np.count_nonzero(self.has_stalled)))
-            width = max(FIRST_WIDTH, min(width, int(widest)))
+            widest = min(math.isqrt(budget), MOST_CANDIDATES // max(1, int(self.has_stalled.sum())))
+            width = max(FIRST_WIDTH, min(width, widest))
             searched = self._search_again(self._soon_stalled(rows, budget // width), width, budget)
         return pairs
 
