@@ -133,8 +133,7 @@ class _Estimator(BaseEstimator):
         if issparse(X) if reset else self._is_sparse:
             X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=np.float64, ensure_all_finite=False)
             return pa.table({"x": _maps(X)})
-        if issparse(X):
-            raise Error("X is sparse, but the estimator was fitted to dense rows. Give X.toarray(), or fit to sparse.")
+        X = X.toarray() if issparse(X) else X
         if hasattr(X, "columns"):
             validate_data(self, X, reset=reset, skip_check_array=True)
             X = frames.with_readable_types(X)

@@ -7,6 +7,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.ensemble import BaggingClassifier
 from sklearn.model_selection import GridSearchCV
@@ -203,3 +204,14 @@ def test_bad_input_is_both_our_error_and_a_value_error(options, weights, message
     with pytest.raises(ValueError, match=message) as raised:
         KNNClassifier(**options).fit(X, CLASSES, weights)
     assert isinstance(raised.value, knnsql.Error)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_sparse_matrices_give_scikit_learn_s_answers(metric):
+    rng = np.random.default_rng(0)
+    X, queries = (sparse.random_array((rows, 30), density=0.4, rng=rng) for rows in (60, 10))
+    y = rng.random(60)
+    expected = KNeighborsRegressor(3, metric=metric).fit(X.tocsr(), y).predict(queries.tocsr())
+    fitted = pickle.loads(pickle.dumps(KNNRegressor(k=3, metric=metric).fit(X, y)))
+    assert fitted.predict(queries) == pytest.approx(expected)
+    assert fitted.predict(queries.toarray()) == pytest.approx(expected)

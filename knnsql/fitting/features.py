@@ -52,6 +52,7 @@ class Columns:
         """`has_rowids` says that it is a committed base table, whose rowids start at 0."""
         self.con, self.source, self.kinds, self.has_rowids = con, source, kinds, has_rowids
         self._samples: dict[str, tuple[list[str], int]] = {}
+        self._contents: dict[tuple[str, ...], Content] = {}  # by a column's name and the marks of a gap
 
     @cached_property
     def _first(self) -> Any:
@@ -78,7 +79,10 @@ class Columns:
             for name, sample, count in zip(new, found[::2], found[1::2], strict=True):
                 values = [*value for value in sample or ()] if is_list(self.kinds[name]) else sample or []
                 self._samples[name] = [value for value in values if value is not None][:SAMPLE_ROWS], count
-        return {name: content_of(*self._samples[name], marks) if name in texts else Content() for name in names}
+        for name in texts:
+            if (name, *marks) not in self._contents:
+                self._contents[name, *marks] = content_of(*self._samples[name], marks)
+        return {name: self._contents.get((name, *marks), Content()) for name in names}
 
     def list_length(self, name: str) -> int | None:
         return value_of(self.con, t"SELECT len({name:id}) FROM {self.source} WHERE len({name:id}) > 0 LIMIT 1")

@@ -24,7 +24,7 @@ from duckdb.sqltypes import DuckDBPyType
 from knnsql.functions.handles import new_handle
 from knnsql.functions.hints import with_hints
 from knnsql.neighbors.arrays import combine_chunks, from_numpy, view
-from knnsql.neighbors.columns import is_list
+from knnsql.neighbors.columns import is_list, is_number
 from knnsql.notices import Notices
 from knnsql.options import check_width
 from knnsql.store.checksums import NUMBER
@@ -219,7 +219,7 @@ class Collector:
     """Brings rows to Python through the caller's own statement, as that evaluates the subquery `sql`."""
 
     def __init__(self, bindings: Bindings, numbered: Sql, row: Sql, features: Iterable[str] = ()) -> None:
-        """`row` is a struct of the numbered source's columns. Lists among `features` must keep to the limit."""
+        """`row` is a struct of the numbered source's columns. Lists of numbers among `features` have a limit."""
         self._batches: dict[int, pa.RecordBatch] = {}
         self._features, self._rows, self._bytes = set(features), 0, 0
         add = bindings.per_row("integer", self._add, NUMBER, row)
@@ -232,7 +232,8 @@ class Collector:
     def _add(self, numbers: pa.Array, rows: pa.Array) -> pa.Array:
         batch = pa.RecordBatch.from_struct_array(rows)
         if not self._batches:
-            lists = (batch[name] for name in self._features if is_list(batch[name].type))
+            lists = [batch[name] for name in self._features if is_list(batch[name].type)]
+            lists = [column for column in lists if is_number(column.type.value_type)]
             check_width(sum(int(view(column.value_lengths().drop_null()).max(initial=0)) for column in lists))
         self._batches[numbers[0].as_py()] = batch
         self._rows, self._bytes = self._rows + len(batch), self._bytes + batch.get_total_buffer_size()

@@ -41,7 +41,9 @@ def bind_clusters(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     kinds: Kinds = yield ColumnsOf(source)
     check_names(kinds, COLUMNS)
     comparison = Comparison(statement, given, named, kinds, kinds)
-    collector = collected(statement, comparison.with_coordinates(KEPT), comparison.kinds, comparison.inputs)
+    collector = collected(
+        statement, comparison.with_coordinates(KEPT), comparison.kinds, comparison.inputs, options.sets
+    )
 
     def prepare(table: pa.Table | None) -> dict[str, pa.Array]:
         if table is None:

@@ -22,5 +22,6 @@ def _text_categories(statement: Statement, model: str | None) -> list[str]:
         snapshot = snapshot_of(statement, model)
     except Error:
         return []  # There may be no model, and the SQL may need none.
-    categories = snapshot.definition.options.categorical + snapshot.definition.options.same
+    options = snapshot.definition.options
+    categories = options.categorical + options.text + options.same
     return [name for name, kind in snapshot.wanted().items() if name in categories and kind == "text"]

@@ -18,6 +18,7 @@ from knnsql.functions.binding import Binder, Collector, ColumnsOf, Deferred, Kin
 from knnsql.functions.own_changes import plan_of
 from knnsql.functions.statement import Statement
 from knnsql.model.definition import Table
+from knnsql.names import find
 from knnsql.options import NAMES, flag
 from knnsql.store import checksums, files, frames, memory, sources
 from knnsql.store.catalog import Catalog
@@ -76,7 +77,7 @@ def _fit_files(statement: Statement, request: Request, paths: Any, reading: file
     options = request.options()
     codes = {options.id: "id"} if options.id else {}
     codes |= dict.fromkeys(filter(None, [options.label, options.before, *(options.features or ())]), "any")
-    codes |= dict.fromkeys(options.categorical + options.same, "category")
+    codes |= dict.fromkeys(options.categorical + options.text + options.same, "category")
     if options.task == "classify":
         codes[options.label] = "class"
     with statement.lock:
@@ -149,7 +150,8 @@ def _copying(statement: Statement, request: Request, source: str, in_transaction
     # Arrow has no ENUM or HUGEINT, so the rows get their SQL types back.
     select = joined(t"{name:id}::{kind} AS {name:id}" for name, kind in kinds.items())
     no_rows = pa.table({name: pa.nulls(0) for name in kinds})
-    return Collector(statement, numbered, row, likely).then(
+    spread = [name for name in likely if not find(name, request.options().sets)]
+    return Collector(statement, numbered, row, spread).then(
         lambda table: _fit_rows(statement, request, table or no_rows, select)
     )
 

@@ -53,14 +53,16 @@ def check_returnable(kinds: Kinds) -> None:
             )
 
 
-def collected(statement: Statement, rows: Sql, kinds: Kinds, compared: Collection[str]) -> Collector:
+def collected(
+    statement: Statement, rows: Sql, kinds: Kinds, compared: Collection[str], sets: Collection[str] = ()
+) -> Collector:
     """Columns that may be compared come as they are, and the others in a type that can bring them back."""
     casts = {
         name: arrow_type(kind, True) if name in compared else RETURN_TYPES[return_type_for(kind)]
         for name, kind in kinds.items()
     }
     columns = {name: column_as(name, kinds[name], cast) for name, cast in casts.items()}
-    return Collector(statement, rows, struct_of(columns), compared)
+    return Collector(statement, rows, struct_of(columns), [name for name in compared if not find(name, sets)])
 
 
 def _family(kind: DuckDBPyType) -> str:
@@ -149,7 +151,7 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     is_kept = is_self_join and exclude_self
     passed = ids | comparison.inputs
     example_rows = comparison.with_coordinates(KEPT if is_kept else numbered(examples))
-    collector = collected(statement, example_rows, comparison.kinds, passed)
+    collector = collected(statement, example_rows, comparison.kinds, passed, options.sets)
 
     def prepare(table: pa.Table | None) -> _Joined | None:
         if table is None:

@@ -40,6 +40,9 @@ class _Weighting:
         # The last weight is that of a term which no example has.
         counts = np.append(self.examples_with, 0).astype(np.int64)
         self.weights = terms.rarity(counts, len(matrix)) if documents.feature.kind == "text" else np.ones(len(counts))
+        largest = np.full(len(keys), 1e-100)
+        np.maximum.at(largest, place, np.abs(documents.examples.values))
+        self.base = largest * self.weights[:-1]  # each term's, for the bounds of the inverted index
 
     def part(self, points: np.ndarray) -> _Part:
         found, count = self.documents.of(points[:, self.column]), len(points)
@@ -75,12 +78,11 @@ class SparseMetric(Metric, SparseDistance):
 
         # Terms are numbered from the rarest, through all the features.
         counts = [one.examples_with for one in self.weightings]
-        rank = np.argsort(np.argsort(np.concatenate([[], *counts]), stable=True)).astype(np.int32)
+        order = np.argsort(np.concatenate([[], *counts]), stable=True)
+        rank, base = np.argsort(order), np.concatenate([[], *(one.base for one in self.weightings)])[order]
         self.ranks = np.split(rank, starts_of(np.array([*map(len, counts)]))[1:])[:-1]
         scales = np.full(len(self.dense), 0.5**0.5) if is_cosine else weights[self.dense]
-        self.geometry = Geometry(
-            scales, np.where(self.scaler.categories[self.dense], scales, FAR), len(rank), is_cosine
-        )
+        self.geometry = Geometry(scales, np.where(self.scaler.categories[self.dense], scales, FAR), base, is_cosine)
 
         have_unit_length = [one.has_unit_length for one in self.weightings]
         self.may_be_undefined = is_cosine and not any(have_unit_length)

@@ -173,11 +173,9 @@ def _flattened(lists: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 
 def _keys_of(elements: pa.Array) -> np.ndarray:
-    """An integer is its own key, and anything else has the hash of its text."""
-    if pa.types.is_integer(elements.type):
-        return elements.to_numpy().astype(np.uint64)
-    encoded = elements.cast(pa.large_string()).dictionary_encode()
-    return _hashes(encoded.dictionary)[encoded.indices.to_numpy()]
+    """The hash of each element's text, so that 10 and '10' are one term, as they are one category."""
+    encoded = (elements if pa.types.is_integer(elements.type) else elements.cast(pa.large_string())).dictionary_encode()
+    return _hashes(encoded.dictionary.cast(pa.large_string()))[encoded.indices.to_numpy()]
 
 
 def _hashes(texts: pa.Array) -> np.ndarray:

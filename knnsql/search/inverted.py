@@ -6,8 +6,11 @@ A point is some dense coordinates and a sparse vector. What is measured between 
 
 so a neighbour needs a large enough q·a. Let t be the rarest term that the two share. Every shared term is then t or a
 commoner one, and by Cauchy–Schwarz q·a is at most the length of q from t on, times that of a from t on. A term's
-postings are sorted by the second length, so they are read only until the product is too small. Each posting also has
-a 64-bit signature of its point's terms from t on, and only the terms of q that fit it can count in the first length.
+postings are sorted by the second length, so they are read only until the product is too small.
+
+A second bound spares most of the rest from being measured. Each term u has a base weight, and no weight of a exceeds
+r times its base. A posting holds r, and a 64-bit signature of a's terms from t on. So q·a ≤ r Σ |q[u]| base[u], over
+the terms of q that fit the signature. A text's weights are in proportion to the bases, which makes this nearly exact.
 
 Points that share no term with a query are scanned only if the neighbours found so far are no nearer than they could be.
 """
@@ -16,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knnsql.native.helpers import helper
+from knnsql.native.helpers import helper, prefetch
 from knnsql.native.kernel import Kernel
 from knnsql.search.neighbors import ALL, TIE, Neighbors, Queries
 from knnsql.search.space import COSINE_ZERO, Space, count_of
@@ -27,6 +30,8 @@ SLACK = 1e-9
 WIDENING = 1 + 5 * TIE
 # The lengths in postings are rounded up to one of this many levels, so that one integer sorts them.
 LEVELS = 1 << 16
+# Points that are measured together, between two looks at the limit.
+SHORTLIST = 32
 # A call takes no further query once it has this many candidates.
 MOST_CANDIDATES = 1 << 18
 
@@ -47,7 +52,7 @@ class Geometry(NamedTuple):
 
     weights: np.ndarray
     caps: np.ndarray
-    term_count: int
+    base: np.ndarray  # for each term, above 0
     is_cosine: bool  # whether what is measured is the distance itself, and not its square
 
 
@@ -57,6 +62,7 @@ class _Postings(NamedTuple):
     starts: np.ndarray
     point: np.ndarray
     length: np.ndarray  # at least that of the point's vector from this term on
+    ratio: np.ndarray  # the greatest of the point's weights, in units of their bases
     signature: np.ndarray  # bit u % 64 for each of the point's terms u from this one on
     groups: np.ndarray  # of each point, as in a space
     counts: np.ndarray
@@ -66,7 +72,8 @@ class _Postings(NamedTuple):
 class _Scratch(NamedTuple):
     weight_of: np.ndarray  # the query's weight for each term
     met_by: np.ndarray  # for each point, 1 + the last query that has considered it
-    squares: np.ndarray  # for each byte of a signature and each of its values, Σ weight² of the query's terms there
+    sums: np.ndarray  # for each byte of a signature and each of its values, Σ |weight| base of the query's terms there
+    shortlist: np.ndarray  # points to measure
     best: np.ndarray  # the k least values so far, as a heap with the greatest first
 
 
@@ -131,19 +138,19 @@ def _note(best: np.ndarray, value: float, times: int) -> float:
 
 
 @helper
-def _spread_query(queries: Vectors, i: int, scratch: _Scratch) -> None:
-    squares = scratch.squares
+def _spread_query(queries: Vectors, i: int, base: np.ndarray, scratch: _Scratch) -> None:
+    sums = scratch.sums
     for bit in range(64):
-        squares[bit >> 3, 1 << (bit & 7)] = 0.0
+        sums[bit >> 3, 1 << (bit & 7)] = 0.0
     for at in range(queries.offsets[i], queries.offsets[i + 1]):
         term, weight = queries.term[at], queries.weight[at]
         scratch.weight_of[term] = weight
-        squares[term >> 3 & 7, 1 << (term & 7)] += weight * weight
+        sums[term >> 3 & 7, 1 << (term & 7)] += abs(weight) * base[term]
     for bit in range(64):
-        row, first = squares[bit >> 3], 1 << (bit & 7)
-        square = row[first]
+        row, first = sums[bit >> 3], 1 << (bit & 7)
+        alone = row[first]
         for lower in range(1, first):
-            row[np.uintp(first + lower)] = square + row[np.uintp(lower)]
+            row[np.uintp(first + lower)] = alone + row[np.uintp(lower)]
 
 
 @helper
@@ -152,6 +159,43 @@ def _first_from_group(postings: _Postings, start: int, stop: int, group: int) ->
         middle = (start + stop) // 2
         start, stop = (middle + 1, stop) if postings.groups[postings.point[middle]] < group else (start, middle)
     return start
+
+
+@helper
+def _shortlist(
+    postings: _Postings, start: int, stop: int, length: float, signature: int, needed: float, scratch: _Scratch
+) -> tuple[int, int]:
+    """List the next points whose q·a could be what is `needed`. Returns where to go on, and how many there are."""
+    count = 0
+    for at in range(start, stop):
+        if length * postings.length[np.uintp(at)] < needed:
+            break
+        if count == len(scratch.shortlist):
+            return at, count
+        bits, fitting = postings.signature[np.uintp(at)] & signature, 0.0
+        for byte in range(8):
+            fitting += scratch.sums[byte, np.uintp(bits >> 8 * byte & 255)]
+        scratch.shortlist[np.uintp(count)] = postings.point[np.uintp(at)]
+        count += int(fitting * postings.ratio[np.uintp(at)] >= needed)
+    return stop, count
+
+
+@helper
+def _keep_new(points: Vectors, count: int, low: int, high: int, mark: int, scratch: _Scratch) -> int:
+    """Keep the listed points that are in the window and not yet met. They lie all over memory, so ask for them now."""
+    kept = 0
+    for at in range(count):
+        point = scratch.shortlist[kept] = scratch.shortlist[at]
+        kept += int((low <= point) & (point < high) & (scratch.met_by[point] != mark))
+        scratch.met_by[point] = mark
+        prefetch(points.offsets, point)
+    for at in range(kept):
+        point = scratch.shortlist[at]
+        prefetch(points.square, point)
+        for ahead in range(0, 32, 8):
+            prefetch(points.weight, points.offsets[point] + ahead)
+            prefetch(points.term, points.offsets[point] + ahead)
+    return kept
 
 
 @Kernel
@@ -172,7 +216,7 @@ def _search(
     size = found.offsets[0] = 0
     for i in range(len(queries.square)):
         low, high = (windows[i, 0], windows[i, 1]) if len(windows) else (0, len(points.square))
-        _spread_query(queries, i, scratch)
+        _spread_query(queries, i, geometry.base, scratch)
         for at in range(len(scratch.best)):
             scratch.best[at] = np.inf
         limit, unshared = widest, (queries.square[i] + postings.least_square) / 2
@@ -182,33 +226,21 @@ def _search(
             if len(windows) and len(postings.groups):
                 start = _first_from_group(postings, start, stop, postings.groups[low])
                 stop = _first_from_group(postings, start, stop, postings.groups[high - 1] + 1)
-            own_length, own_bits, needed = length[at], signature[at], max(unshared * (1 - SLACK) - limit, 0.0)
-            for posting in range(np.uintp(start), np.uintp(stop)):
-                reach = postings.length[posting]
-                if own_length * reach < needed:
-                    break
-                bits, fitting = postings.signature[posting] & own_bits, 0.0
-                for byte in range(8):
-                    fitting += scratch.squares[byte, np.uintp(bits >> 8 * byte & 255)]
-                bound, point = np.sqrt(fitting) * reach, postings.point[posting]
-                if bound < needed or not low <= point < high or scratch.met_by[point] == i + 1:
-                    continue
-                scratch.met_by[point] = i + 1
-                dense = _dense_square(geometry, queries, i, points, point)
-                apart = dense + (queries.square[i] + points.square[point]) / 2 * (1 - SLACK)
-                if apart - bound > limit:
-                    continue
-                product = 0.0
-                for other in range(np.uintp(points.offsets[point]), np.uintp(points.offsets[point + 1])):
-                    product += scratch.weight_of[np.uintp(points.term[other])] * points.weight[other]
-                if apart - product > limit:
-                    continue
-                value = dense + _sparse_square(queries, i, points, point) / 2
-                value = 0.0 if geometry.is_cosine and value < COSINE_ZERO else value
-                found.point[size], found.distance[size] = point, value
-                size += 1
-                limit = min(limit, _note(scratch.best, value, min(count_of(postings.counts, point), k)))
+            while start < stop:
                 needed = max(unshared * (1 - SLACK) - limit, 0.0)
+                start, count = _shortlist(postings, start, stop, length[at], signature[at], needed, scratch)
+                for one in range(_keep_new(points, count, low, high, i + 1, scratch)):
+                    point = scratch.shortlist[one]
+                    dense = _dense_square(geometry, queries, i, points, point)
+                    apart = dense + (queries.square[i] + points.square[point]) / 2 * (1 - SLACK)
+                    for other in range(np.uintp(points.offsets[point]), np.uintp(points.offsets[point + 1])):
+                        apart -= scratch.weight_of[np.uintp(points.term[other])] * points.weight[other]
+                    if apart <= limit:
+                        value = dense + _sparse_square(queries, i, points, point) / 2
+                        value = 0.0 if geometry.is_cosine and value < COSINE_ZERO else value
+                        found.point[size], found.distance[size] = point, value
+                        size += 1
+                        limit = min(limit, _note(scratch.best, value, min(count_of(postings.counts, point), k)))
 
         # In this case no posting was passed over, so the points that were not met share no term with the query.
         for other in range(low, high if unshared <= limit else 0):
@@ -246,14 +278,17 @@ class InvertedIndex:
         self.distance, self.points = distance, (points := distance.vectors(space.points))
         length, signature = _suffixes_of(points)
         point = np.repeat(np.arange(len(space.points), dtype=np.int32), np.diff(points.offsets))
+        base, ratio = distance.geometry.base, np.zeros(len(space.points))
+        np.maximum.at(ratio, point, np.abs(points.weight) / base[points.term])
         step = length.max(initial=1e-300) / (LEVELS - 2)
         level = (length / step).astype(np.int32) + 1
         run = points.term.astype(np.int64)
         if len(space.groups):
             run = run * (int(space.groups[-1]) + 1) + space.groups[point]
         order = np.argsort(run * LEVELS - level)
-        starts = np.r_[0, np.cumsum(np.bincount(points.term, minlength=distance.geometry.term_count))]
-        sorted_columns = point[order], level[order] * step, signature[order]
+        starts = np.r_[0, np.cumsum(np.bincount(points.term, minlength=len(base)))]
+        point = point[order]
+        sorted_columns = point, level[order] * step, ratio[point], signature[order]
         self.postings = _Postings(starts, *sorted_columns, space.groups, space.counts, float(points.square.min()))
 
     @np.errstate(over="ignore")
@@ -261,7 +296,11 @@ class InvertedIndex:
         geometry, vectors = self.distance.geometry, self.distance.vectors(queries.points)
         count, size, k = len(queries.points), len(self.points.square), queries.k if queries.k < ALL else 0
         scratch = _Scratch(
-            np.zeros(geometry.term_count), np.zeros(size, np.int32), np.zeros((8, 256)), np.empty(k or 1)
+            np.zeros(len(geometry.base)),
+            np.zeros(size, np.int32),
+            np.zeros((8, 256)),
+            np.empty(SHORTLIST, np.int32),
+            np.empty(k or 1),
         )
         room = MOST_CANDIDATES + size
         found = Neighbors(np.empty(count + 1, np.int64), np.empty(room, np.int32), np.empty(room))

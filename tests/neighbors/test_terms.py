@@ -130,7 +130,8 @@ def test_sets_with_no_elements(element):
 
 def test_maps_keep_each_value_with_its_key():
     maps = pa.array([{9: 9}, {7: 1.5, 2: -3, 4: 0}, None, {}, {2: 8}], pa.map_(pa.int32(), pa.float32()))
-    assert rows_of(terms.of_maps(maps[1:])) == [{2: -3, 7: 1.5}, {}, {}, {2: 8}]
+    two, seven = terms.of_sets(pa.array([["2"], ["7"]])).keys.tolist()
+    assert rows_of(terms.of_maps(maps[1:])) == [{two: -3, seven: 1.5}, {}, {}, {two: 8}]
     assert rows_of(terms.of_maps(maps[:0])) == []
 
 
