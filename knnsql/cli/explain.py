@@ -33,6 +33,8 @@ type Table = list[tuple[object, ...]]
 
 
 def _value(value: Any) -> str:
+    if isinstance(value, tuple):  # an entry of a sparse vector
+        return "=".join(map(_value, value))
     if isinstance(value, list):
         return f"[{', '.join(map(_value, value[:3]))}{', ...' if len(value) > 3 else ''}]"
     return "NULL" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)

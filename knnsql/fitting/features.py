@@ -52,6 +52,7 @@ class Columns:
         """`has_rowids` says that it is a committed base table, whose rowids start at 0."""
         self.con, self.source, self.kinds, self.has_rowids = con, source, kinds, has_rowids
         self._samples: dict[str, tuple[list[str], int]] = {}
+        self._reasons: dict[str, str | None] = {}  # for each column that has been judged, why it is an identifier
         self._contents: dict[tuple[str, ...], Content] = {}  # by a column's name and the marks of a gap
 
     @cached_property
@@ -129,12 +130,14 @@ class Columns:
                 reasons[name] = _UNIQUE
             elif count >= IDENTIFIER_ROWS and self.kinds[name].id in TEXTS and distinct > DISTINCT_SHARE * count:
                 reasons[name] = _DISTINCT
+        self._reasons |= {name: reasons.get(name) for name in names}
         return reasons
 
     def free_texts(self, names: Collection[str], marks: Collection[str]) -> list[str]:
         """The columns of text whose values hardly repeat, such as names or messages."""
         texts = [name for name in names if self.kinds[name].id == "varchar"]
-        return [name for name, reason in self.identifiers(texts, marks).items() if reason != _BY_NAME]
+        self.identifiers([name for name in texts if name not in self._reasons], marks)
+        return [name for name in texts if self._reasons[name] in (_UNIQUE, _DISTINCT)]
 
     def natural_id(self, identifiers: Mapping[str, str]) -> str | None:
         """The one identifier whose values are unique. Of several, one with "id" in its name."""

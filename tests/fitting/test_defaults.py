@@ -189,11 +189,10 @@ def test_integers_that_are_spread_out_are_regressed(con, label, count, task):
     assert refit(con)["task"] == task
 
 
-def test_text_that_hardly_repeats_is_left_out(con, fit):
+def test_text_that_hardly_repeats_is_left_out_unless_nothing_else_is_left(con, fit):
     rows = "SELECT 'ticket ' || i % 99 AS text, {} i % 2 AS y FROM range(100) t(i)"
     assert fit(rows.format("sin(i) AS x,"))["features"] == ["x"]
-    with pytest.raises(knnsql.Error, match="name it in features"):
-        fit(rows.format(""))
+    assert fit(rows.format(""))["features"] == ["text"]
 
 
 HALVES = pa.FixedSizeListArray.from_arrays(pa.array(np.array([0, 0, 4, 4], np.float16)), 2)

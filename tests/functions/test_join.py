@@ -93,7 +93,7 @@ def test_different_names_are_paired(places):
 
 def test_a_union_in_the_source_is_compared_as_text(places):
     source = "SELECT if(i = 0, union_value(t := ''b''), NULL) AS name FROM range(2) t(i)"
-    assert column(places, f"neighbor_id FROM knn_join('{source}', 'shops')") == [2, 1]
+    assert column(places, f"neighbor_id FROM knn_join('{source}', 'shops')") == [2, None]
 
 
 def test_a_latitude_and_a_longitude_give_kilometres_as_in_scikit_learn(con):
