@@ -148,7 +148,7 @@ PLACE = "'SELECT 95 AS lat, 0 AS lon, 1 AS size'"
         ("'homes', 'shops', within := -1", ["0 or more"]),
         ("'homes', 'shops', metric := 'haversine'", ["latitude"]),
         ("'shops', 'shops', ['name', 'x'], metric := 'mahalanobis'", ["'name'"]),
-        (f"{PLACE}, {PLACE}", ["among others", "features"]),
+        (f"{PLACE}, {PLACE}", ["only some are coordinates", "features"]),
         (f"{PLACE}, {PLACE}, ['lat', 'lon']", ["95", "at most 90"]),
     ],
 )

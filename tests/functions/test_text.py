@@ -138,3 +138,12 @@ def test_a_query_of_the_wrong_shape_is_refused(firms):
     for arguments, message in [("['a'], ['a']", "'name' is text.*Pass one text"), ("'a', 'a'", "Pass a list")]:
         with pytest.raises(ERRORS, match=message):
             firms.sql(f"SELECT knn_classify({arguments}, 1)").fetchall()
+
+
+def test_rows_appended_to_a_large_table_bring_their_terms(con, monkeypatch):
+    monkeypatch.setattr("knnsql.model.appended.FEWEST_ROWS", 50)
+    con.execute("CREATE TABLE t AS SELECT 'item ' || i AS name, 'old' AS y FROM range(100) t(i)")
+    con.execute("CALL knn_fit('m', 't', label := 'y')")
+    assert con.sql("SELECT knn_classify('zebra', 1)").fetchall() == [("old",)]
+    con.execute("INSERT INTO t VALUES ('Zebras', 'new')")
+    assert con.sql("SELECT knn_classify('zebra', 1), knn_classify('item 7', 1)").fetchall() == [("new", "old")]
