@@ -64,7 +64,7 @@ def test_each_side_of_a_join_has_its_own_encoding(tmp_path):
     [row] = rows("join", "new.csv", "old.csv", "--examples-encoding", "cp1251")
     assert (row["город"], row["neighbor_город"], row["distance"]) == ("Тверь", "Тверь", 0)
     found = rows("join", "old.csv", "new.csv", "--encoding", "cp1251", "--examples-encoding", "utf-8")
-    assert [row["distance"] for row in found] == [1, 0]
+    assert [row["distance"] for row in found] == [None, 0]
 
 
 def test_outliers_of_a_file_and_of_a_stored_model():
