@@ -191,7 +191,7 @@ class FusedTree:
             return False
         me, each = threading.get_ident(), self._room(call.queries)
         room, scratch = self._kept.get(me) or (0, None)
-        if room < each:
+        if scratch is None or room < each:
             scratch = self._scratch(BLOCK, each)
             if each <= MOST_KEPT:
                 self._kept[me] = each, scratch

@@ -100,7 +100,8 @@ def _with_globals[Function: Callable[..., Any]](function: Function) -> Function:
 
 @functools.cache
 def _dispatcher(function: Callable[..., Any]) -> Any:
-    return numba.njit(no_cpython_wrapper=True, **FLAGS)(_with_globals(function))
+    flags: dict[str, Any] = FLAGS | {"no_cpython_wrapper": True}
+    return numba.njit(**flags)(_with_globals(function))
 
 
 @functools.cache

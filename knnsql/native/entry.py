@@ -31,7 +31,7 @@ def numba_type(kind: Type) -> Any:
     if " " not in kind:
         return {"bool": types.boolean, "int": types.int64, "float": types.float64}[kind]
     dtype, ndim, layout = kind.split()
-    return types.Array(numba.from_dtype(np.dtype(dtype)), int(ndim), layout)
+    return types.Array(numba.from_dtype(np.dtype(dtype)), int(ndim), "C" if layout == "C" else "A")
 
 
 class _Entry:
@@ -75,8 +75,8 @@ class _Entry:
         return [self.unpacked(item, kind) for item, kind in zip(self.items(value, len(kinds)), kinds, strict=True)]
 
     def unpacked(self, value: Any, kind: Any) -> Any:
-        if isinstance(kind, types.BaseTuple):
-            return self.context.make_tuple(self.b, kind, self.fields(value, list(kind)))
+        if isinstance(kind, types.NamedTuple | types.NamedUniTuple | types.Tuple | types.UniTuple):
+            return self.context.make_tuple(self.b, kind, self.fields(value, list(kind.types)))
         if isinstance(kind, types.Array):
             return self.array(value, kind)
         if kind == types.boolean:

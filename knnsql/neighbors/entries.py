@@ -131,7 +131,7 @@ class Entries:
         room = max(1, min(len(found.point) * most, BLOCK_ENTRIES))
         while done < queries:
             offsets, entry, distance = np.empty(queries - done + 1, np.int64), np.empty(room, np.int32), np.empty(room)
-            count = _list_entries(room // 4, found, done, self.starts, most, offsets, entry, distance)
+            count = _list_entries(queries + room // 4, found, done, self.starts, most, offsets, entry, distance)
             if count:
                 size = offsets[count]
                 yield slice(done, done + count), self._listing(offsets[: count + 1], entry[:size], distance[:size])
@@ -143,7 +143,7 @@ class Entries:
         if self.examples is not None:
             entry = self.examples.take(entry)
         if self.in_row_order:
-            _sort_ties_by_row(len(entry), offsets, distance, entry)
+            _sort_ties_by_row(len(offsets) + len(entry), offsets, distance, entry)
         return Listing(offsets, distance, entry, self.counts.take(entry) if len(self.counts) else NO_COUNTS)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 lazy import pyarrow.compute as pc
 
-SPACE = ord(" ")
+SPACE, POINT, COMMA = map(ord, " .,")
 CODE_BITS = 21  # a code point's, so that a trigram is its own key
 SHORTEST_BARE_WORD = 3  # a word keeps its punctuation if fewer characters than this would be left
 EMPHASIS = 1.5  # the factor on a term that has a digit or begins a word
@@ -102,8 +102,12 @@ def _of_block(texts: pa.Array) -> Terms:
 def _factors(keys: np.ndarray) -> np.ndarray:
     """Numbers tell models and years apart, and a word's beginning outlasts its inflections and abbreviations."""
     codes = np.array([keys >> shift & (1 << CODE_BITS) - 1 for shift in (2 * CODE_BITS, CODE_BITS, 0)])
-    has_digit = ((codes >= ord("0")) & (codes <= ord("9"))).any(axis=0)
+    has_digit = _are_digits(codes).any(axis=0)
     return np.where(has_digit | (codes[0] == SPACE), EMPHASIS, 1.0)
+
+
+def _are_digits(codes: np.ndarray) -> np.ndarray:
+    return (codes >= ord("0")) & (codes <= ord("9"))
 
 
 def _folded(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -132,6 +136,9 @@ def _without_punctuation(
     left = np.diff(spaces)[words] - 1 - np.bincount(words)[words]
     kept = np.ones(len(codes), bool)
     kept[marks[left >= SHORTEST_BARE_WORD]] = False
+    # A point or a comma counts only between digits, where it tells 1.25 from 12.5. Co. is Co, and J.P. is JP.
+    points, codes = marks[np.isin(codes[marks], (POINT, COMMA))], codes.copy()
+    kept[points], codes[points] = _are_digits(codes[points - 1]) & _are_digits(codes[points + 1]), POINT
     return codes[kept], kinds[kept], rows[kept]
 
 

@@ -123,7 +123,7 @@ _cut_kernel, _measure_kernel = Kernel(_cut), Kernel(measure_and_cut)
 def cut_at_kth(queries: Queries, counts: np.ndarray, measured: Neighbors) -> Neighbors:
     """The neighbours among candidates that already have their distances. It rearranges them in place."""
     offsets, point, distances = measured
-    kept = _cut_kernel(len(point), offsets, point, distances, counts, queries)
+    kept = _cut_kernel(len(offsets) + len(point), offsets, point, distances, counts, queries)
     return Neighbors(offsets, point[:kept], distances[:kept])
 
 

@@ -1,6 +1,7 @@
 """Terms, against the manual's rules in plain Python."""
 
 import random
+import re
 import string
 import unicodedata
 from itertools import pairwise
@@ -14,7 +15,7 @@ from knnsql.neighbors import terms
 
 UNSPACED = "北京大学東タワー🍕🍔☕"
 PUNCTUATION = string.punctuation + "«»。"
-ALPHABET = "abcABC019éÜßﬁİ" + "ЖжукЁёй" + UNSPACED + "+-.'(«»。" + "     \t\n\u00a0\u3000"
+ALPHABET = "abcABC019éÜßﬁİ" + "ЖжукЁёй" + UNSPACED + "+-.,'(«»。" + "     \t\n\u00a0\u3000"
 
 
 def plain_terms(text):
@@ -22,8 +23,9 @@ def plain_terms(text):
     folded = "".join(c for c in unicodedata.normalize("NFKD", (text or "").casefold()) if not unicodedata.combining(c))
     found = {}
     for word in folded.split():
-        bare = "".join(c for c in word if c not in PUNCTUATION)
-        padded = f" {bare if len(bare) >= 3 else word} "
+        is_short = sum(c not in PUNCTUATION for c in word) < 3
+        word = re.sub("[.,]", "", re.sub("(?<=[0-9])[.,](?=[0-9])", "\0", word))
+        padded = f" {''.join(c for c in word if is_short or c not in PUNCTUATION).replace('\0', '.')} "
         for term in (padded[i : i + 3] for i in range(len(padded) - 2)):
             if set(term).isdisjoint(UNSPACED):
                 found[term] = 1.5 if term[0] == " " or any(map(str.isdigit, term)) else 1
@@ -31,6 +33,11 @@ def plain_terms(text):
             if not set(term).isdisjoint(UNSPACED):
                 found[term] = 1.5 if any(map(str.isdigit, term)) else 1
     return found
+
+
+def test_a_point_counts_only_in_a_number():
+    assert spelled("Acme Co.", "J.P. Li, Bo", "1,25 l") == spelled("Acme Co", "Bo JP Li", "1.25 l")
+    assert len({frozenset(found) for found in spelled("1.25 l", "12.5 l", "125 l")}) == 3
 
 
 def rows_of(found):
