@@ -14,7 +14,7 @@ from knnsql.neighbors import terms
 from knnsql.neighbors.arrays import flags, from_numpy, starts_of, view
 from knnsql.neighbors.columns import is_list, is_text, shown_value
 from knnsql.neighbors.features import Feature
-from knnsql.neighbors.terms import Terms
+from knnsql.neighbors.terms import Terms, mixed
 from knnsql.options import MAX_MAGNITUDE
 
 # A code is a batch's number times this, plus a position in that batch. The examples are batch 0.
@@ -45,16 +45,9 @@ def _joined(parts: Sequence[Terms]) -> Terms:
     return Terms(starts_of(np.concatenate([*map(np.diff, offsets)])), np.concatenate(keys), np.concatenate(values))
 
 
-def _mixed(bits: np.ndarray) -> np.ndarray:
-    """The finaliser of SplitMix64."""
-    bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
-    return bits ^ bits >> 31
-
-
 def _hashes(documents: Terms) -> np.ndarray:
     """64 bits by which equal documents are known."""
-    each = _mixed(_mixed(documents.keys) + documents.values.view(np.uint64))
+    each = mixed(mixed(documents.keys) + documents.values.view(np.uint64))
     return np.diff(np.cumulative_sum(each, include_initial=True)[documents.offsets])
 
 

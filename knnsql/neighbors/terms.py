@@ -191,11 +191,11 @@ def _hashes(texts: pa.Array) -> np.ndarray:
     ends = np.cumsum(sizes)
     data = np.frombuffer("".join(texts.to_numpy(zero_copy_only=False)).encode(), np.uint8)
     positions = np.arange(len(data)) - np.repeat(ends - sizes, sizes)
-    sums = np.cumulative_sum(_mixed(positions.astype(np.uint64) << 8 | data), include_initial=True)
-    return _mixed(sums[ends] - sums[ends - sizes])
+    sums = np.cumulative_sum(mixed(positions.astype(np.uint64) << 8 | data), include_initial=True)
+    return mixed(sums[ends] - sums[ends - sizes])
 
 
-def _mixed(numbers: np.ndarray) -> np.ndarray:
+def mixed(numbers: np.ndarray) -> np.ndarray:
     """SplitMix64."""
     numbers = numbers + 0x9E3779B97F4A7C15
     numbers = (numbers ^ numbers >> 30) * 0xBF58476D1CE4E5B9

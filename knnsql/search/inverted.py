@@ -95,6 +95,12 @@ def _suffixes_of(vectors: Vectors) -> tuple[np.ndarray, np.ndarray]:
 
 
 @helper
+def _or_zero(geometry: Geometry, value: float) -> float:
+    """Under cosine, a distance this small is rounding noise between parallel vectors."""
+    return 0.0 if geometry.is_cosine and value < COSINE_ZERO else value
+
+
+@helper
 def _dense_square(geometry: Geometry, queries: Vectors, i: int, points: Vectors, point: int) -> float:
     total = 0.0
     for j in range(len(geometry.weights)):
@@ -236,8 +242,7 @@ def _search(
                     for other in range(np.uintp(points.offsets[point]), np.uintp(points.offsets[point + 1])):
                         apart -= scratch.weight_of[np.uintp(points.term[other])] * points.weight[other]
                     if apart <= limit:
-                        value = dense + _sparse_square(queries, i, points, point) / 2
-                        value = 0.0 if geometry.is_cosine and value < COSINE_ZERO else value
+                        value = _or_zero(geometry, dense + _sparse_square(queries, i, points, point) / 2)
                         found.point[size], found.distance[size] = point, value
                         size += 1
                         limit = min(limit, _note(scratch.best, value, min(count_of(postings.counts, point), k)))
@@ -245,6 +250,7 @@ def _search(
         # In this case no posting was passed over, so the points that were not met share no term with the query.
         for other in range(low, high if unshared <= limit else 0):
             value = _dense_square(geometry, queries, i, points, other) + (queries.square[i] + points.square[other]) / 2
+            value = _or_zero(geometry, value)
             if value <= limit and scratch.met_by[other] != i + 1:
                 found.point[size], found.distance[size] = other, value
                 size += 1
