@@ -277,9 +277,12 @@ class KNNClassifier(ClassifierMixin, _Estimator):
         """Each row's class. An array of classes has no NULL, so a row with no answer is an error."""
         codes = self._predicted(X)["prediction"]
         if codes.null_count:
+            cause = "a number is missing, or no example may be its neighbour. "
+            if self._model.options.metric == "cosine":
+                cause = f"it is a zero vector, which has no cosine, or {cause}For zero vectors use metric='euclidean'. "
             raise InputError(
                 f"X has {counted(codes.null_count, 'row')} with no answer, the first at position "
-                f"{codes.is_null().index(True).as_py():,}: a number is missing, or no example may be its neighbour. "
+                f"{codes.is_null().index(True).as_py():,}: {cause}"
                 "For missing numbers use missing='impute'. predict_proba gives NaN for such rows."
             )
         return self.classes_[self._positions()][view(codes)]

@@ -215,3 +215,9 @@ def test_sparse_matrices_give_scikit_learn_s_answers(metric):
     fitted = pickle.loads(pickle.dumps(KNNRegressor(k=3, metric=metric).fit(X, y)))
     assert fitted.predict(queries) == pytest.approx(expected)
     assert fitted.predict(queries.toarray()) == pytest.approx(expected)
+
+
+def test_a_zero_vector_under_cosine_is_named():
+    fitted = KNNClassifier(k=1, metric="cosine").fit(sparse.csr_array(np.eye(2)), ["a", "b"])
+    with pytest.raises(ValueError, match=r"zero vector.*metric='euclidean'"):
+        fitted.predict(sparse.csr_array((1, 2)))

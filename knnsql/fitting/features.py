@@ -52,7 +52,9 @@ class Columns:
         """`has_rowids` says that it is a committed base table, whose rowids start at 0."""
         self.con, self.source, self.kinds, self.has_rowids = con, source, kinds, has_rowids
         self._samples: dict[str, tuple[list[str], int]] = {}
-        self._reasons: dict[str, str | None] = {}  # for each column that has been judged, why it is an identifier
+        self._reasons: dict[
+            tuple[str, int], str | None
+        ] = {}  # for each column that has been judged, why it is an identifier
         self._contents: dict[tuple[str, ...], Content] = {}  # by a column's name and the marks of a gap
 
     @cached_property
@@ -107,8 +109,10 @@ class Columns:
         lists = [name for name in names if name not in plain and self.list_length(name) is None]
         return lists + [name for name, (count,) in counts.items() if not count]
 
-    def identifiers(self, names: Collection[str], marks: Collection[str] = ()) -> dict[str, str]:
-        """Those that tell rows apart and say nothing else, each with the reason."""
+    def identifiers(
+        self, names: Collection[str], marks: Collection[str] = (), text_rows: int = IDENTIFIER_ROWS
+    ) -> dict[str, str]:
+        """Those that tell rows apart and say nothing else, each with the reason. Text needs `text_rows` values."""
         reasons = {name: _BY_NAME for name in names if is_named_as_identifier(name)}
 
         others = [name for name in names if name not in reasons]
@@ -128,16 +132,16 @@ class Columns:
                 reasons[name] = "the row numbers of a data frame"
             elif count >= IDENTIFIER_ROWS and count == distinct:
                 reasons[name] = _UNIQUE
-            elif count >= IDENTIFIER_ROWS and self.kinds[name].id in TEXTS and distinct > DISTINCT_SHARE * count:
+            elif count >= text_rows and self.kinds[name].id in TEXTS and distinct > DISTINCT_SHARE * count:
                 reasons[name] = _DISTINCT
-        self._reasons |= {name: reasons.get(name) for name in names}
+        self._reasons |= {(name, text_rows): reasons.get(name) for name in names}
         return reasons
 
-    def free_texts(self, names: Collection[str], marks: Collection[str]) -> list[str]:
+    def free_texts(self, names: Collection[str], marks: Collection[str], text_rows: int) -> list[str]:
         """The columns of text whose values hardly repeat, such as names or messages."""
         texts = [name for name in names if self.kinds[name].id == "varchar"]
-        self.identifiers([name for name in texts if name not in self._reasons], marks)
-        return [name for name in texts if self._reasons[name] in (_UNIQUE, _DISTINCT)]
+        self.identifiers([name for name in texts if (name, text_rows) not in self._reasons], marks, text_rows)
+        return [name for name in texts if self._reasons[name, text_rows] in (_UNIQUE, _DISTINCT)]
 
     def natural_id(self, identifiers: Mapping[str, str]) -> str | None:
         """The one identifier whose values are unique. Of several, one with "id" in its name."""
@@ -256,6 +260,17 @@ def _feature(
     return Feature(name, kind, length, scale, "impute" if fills else "null")
 
 
+def _check_cosine(features: Collection[Feature], options: Options) -> None:
+    """A text or a set is a vector of length 1, which any large number beside it would outweigh."""
+    texts = [feature for feature in features if feature.kind in ("text", "set")]
+    others = [feature.name for feature in features if feature not in texts]
+    if options.metric == "cosine" and texts and others:
+        raise Error(
+            f"The metric 'cosine' cannot compare {texts[0].name!r}, which is {texts[0].described}, beside "
+            f"{listed(others)}: the numbers would outweigh it. Use the metric 'euclidean'."
+        )
+
+
 def _check_label(columns: Columns, options: Options) -> None:
     """Refuse amounts that would be taken for classes."""
     label, marks = options.label, options.missing_values
@@ -348,11 +363,12 @@ def define(
     candidates: Collection[str] | None = None,
     declared: Collection[str] = (),
     finds_text: bool = True,
+    text_rows: int = IDENTIFIER_ROWS,
 ) -> tuple[Definition, dict[str, str]]:
     """A definition with the table's own spelling of every column, and the columns left out with the reasons.
 
     By default any column may be a feature. `declared` are the columns that a data frame holds as categories.
-    Without `finds_text`, text that hardly repeats is a category like any other.
+    Without `finds_text`, or with fewer than `text_rows` values, text that hardly repeats is a category like any other.
     """
     kinds, where = columns.kinds, repr(table.name)
     options = _spelled_as_in(kinds, Options.checked(given), where)
@@ -379,13 +395,14 @@ def define(
     marked = columns.are_marked_numbers(names, options.missing_values)
     contents = columns.contents([n for n in names if n not in (*categorical, *options.text)], options.missing_values)
     unsettled = [n for n in contents if finds_text and n not in marked]
-    free_texts = columns.free_texts(unsettled, options.missing_values)
+    free_texts = columns.free_texts(unsettled, options.missing_values, text_rows)
     features = tuple(
         _term_feature(n, kind, options, registered_metric)
         if (kind := _term_kind(n, kinds[n], options, n in free_texts))
         else _feature(columns, n, options, contents.get(n, Content()), n in marked, registered_metric)
         for n in names
     )
+    _check_cosine(features, options)
     _check_label(columns, options)
     check_width(sum(feature.width for feature in features))
     conditions = _conditions(columns, options)

@@ -54,7 +54,9 @@ def _model_of(
         columns = features.Columns(statement.side, source, kinds)
         compared = options.features or join_features.chosen(columns, shared, options)
         given = {**given, "features": compared, "text": join_features.texts(columns, compared, options)}
-        definition, _ = features.define(columns, name, Table("", "", name), given, bool(function))
+        definition, _ = features.define(
+            columns, name, Table("", "", name), given, bool(function), text_rows=join_features.NAME_ROWS
+        )
     with among_examples(definition):
         rows = Rows.read(
             definition, [table], len(table), {n: str(kind) for n, kind in kinds.items()}, statement.workers

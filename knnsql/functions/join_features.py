@@ -11,6 +11,9 @@ from knnsql.options import Options
 from knnsql.store.quoting import literal
 from knnsql.store.sources import NUMBERS, TEXTS, element_of
 
+# Text that hardly repeats counts as names from this many rows. That is sooner than at fit, as no column is left out.
+NAME_ROWS = 5
+
 
 def _places(kinds: Kinds, unused: Collection[str | None]) -> list[tuple[str, ...]]:
     """Each pair of coordinates, and each column of geometries."""
@@ -90,7 +93,8 @@ def chosen(columns: Columns, shared: Collection[str], options: Options) -> list[
     not_numbers = (*options.categorical, *options.text, *options.sets)
     if len(names) == 1 or all(find(name, not_numbers) for name in marked + lists + typed):
         return names
-    if identifiers := columns.identifiers([name for name in names if name not in asked_for], options.missing_values):
+    unasked = [name for name in names if name not in asked_for]
+    if identifiers := columns.identifiers(unasked, options.missing_values, NAME_ROWS):
         others = [name for name in names if name not in identifiers]
         raise _ask(names, f"and the values of {listed(identifiers)} hardly repeat, like names", others, identifiers)
     return names

@@ -7,6 +7,7 @@ import numpy as np
 from knnsql.errors import Error, counted, listed
 from knnsql.model.definition import Definition
 from knnsql.model.examples import Examples, Rows
+from knnsql.neighbors.encoding import Encoding
 from knnsql.notices import RowWarning, by_column, warn, warn_of_rows
 
 
@@ -41,6 +42,17 @@ def warn_of_queries(definition: Definition, gaps: np.ndarray | None) -> None:
         warn_of_rows(
             RowWarning(f"{definition.options.before!r} is missing", rows, advice), ("undated", definition.name)
         )
+
+
+def warn_of_unrelated(definition: Definition, encoding: Encoding, matrix: np.ndarray) -> None:
+    """Where a label is predicted from texts and sets alone, the queries that are equally far from every example."""
+    if not definition.options.label or any(feature.kind not in ("text", "set") for feature in definition.features):
+        return
+    unrelated = [one.are_unrelated(matrix[:, encoding.slices[j].start]) for j, one in encoding.documents.items()]
+    if rows := int(np.all(unrelated, axis=0).sum()):
+        fact = f"{' with '.join(map(repr, definition.feature_names))} is blank, or shares no term with any example,"
+        advice = "All examples are equally far from such rows, so their answers say little. Add examples like them."
+        warn_of_rows(RowWarning(fact, rows, advice), ("unrelated", definition.name))
 
 
 def warn_of_left_out(definition: Definition, rows: Rows, usable: Examples, examples: Examples) -> None:

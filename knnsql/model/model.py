@@ -213,6 +213,7 @@ class Model:
         """Queries as a matrix, from a column for each input. It warns of values that are missing or unseen."""
         matrix = self.encoding.transform(columns)
         missing_warnings.warn_of_queries(self.definition, self.encoding.gaps(matrix))
+        missing_warnings.warn_of_unrelated(self.definition, self.encoding, matrix)
         return matrix
 
     def asked(

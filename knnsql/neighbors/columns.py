@@ -147,9 +147,11 @@ def elements(array: pa.Array, feature: Feature) -> pa.Array:
         )
     lengths = view(array.value_lengths())
     if len(odd := np.flatnonzero((lengths != feature.width) & flags(array.is_valid()))):
+        are_integers = pa.types.is_integer(array.type.value_type)
+        as_set = " If they are sets, such as baskets, name the column in sets." if are_integers else ""
         raise BadList(
             f"{feature.name!r} has a list of length {lengths[odd[0]]:,}, but the model's lists "
-            f"have length {feature.width:,}. Give every list that length, or make the odd ones NULL.",
+            f"have length {feature.width:,}. Give every list that length, or make the odd ones NULL.{as_set}",
             int(odd[0]),
         )
     if not array.null_count:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from knnsql.errors import Error
 from knnsql.neighbors import terms
 from knnsql.neighbors.arrays import flags, from_numpy, starts_of, view
-from knnsql.neighbors.columns import is_list, is_text, shown_value
+from knnsql.neighbors.columns import is_list, is_number, is_text, shown_value
 from knnsql.neighbors.features import Feature
 from knnsql.neighbors.terms import Terms, mixed
 from knnsql.options import MAX_MAGNITUDE
@@ -51,6 +51,10 @@ def _hashes(documents: Terms) -> np.ndarray:
     return np.diff(np.cumulative_sum(each, include_initial=True)[documents.offsets])
 
 
+def _holds_numbers(kind: pa.DataType) -> bool:
+    return is_number(kind) or pa.types.is_null(kind)
+
+
 def _read(array: pa.Array, feature: Feature) -> tuple[Terms, np.ndarray]:
     """Some documents, and the one that each row has. Every term has a value."""
     kind, index = array.type, np.arange(len(array))
@@ -61,10 +65,14 @@ def _read(array: pa.Array, feature: Feature) -> tuple[Terms, np.ndarray]:
         found, index = terms.of_texts(encoded.dictionary), view(encoded.indices)
     elif feature.kind == "set" and is_list(kind) and not pa.types.is_map(kind):
         found = terms.of_sets(array)
-    elif feature.kind == "sparse" and pa.types.is_map(kind):
+    elif feature.kind == "sparse" and pa.types.is_map(kind) and _holds_numbers(kind.item_type):
         found = terms.of_maps(array)
     else:
-        wanted = {"text": "one text", "set": "a list, such as ['a', 'b']", "sparse": "a MAP, such as MAP {'a': 1.5}"}
+        wanted = {
+            "text": "one text",
+            "set": "a list, such as ['a', 'b']",
+            "sparse": "a MAP to numbers, such as MAP {'a': 1.5}",
+        }
         raise Error(
             f"{feature.name!r} is {feature.described}, but it was given {shown_value(array)}. "
             f"Pass {wanted[feature.kind]}."
@@ -145,6 +153,12 @@ class Documents:
         encoded = from_numpy(self.examples.keys).dictionary_encode()
         keys, place = np.unique(view(encoded.dictionary), return_inverse=True)
         return keys, place.astype(np.int32)[view(encoded.indices)]
+
+    def are_unrelated(self, codes: np.ndarray) -> np.ndarray:
+        """Whether each code's document shares no term with any example, as a blank does."""
+        found = self.of(codes)
+        is_known = self.places(found.keys) < len(self.vocabulary[0])
+        return np.diff(starts_of(is_known)[found.offsets]) == 0
 
     def places(self, keys: np.ndarray) -> np.ndarray:
         """The place of each key in the vocabulary. That of a key which no example has is the vocabulary's size."""

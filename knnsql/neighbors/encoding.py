@@ -158,7 +158,10 @@ class Encoding:
                 name, rows = self.features[j].name, (matrix[:, self.slices[j]] == UNSEEN).any(axis=1).sum()
                 shown = "NULL" if unseen[0] is None else repr(unseen[0])
                 fact = f"{name!r} has a category that no example has, such as {shown},"
-                warn_of_rows(RowWarning(fact, int(rows), self.vocabularies[j].advice(unseen[0])), ("unseen", name))
+                advice, is_feature = self.vocabularies[j].advice(unseen[0]), not isinstance(self.features[j], Condition)
+                if is_feature and isinstance(unseen[0], str) and len(unseen[0].split()) > 1:
+                    advice += " To compare such values by their spelling, name the column in text."
+                warn_of_rows(RowWarning(fact, int(rows), advice), ("unseen", name))
         return matrix
 
     def fit_transform(self, columns: Sequence[Column], workers: Workers) -> np.ndarray:

@@ -147,3 +147,51 @@ def test_rows_appended_to_a_large_table_bring_their_terms(con, monkeypatch):
     assert con.sql("SELECT knn_classify('zebra', 1)").fetchall() == [("old",)]
     con.execute("INSERT INTO t VALUES ('Zebras', 'new')")
     assert con.sql("SELECT knn_classify('zebra', 1), knn_classify('item 7', 1)").fetchall() == [("new", "old")]
+
+
+@pytest.fixture
+def goods(con):
+    rows = "('red apple', 10, 'a'), ('blue bus', 50, 'b'), ('green car', 30, 'b'), ('fig', 7, 'a'), ('van', 9, 'b')"
+    con.execute(f"CREATE TABLE goods AS FROM (VALUES {rows}) t(name, price, y)")
+    return con
+
+
+def test_a_handful_of_names_beside_numbers_are_no_categories(goods):
+    for call in ("knn_join('goods', 'goods')", "knn_clusters('goods', within := 0.5)"):
+        with pytest.raises(ERRORS, match="hardly repeat"):
+            goods.sql(f"FROM {call}").fetchall()
+    goods.execute("CREATE TABLE asked AS SELECT 'Red Apple' AS name, 10 AS price")
+    found = goods.sql("SELECT distance FROM knn_join('asked', 'goods', features := ['name', 'price'])").fetchall()
+    assert found == [(pytest.approx(0, abs=1e-6),)]
+
+
+def test_text_that_shares_no_term_is_answered_with_a_warning(goods, caplog):
+    knnsql.fit(goods, "m", "goods", label="y", features=["name"], text=["name"], k=1)
+    query = "SELECT knn_classify(x, 1, model := 'm') FROM unnest(['', 'zzz', NULL, 'apples']) t(x)"
+    assert goods.sql(query).fetchall() == [("b",), ("b",), ("b",), ("a",)]
+    assert "shares no term with any example, in at least 3 rows" in caplog.text
+
+
+def test_a_map_to_text_is_no_sparse_vector(con):
+    con.execute("CREATE TABLE e AS SELECT MAP {'x': 1.5} AS v; CREATE TABLE s AS SELECT MAP {'x': 'a'} AS v")
+    with pytest.raises(ERRORS, match="a MAP to numbers"):
+        con.sql("FROM knn_join('s', 'e')").fetchall()
+
+
+def test_ragged_integers_point_to_sets(con):
+    con.execute("CREATE TABLE e AS FROM (VALUES ([1, 2], 'a'), ([3], 'b')) t(basket, y)")
+    with pytest.raises(ERRORS, match="name the column in sets"):
+        knnsql.fit(con, "m", "e", label="y")
+
+
+@pytest.mark.parametrize(("value", "is_advised"), [("red bus", True), ("bus", False)])
+def test_an_unseen_category_of_several_words_points_to_text(goods, caplog, value, is_advised):
+    knnsql.fit(goods, "m", "goods", label="y", features=["name"], categorical=["name"], k=1)
+    goods.execute("SELECT knn_classify(?, 1, model := 'm')", [value]).fetchall()
+    assert "no example has" in caplog.text
+    assert ("name the column in text" in caplog.text) == is_advised
+
+
+def test_cosine_refuses_text_beside_numbers(goods):
+    with pytest.raises(ERRORS, match="outweigh it. Use the metric 'euclidean'"):
+        knnsql.fit(goods, "m", "goods", label="y", text=["name"], metric="cosine")
