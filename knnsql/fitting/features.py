@@ -52,9 +52,8 @@ class Columns:
         """`has_rowids` says that it is a committed base table, whose rowids start at 0."""
         self.con, self.source, self.kinds, self.has_rowids = con, source, kinds, has_rowids
         self._samples: dict[str, tuple[list[str], int]] = {}
-        self._reasons: dict[
-            tuple[str, int], str | None
-        ] = {}  # for each column that has been judged, why it is an identifier
+        # By a judged column's name and `text_rows`: why it is an identifier.
+        self._reasons: dict[tuple[str, int], str | None] = {}
         self._contents: dict[tuple[str, ...], Content] = {}  # by a column's name and the marks of a gap
 
     @cached_property
