@@ -79,6 +79,23 @@ def test_every_kind_of_model_in_format_2_answers_as_it_did(tmp_path):
             assert now == approx(np.ravel(distances), rel=1e-9), model
 
 
+def test_a_database_of_format_3(tmp_path):
+    def neighbors(model, row):
+        call = f"knn_neighbors($$SELECT {row}$$, model := '{model}', k := 2)"
+        return dict(con.execute(f"SELECT neighbor_id, distance FROM {call}").fetchall())
+
+    with stored(3, tmp_path, read_only=True) as con:
+        # Of five names, Mill and Mills share three trigrams, the first of which weighs 1.5. They have 1 and 2 more.
+        shared, own = (1.5**2 + 2) * (math.log(6 / 3) + 1) ** 2, (math.log(6 / 2) + 1) ** 2
+        cosine = shared / math.sqrt((shared + own) * (shared + 2 * own))
+        assert neighbors("texts", "'MILL.' AS name") == approx({1: 0, 2: math.sqrt(1 - cosine)})
+        # The first two sets are [a, b] and [b], and the first and third vectors (3, 0) and (3, 4).
+        assert neighbors("sets", "['b'] AS tags") == approx({2: 0, 1: math.sqrt(1 - 0.5**0.5)})
+        assert neighbors("sparse", "MAP {'u': 6.0} AS counts") == approx({1: 3, 3: 5})
+        # x is 0, 1, 2, 3 and 1000, so the scale auto is robust.
+        assert neighbors("auto", "-4 AS x") == approx({1: 4 / (2 / 1.349), 2: 5 / (2 / 1.349)})
+
+
 def test_a_newer_format_is_refused_and_left_untouched(tmp_path):
     path = tmp_path / "newer.duckdb"
     with knnsql.connect(path) as con:
