@@ -5,7 +5,7 @@ from knnsql.errors import counted
 lazy from knnsql.native import prepare
 
 
-@command("knnsql compile")
+@command("knnsql compile --quiet")
 def compile(run: Run) -> None:
     """Compile the common kernels for this processor.
 

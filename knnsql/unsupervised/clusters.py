@@ -102,8 +102,6 @@ class _Clustering:
     def __init__(self, metric: Metric, matrix: np.ndarray, radius: float, workers: Workers) -> None:
         self.metric, self.matrix, self.radius, self.workers = metric, matrix, radius, workers
         self.parent, self.is_core = np.arange(len(matrix), dtype=np.int32), np.zeros(len(matrix), bool)
-        # A blank text is unlike any other, so a row that has one may not find itself, nor its duplicates.
-        self.finds_itself = np.zeros(len(matrix), bool)
 
     def _matrix_of(self, rows: np.ndarray) -> np.ndarray:
         return self.matrix if len(rows) == len(self.matrix) else self.matrix.take(rows, axis=0)
@@ -117,8 +115,7 @@ class _Clustering:
     def find_cores(self, min_rows: int) -> tuple[np.ndarray, np.ndarray]:
         """Mark the cores and make their first links.
 
-        Returns each row's first duplicate, which stands for it, and how many rows that one found within reach,
-        itself included.
+        Returns each row's first duplicate, which stands for it, and how many rows it found within reach.
         """
         rows = first = distinct = np.arange(len(self.matrix), dtype=np.int32)
         index, counts = self._index_of(rows), np.zeros(len(rows), np.int64)
@@ -130,14 +127,13 @@ class _Clustering:
 
         def count(block: Block) -> _Links:
             own, (kept, _) = distinct[block.rows], nearest(block.listing, LINKS, with_ties=False)
-            counts[own], listed = _found(block.listing), block.listing.entry[: block.listing.offsets[-1]]
-            asking = np.repeat(own, np.diff(block.listing.offsets))
-            self.finds_itself[asking[asking == row_of_entry.take(listed)]] = True
+            counts[own] = _found(block.listing)
             return _Links(own, kept.offsets, row_of_entry.take(kept.entry[: kept.offsets[-1]]))
 
         query = Query(self._matrix_of(distinct), max(min_rows, LINKS), self.radius)
         held = index.map(count, query, entries, self.workers)
-        counts += ~self.finds_itself
+        # A blank text finds nothing, not even itself, so its duplicates are not within its reach.
+        first, counts = np.where(counts[first] > 0, first, rows), np.maximum(counts[first], 1)
         self.is_core = (first == rows) & (counts >= min_rows)
         for links in held:
             self.workers.check()
@@ -216,10 +212,7 @@ def clusters(metric: Metric, matrix: np.ndarray, radius: float, min_rows: int, w
     if len(cores) and len(others):
         core, distance = clustering.nearest(cores, Query(matrix[others], 1, radius))
         cluster[others] = np.where(distance < np.inf, cluster[cores[core]], NOISE)
-    # Duplicates that do not reach each other are one cluster only through another core.
-    is_alone = np.bincount(clustering.parent, minlength=len(matrix)) == 1
-    is_apart = clustering.is_core & is_alone & ~clustering.finds_itself
-    return np.where(is_apart[first], np.arange(len(matrix)), cluster[first])
+    return cluster[first]
 
 
 def numbered_by_first_row(cluster: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -26,7 +26,9 @@ def test_a_code_matches_with_a_fraction_of_zero(con, tmp_path):
 @pytest.mark.parametrize(
     ("given", "words"), [("'gold'", "have 'Gold'"), ("NULL", "such as NULL"), ("'New\u00a0York'", "")]
 )
-@pytest.mark.parametrize("call", ["knn_classify({}, 1)", "* FROM knn_predict('q')", "* FROM knn_join('q', 'ex')"])
+@pytest.mark.parametrize(
+    "call", ["knn_classify({}, 1)", "* FROM knn_predict('q')", "* FROM knn_join('q', 'ex', categorical := ['tier'])"]
+)
 def test_an_unseen_category_is_named(con, caplog, given, words, call):
     fitted(con, "tier, y", "('Gold', 'a'), ('New York', 'b')")
     con.execute(f"CREATE TABLE q AS SELECT {given}::VARCHAR AS tier; SELECT {call.format(given)}").fetchall()

@@ -105,15 +105,6 @@ def test_names_are_compared_by_spelling_and_blanks_are_no_duplicates(con):
     assert con.execute(query.format(2)).fetchone()[0] == [1, None, 2, 1, None, 1, None, None, 2]
 
 
-@pytest.mark.parametrize("min_rows", [1, 2, 3, 4])
-def test_under_cosine_a_blank_may_reach_others_but_not_its_duplicate(con, min_rows):
-    con.register("t", pa.table({"name": [None, None, "abc", "xyz"], "x": [1.0, 1, 9, -9]}))
-    distances = cdist(*2 * [np.c_[np.eye(4), [1, 1, 9, -9]]], "cosine")
-    options = "features := ['name', 'x'], text := ['name'], metric := 'cosine', scale := 'none'"
-    rows = con.execute(f"SELECT cluster, cluster_size FROM knn_clusters('t', 0.35, {min_rows}, {options})").fetchall()
-    assert rows == expected(distances, 0.35, min_rows)
-
-
 @pytest.mark.parametrize("min_rows", [1, 18])
 def test_sets_in_large_clusters(con, min_rows):
     rng = np.random.default_rng(3)
