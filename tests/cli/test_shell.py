@@ -85,7 +85,7 @@ def test_completion_of_functions_tables_and_columns(terminal):
     shell = terminal("--db", "bank.duckdb")
     shell.type('CREATE TABLE fresh AS SELECT 6 * 7 AS "net pay"; SELECT 5 * 11;\r', see="55")
     for keys, completed in [
-        ("SELECT knn_cl", "SELECT knn_classify"),
+        ("SELECT knn_cla", "SELECT knn_classify"),
         ("(age, inc", "(age, income"),
         (", 3), net", ', 3), "net pay"'),
         (" FROM fresh, appl", " FROM fresh, applicants"),
