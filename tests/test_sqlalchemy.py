@@ -103,9 +103,10 @@ def test_a_change_to_a_model_never_commits_other_changes(engine, write):
         assert con.scalar(PREDICT) == "large"
 
 
-def test_a_rollback_undoes_an_append_through_the_cursor(engine):
+@pytest.mark.parametrize("read", ["all", "first"])
+def test_a_rollback_undoes_an_append_through_the_cursor(engine, read):
     with engine.connect() as con:
-        assert con.scalar(PREDICT) == "large"
+        assert "large" in getattr(con.scalars(PREDICT), read)()
         con.connection.cursor().append("boxes", pd.DataFrame({"id": [7], "width": [6], "name": ["new"]}))
         con.execute(text("CALL knn_use('size')"))
         con.rollback()
@@ -147,6 +148,17 @@ def test_each_of_many_threads_keeps_its_database_in_memory():
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(work, range(8))) == list(range(8))
     engine.dispose()
+
+
+def test_the_manuals_filter_for_alembic_leaves_the_models_alone(engine):
+    page, names, stored = (ROOT / "docs" / "sqlalchemy.md").read_text("utf-8"), {}, sa.inspect(engine).get_table_names()
+    [code] = re.findall(r"```python\n(def include_object.*?)```", page, re.DOTALL)
+    exec(code, names)
+    # Alembic passes each stored table beside the metadata's table of that name, and drops one that passes with none.
+    passed = [
+        name for name in stored if names["include_object"](None, name, "table", True, Base.metadata.tables.get(name))
+    ]
+    assert "knn_models" in stored and passed == ["boxes"]
 
 
 def test_extensions_are_preloaded():

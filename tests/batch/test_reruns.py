@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+from programs import run
 from sample_files import save
 
 import knnsql
@@ -33,6 +34,19 @@ def test_a_row_that_became_an_example_does_not_vote_on_its_stored_score(con):
     score(con, "in/", "one.parquet")
     assert score(con, "in/", "out/", rescore=True)["warnings"] == []
     assert predictions("out") == predictions("one.parquet") == ["c", "c"]
+
+
+@pytest.mark.slow
+def test_the_command_keeps_a_folders_scores_until_rescore():
+    save("in/a.csv", "x\n9\n")
+    command = "score", "in/", "-o", "out/", "--train", "labelled.csv", "--label", "y", "--k", 1
+    save("labelled.csv", "x,y\n1,a\n5,b\n")
+    run(*command)
+    save("labelled.csv", "x,y\n1,a\n5,b\n9,c\n")
+    warned = run(*command).stderr
+    assert predictions("out") == ["b"] and "--rescore" in warned
+    run(*command, "--rescore")
+    assert predictions("out") == ["c"]
 
 
 @pytest.mark.parametrize("option", [{"proba": True}, {"neighbors": True}, {"prefix": "p_"}])

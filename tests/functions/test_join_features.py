@@ -83,6 +83,13 @@ def test_a_grid_is_not_scaled(con):
     assert nearest(con) == ("first", 5)
 
 
+@pytest.mark.parametrize("names", ["northing, easting", "y, x"])
+def test_a_fit_still_scales_a_grid(con, names):
+    tables(con, names, shops=GRID)
+    con.execute("CALL knn_fit('m', 'shops', label := 'shop', k := 1)")
+    assert one(con, "knn_classify(4000000, 500000, 1)") == "b"
+
+
 def test_x_and_y_of_unlike_spreads_need_a_scale(con):
     tables(con, "y, x", [(4000000, 500000)], GRID)
     refused(con, f"FROM {JOIN.format('')}", "scale := 'none'", "scale := 'zscore'")
@@ -95,6 +102,11 @@ def test_exchanged_coordinates_are_refused(con):
     refused(con, f"FROM {JOIN.format('')}", "exchanged", "features := {'lon': 'lat', 'lat': 'lon'}")
     assert one(con, f"max(distance) FROM {JOIN.format(", {'lon': 'lat', 'lat': 'lon'}")}") < 9
     assert one(con, f"min(distance) FROM {JOIN.format(", metric := 'haversine'")}") > 4000
+
+
+def test_under_twenty_rows_are_not_taken_for_exchanged(con):
+    tables(con, "lat, lon", [(24 + i / 100, 60) for i in range(19)])
+    assert one(con, f"count_if(distance > 4000) FROM {JOIN.format('')}") == 19
 
 
 def test_zero_zero_is_a_gap_on_either_side(con, caplog):
@@ -142,6 +154,14 @@ def test_geojson_is_refused_with_a_way_out(con, tmp_path, name):
     feature = {"type": "Feature", "properties": {}, "geometry": {"type": "Point", "coordinates": [24, 60]}}
     (tmp_path / name).write_text(json.dumps({"type": "FeatureCollection", "features": [feature]}))
     refused(con, f"FROM knn_join('{tmp_path / name}', '{tmp_path / name}')", "GeoJSON", "GeoParquet")
+
+
+def test_the_examples_take_their_own_reading(con, tmp_path):
+    new, old = tmp_path / "new.csv", tmp_path / "old.csv"
+    new.write_text("город\nТверь\n", "utf-8")
+    old.write_text("город,n\nТула,1\nТверь,2\n", "cp1251")
+    joined = f"knn_join('{new}', '{old}', examples_reading := {{'encoding': 'cp1251'}})"
+    assert one(con, f"город, neighbor_город, neighbor_n FROM {joined}") == ("Тверь", "Тверь", 2)
 
 
 @pytest.mark.parametrize(("rows", "expected"), [("", []), ("a,,\n", [None])])

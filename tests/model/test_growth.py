@@ -8,7 +8,10 @@ from small import fitted, one
 
 import knnsql
 from knnsql.neighbors.entries import Entries
+from knnsql.parallel import Workers
+from knnsql.search import index
 from knnsql.search.index import Index
+from knnsql.search.split import Split
 
 
 @pytest.fixture
@@ -43,6 +46,10 @@ CASES = {
     "other brands among duplicates": (None, SELF_JOIN.format("floor")),
     "pools without a brand": ({"features": ["floor"], "id": "brand"}, "knn_predict('t', exclude_self := true)"),
     "first of duplicates": ({"features": ["floor"], "ties": "first"}, "knn_cross_predict()"),
+    "first of another brand": (
+        {"features": ["floor"], "ties": "first", "id": "brand"},
+        "knn_predict('t', exclude_self := true)",
+    ),
     "median of duplicates": ({"features": ["floor"], "average": "median"}, "knn_cross_predict()"),
     "first of the farthest": ({"features": ["street"], "ties": "first"}, "knn_cross_predict()"),
     "median of the farthest": ({"features": ["street"], "average": "median"}, "knn_cross_predict()"),
@@ -82,6 +89,24 @@ def test_a_category_of_many_values_is_searched_apart(con, work, monkeypatch):
             voters = reference.voters(reference.distances(x, x[row], scale="zscore", categories=[1]), 6)
             assert found[row] == pytest.approx(reference.regress(voters, table["y"].to_numpy())[0])
     assert 0 < totals[1] < 15 * totals[0]
+
+
+@pytest.mark.slow
+def test_a_category_of_many_values_is_searched_apart_unasked(con, monkeypatch):
+    next_filters, first_filter = [], Index._first_filter
+
+    def noted(self, *arguments):
+        chosen = first_filter(self, *arguments)
+        next_filters.extend(challenger.build for challenger in self.challengers[:1])
+        return chosen
+
+    monkeypatch.delenv("KNNSQL_FILTER", raising=False)
+    monkeypatch.setattr(index, "loading_seconds", lambda: 0)
+    monkeypatch.setattr(Index, "_repays", lambda *_: True)
+    monkeypatch.setattr(Index, "_first_filter", noted)
+    knnsql.fit(con, "m", shops(3000), label="y", features=["x", "street"])
+    one(con, "knn_regress(0, 'street 0', 5)")
+    assert isinstance(next_filters[0](Workers()), Split)
 
 
 @pytest.mark.parametrize("ties", ["share", "first"])
