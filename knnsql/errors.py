@@ -40,6 +40,7 @@ def words_of(error: BaseException, statement: str = "") -> str:
     DuckDB does not say which argument of a table function it refuses, so that is looked for in the `statement`.
     """
     text = str(error)
+    statement = statement or text.partition("\nLINE ")[2]
     if ours := re.search(
         r"(?:UDF|exception occurred[^\n]*?): (?:Bad\w+|Error): (.*?)(?:\n\nAt:\n|\n\nLINE \d+:|$)", text, re.S
     ):
@@ -56,12 +57,15 @@ def words_of(error: BaseException, statement: str = "") -> str:
     if _is_option_with_equals(text):
         first, _, rest = text.partition("\n")
         return f"{first.rstrip('.!')}. {NAMED_WITH_COLON}\n{rest}".rstrip()
+    table = re.search(r"Table with name (\w+) does not exist", text)
+    if table and re.search(rf"(?i)knn_outliers\(\s*'{table[1]}'", statement):
+        return f"There is no table {table[1]!r} to find outliers in. To name a model, write model := {table[1]!r}."
     if call := re.search(
         r"Macro (knn_[a-z_]+)\(\) does not support the supplied.*?Candidate macros:\s*(.*)", text, re.S
     ):
         signature = call[2].partition("\n")[0]
         taken, needed = re.findall(r'(\w+)"? :=', signature), re.findall(r'(?:\(|, )"?(\w+)"?(?=[,)])', signature)
-        written = (statement or text.partition("\nLINE ")[2]).lower()
+        written = statement.lower()
         given = re.findall(r'(\w+)"?\s*(?::=|=>)', written[max(written.find(call[1]), 0) :])
         strays = [name for name in given if name not in taken + needed]
         # A statement may also name the arguments of other functions.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from typer import BadParameter
-lazy from duckdb import BinderException, DuckDBPyConnection, Statement
+lazy from duckdb import BinderException, CatalogException, DuckDBPyConnection, Statement
 
 from knnsql.cli import flags, printing
 from knnsql.cli.command import Run, command, log
@@ -58,7 +58,7 @@ def run_script(run: Run, con: DuckDBPyConnection, script: list[Statement]) -> No
     for position, statement in enumerate(script):
         try:
             relation = con.sql(statements.bare(statement.query))
-        except BinderException as error:
+        except (BinderException, CatalogException) as error:
             raise Error(words_of(error, statement.query)) from error
         if run.output and position in with_rows[-1:]:
             run.show(relation)

@@ -62,9 +62,9 @@ class Call:
         if not self.channel.is_active():
             raise cancelled()
 
-    def failure(self, error: Exception) -> StatusError:
+    def failure(self, error: Exception, statement: str = "") -> StatusError:
         """What to report for an error, which may be only the consequence of an interrupt or a lost client."""
-        return self.stopped or (status_of(error) if self.channel.is_active() else cancelled())
+        return self.stopped or (status_of(error, statement) if self.channel.is_active() else cancelled())
 
     def acquire(self) -> None:
         """Wait for the cursor. A new statement would close the result that it is streaming, so that is buffered."""

@@ -63,7 +63,7 @@ class CursorPool:
             lease.reusable, failure = False, call.stopped or cancelled()
             raise
         except Exception as error:
-            failure = call.failure(error)
+            failure = call.failure(error, what)
             raise failure from None
         finally:
             with self._lock:

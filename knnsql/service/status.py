@@ -35,9 +35,9 @@ _SETTING_DENIED = "the configuration has been locked"
 _OUT_OF_MEMORY = "Out of Memory Error"
 
 
-def status_of(error: Exception) -> StatusError:
+def status_of(error: Exception, statement: str = "") -> StatusError:
     # A message can quote a value of any length, and clients drop a status whose text is long.
-    words = words_of(error).encode(errors="replace")[:1500].decode(errors="ignore").rstrip()
+    words = words_of(error, statement).encode(errors="replace")[:1500].decode(errors="ignore").rstrip()
     if isinstance(error, StatusError):
         return StatusError(error.code, words)
     if isinstance(error, duckdb.PermissionException) or _FILE_DENIED.search(words):

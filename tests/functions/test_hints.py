@@ -18,6 +18,7 @@ pytestmark = pytest.mark.usefixtures("tiny_model")
         ("knn_evaluate(model = 'm')", "with := and not with ="),
         ("knn_evaluate('m')", "model := 'm'"),
         ("knn_thresholds('m')", "model := 'm'"),
+        ("knn_outliers('m')", "model := 'm'"),
         ("knn_tune('m')", "model := 'm'"),
         ("knn_fit('n', 'm_examples', reading := struct_pack(zzz := 1), lable := 'y')", "Did you mean 'label'"),
         ("knn_predict('m_examples', coverge := 0.9)", "Did you mean 'coverage'"),

@@ -14,6 +14,8 @@ from .clients import SIGNED, command, refused
         ("FROM knn_predict('{home}/applicants.csv')", "UNAUTHORIZED.*--allow-dir"),
         ("CALL enable_profiling()", "UNAUTHORIZED.*server's settings"),
         ("BEGIN", "INVALID_ARGUMENT.*one request"),
+        ("FROM knn_predict('applicants', modle := 'risk')", "INVALID_ARGUMENT.*Did you mean 'model'"),
+        ("FROM knn_outliers('risk')", "INVALID_ARGUMENT.*model := 'risk'"),
         ("SELEC 1", "INVALID_ARGUMENT.*syntax error"),
         ("SELECT nothing FROM borrowers", "INVALID_ARGUMENT.*nothing"),
         ("SELECT knn_classify(42, 34, 7)", r"INVALID_ARGUMENT: \[FlightSQL\] k is 7"),
