@@ -111,14 +111,15 @@ class FusedTree:
         self._prepared = Prepared(tree.layout, tree.space, ballots, rules, placed_classes)
         self._kept: dict[int, tuple[int, Scratch]] = {}  # by thread id, with the room that it has for each row
         self._kernel = (search_and_classify if self.has_classes else search_and_regress).fixing(tree.variant)
-        self._is_loaded = False
+        self._is_loaded = self._is_missing = False
 
     def load(self, may_compile: bool) -> bool:
-        """Whether the kernel can be called."""
-        if not self._is_loaded:
+        """Whether the kernel can be called. It is looked for once among the stored ones."""
+        if not self._is_loaded and (may_compile or not self._is_missing):
             nothing = self._shared_call(Queries(np.empty((0, 1)), 1), np.ones(1, np.int64), False)
             arguments = self._prepared, self.tree.walks(1), self._scratch(1, 1), nothing, 0, self.tree.variant
             self._is_loaded = bool(self._kernel.load(arguments, may_compile))
+            self._is_missing = not self._is_loaded
         return self._is_loaded
 
     @property

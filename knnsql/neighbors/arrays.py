@@ -133,6 +133,12 @@ def starts_of(sizes: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
+def gathered(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets of the runs starts[i]:stops[i] once they are put together, and where each of their items is now."""
+    offsets = starts_of(sizes := stops - starts)
+    return offsets, np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes)
+
+
 def count_repeats(matrix: np.ndarray) -> int:
     """How many rows have the hash of an earlier one. For a few thousand it is far quicker than `distinct_rows`."""
     bits = matrix.astype(np.float64, copy=False).view(np.uint64)

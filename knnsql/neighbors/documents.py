@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from knnsql.errors import Error
 from knnsql.neighbors import terms
-from knnsql.neighbors.arrays import flags, from_numpy, starts_of, view
+from knnsql.neighbors.arrays import flags, from_numpy, gathered, starts_of, view
 from knnsql.neighbors.columns import is_list, is_number, is_text, shown_value
 from knnsql.neighbors.features import Feature
 from knnsql.neighbors.terms import Terms, mixed
@@ -28,15 +28,8 @@ def _blanks(count: int) -> Terms:
     return Terms(np.zeros(count + 1, np.int64), np.empty(0, np.uint64), np.empty(0))
 
 
-def positions_in(offsets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The offsets of these rows once they are put together, and where each of their items is now."""
-    sizes = offsets[rows + 1] - offsets[rows]
-    starts = starts_of(sizes)
-    return starts, np.arange(starts[-1]) + np.repeat(offsets[rows] - starts[:-1], sizes)
-
-
 def _take(documents: Terms, rows: np.ndarray) -> Terms:
-    offsets, at = positions_in(documents.offsets, rows)
+    offsets, at = gathered(documents.offsets[rows], documents.offsets[rows + 1])
     return Terms(offsets, documents.keys[at], documents.values[at])
 
 

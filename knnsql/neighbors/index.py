@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import pyarrow as pa
@@ -79,6 +79,7 @@ class NeighborIndex:
         self.searcher = Index(space, metric.measure)
         # Whether queries have been repeating or having very many neighbours, so that it pays to answer equal ones once.
         self.is_crowded = True
+        self._last_count: tuple[ref[np.ndarray], int] | None = None
         self._outside = WeakKeyDictionary[Groups, Outside]()
 
     @cached_property
@@ -123,11 +124,17 @@ class NeighborIndex:
     def _examples_before(self) -> np.ndarray:
         return starts_of(self.searcher.space.counts)
 
+    def _count_repeats(self, matrix: np.ndarray) -> int:
+        """The last count is kept, since a batch that `try_out` finds crowded goes on to `answer`."""
+        if not (last := self._last_count) or last[0]() is not matrix:
+            last = self._last_count = ref(matrix), count_repeats(matrix)
+        return last[1]
+
     def try_out(self, query: Query, workers: Workers) -> None:
         """Search for a few rows of a large first batch, to learn whether the filter is quick and the rows crowded."""
         size = len(query.matrix)
         self.searcher.prepare(size, workers)
-        if size >= 8 * TRIAL_ROWS and self.searcher.is_built and 2 * count_repeats(query.matrix) < size:
+        if size >= 8 * TRIAL_ROWS and self.searcher.is_built and 2 * self._count_repeats(query.matrix) < size:
             trial = query._replace(matrix=query.matrix[:TRIAL_ROWS])
             found = sum(len(some.point) for _, some in self.searcher.search(self.prepared(trial)[1], workers))
             self.is_crowded = _are_many(found, trial)
@@ -157,7 +164,8 @@ class NeighborIndex:
     ) -> pa.Array:
         """Like `map`, as one array with NULL for a row in no block. `merges_rows` lets equal rows be asked once."""
         size, index, listed = len(query.matrix), None, list[int]()
-        if merges_rows and self.is_crowded and query.excluded is None and size > 1 and count_repeats(query.matrix):
+        may_merge = merges_rows and self.is_crowded and query.excluded is None and size > 1
+        if may_merge and self._count_repeats(query.matrix):
             matrix, index = distinct_rows(query.matrix)
             query = query._replace(matrix=matrix)
 

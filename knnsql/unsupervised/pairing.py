@@ -6,7 +6,7 @@ import numpy as np
 
 from knnsql.native.helpers import helper
 from knnsql.native.kernel import Kernel
-from knnsql.neighbors.arrays import starts_of
+from knnsql.neighbors.arrays import gathered
 from knnsql.search.neighbors import TIE
 
 
@@ -42,9 +42,7 @@ class Candidates(NamedTuple):
 
     def compacted(self, room: int) -> Candidates:
         """The lists one after another, followed by space for at least `room` more candidates."""
-        sizes = self.stop - self.start
-        offsets = starts_of(sizes)
-        kept = np.repeat(self.start - offsets[:-1], sizes) + np.arange(offsets[-1])
+        offsets, kept = gathered(self.start, self.stop)
         distance = np.empty(2 * (len(kept) + room))
         example = np.empty(len(distance), np.int32)
         distance[: len(kept)], example[: len(kept)] = self.distance[kept], self.example[kept]

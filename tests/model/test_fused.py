@@ -100,3 +100,13 @@ def test_a_whole_batch_with_no_k_leaves_the_later_ones_theirs(con):
 def test_a_huge_number_in_a_later_batch_is_refused(con):
     tables(con)
     refused(con, "SELECT sum(knn_classify(if(n = 5000, 1e200, a), b, c, 3)) FROM q", "'a' has the value 1e+200")
+
+
+def test_a_kernel_that_is_not_stored_is_looked_for_once(con, monkeypatch):
+    tables(con)
+    column(con, "knn_classify(a, b, c, 5) FROM q")
+    loaded = api.snapshot(con).predictor(Workers()).fused.on_tree
+    on_tree, asked = fused.FusedTree(loaded.index, loaded.tree, loaded.ballots, loaded._prepared.rules, 1), []
+    monkeypatch.setattr(on_tree._kernel, "load", lambda _, may_compile: asked.append(may_compile) or may_compile)
+    assert [on_tree.load(may_compile) for may_compile in (False, False, True, False)] == [False, False, True, True]
+    assert asked == [False, True]
