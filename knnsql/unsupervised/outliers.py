@@ -4,8 +4,9 @@
     lof(x) = mean density(o) / density(x), where o runs over the neighbours of x
 
 Duplicates would make a density infinite, so a k-distance of 0 becomes the distance to the nearest different point.
-Where one point holds most of the examples, that distance may be an outlier's own, and would hide it. So such a point's
-density is multiplied by how many times its examples outnumber the others.
+Where one point holds all but k of the examples, that distance is an outlier's own, and would hide it. So such a point's
+density is multiplied by how many times its examples outnumber the others. With more others it is not: only those next
+to the point would then be judged against it, and would score higher than those far away.
 """
 
 from collections.abc import Callable
@@ -84,7 +85,7 @@ class OutlierFactor:
         blocks = self._search(query, workers)
         k_distance, repeats = self._k_distance(query, blocks, workers)
         others = np.maximum(index.eligible_counts(query.matrix) - repeats, 1)
-        self.least_reach = k_distance / np.maximum(repeats / others, 1)
+        self.least_reach = k_distance / np.where(others <= self.k, np.maximum(repeats / others, 1), 1)
         reach = self._reach(blocks, len(examples), workers)
         # Of points that can reach nothing but their own duplicates, and so have no density.
         self.lone_repeats = np.where(reach == 0, repeats, np.nan)

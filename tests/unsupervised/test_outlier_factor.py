@@ -70,3 +70,9 @@ def test_a_row_that_is_no_example_keeps_its_place(con):
     knnsql.fit(con, "m", "t", label="y", scale="none", missing="null", k=1)
     np.testing.assert_allclose(scores(con, "k := 1"), [[1, np.nan, 1, 6, 2], [1, np.nan, 1, 3, 2]])
     refused(con, "FROM knn_outliers(k := 3)", "only 2 others")
+
+
+def test_an_outlier_stands_above_the_ordinary_rows_beside_many_zeros(con):
+    knnsql.fit(con, "m", pa.table({"a": [0.0] * 9900 + [*np.linspace(0.01, 1, 100), 5.0]}), features=["a"])
+    lof = scores(con, "")[1]
+    assert lof[-1] > 2 * lof[:-1].max()
