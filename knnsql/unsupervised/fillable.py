@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from knnsql.neighbors import columns as convert
 from knnsql.neighbors.arrays import flags, from_numpy, view
-from knnsql.neighbors.coordinates import degree_pairs
+from knnsql.neighbors.coordinates import degree_pairs, is_coordinate
 from knnsql.neighbors.encoding import Encoding
 from knnsql.neighbors.features import ANY_CATEGORY, ANY_NUMBER, Feature
 from knnsql.search.neighbors import TIE
@@ -56,10 +56,12 @@ class Fillable(NamedTuple):
             return 0.0, 1.0
         name, low, high = self.feature.name, np.nanmin(self.values), np.nanmax(self.values)
         is_paired = any(name == longitude for _, longitude in degree_pairs(names))
-        if -180 <= low < 0 and high <= 180 and (is_paired or degree_pairs(["latitude", name])):
+        # With no latitude beside it, a name such as long_return is no longitude.
+        if not (is_paired or (is_coordinate(name) and degree_pairs(["latitude", name]))):
+            return None
+        if -180 <= low < 0 and high <= 180:
             return -180.0, 180.0
-        # With no latitude beside it and no negative value, a column such as long_jump is more likely.
-        return (0.0, 360.0) if is_paired and low >= 0 and high <= 360 else None
+        return (0.0, 360.0) if low >= 0 and high <= 360 else None
 
     def decoded(self, found: np.ndarray) -> pa.Array:
         """NULL for NaN. SQL casts the rest to the column's own type."""
@@ -72,8 +74,10 @@ class Fillable(NamedTuple):
         if pa.types.is_timestamp(kind):
             return from_numpy(_rounded(found).astype(np.int64), valid).view(pa.timestamp("us", kind.tz))
         if pa.types.is_temporal(kind):
-            unit = pa.time64("us") if pa.types.is_time(kind) else pa.duration("us")
-            return from_numpy(_rounded(found * convert.DAY).astype(np.int64), valid).view(unit)
+            microseconds = _rounded(found * convert.DAY).astype(np.int64)
+            if pa.types.is_time(kind):  # A mean just before midnight may round to it.
+                return from_numpy(microseconds % int(convert.DAY), valid).view(pa.time64("us"))
+            return from_numpy(microseconds, valid).view(pa.duration("us"))
         if convert.is_text(kind):
             return from_numpy(found, valid).cast(pa.string())
         return from_numpy(found, valid)

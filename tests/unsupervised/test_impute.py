@@ -100,6 +100,7 @@ def test_ties_categories_and_groups_agree_with_a_scan_in_any_row_order(con, seed
         ("BIGINT", "1700000000000000003", "1700000000000000001", "1700000000000000001"),
         ("HUGEINT", "17000000000000000000003", "17000000000000000000001", "17000000000000000000001"),
         ("TIME", "23:50", "00:30", "00:10"),
+        ("TIME", "23:59:59.999999", "00:00", "00:00"),
         ("FLOAT", "2", "3", "2.5"),
         ("DECIMAL(6, 2)", "0.10", "0.14", "0.12"),
         ("DATE", "2024-01-01", "2024-01-04", "2024-01-03"),
@@ -148,6 +149,12 @@ def test_an_integer_is_filled_with_the_median_of_its_donors(con):
 )
 def test_longitudes_are_averaged_the_short_way_round(con, name, one, two, expected):
     found = values(con, f"lat, {name}", f"(1.5, {one}::DOUBLE), (2.5, {two}), (2, NULL)")
+    assert found[-1][1] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("long_return", 10), ("long", 10), ("longitude", -170)])
+def test_with_no_latitude_the_word_long_is_no_longitude(con, name, expected):
+    found = values(con, f"a, {name}", "(1.5, -100::DOUBLE), (2.5, 120), (2, NULL)")
     assert found[-1][1] == pytest.approx(expected)
 
 
