@@ -1,7 +1,7 @@
 """What a function with no stored model compares, and how: the columns, the distance and the model of the examples."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -78,6 +78,18 @@ def _unit(model: Model) -> str:
     return " and ".join(units + [how for kind, how in _UNSCALED.items() if kind in kinds])
 
 
+def merged(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """For each column of the examples, the source's. The model has one input for each, so there can be only one."""
+    found: dict[str, str] = {}
+    for name, own in pairs:
+        if found.setdefault(name, own) != own:
+            raise Error(
+                f"The examples' {name!r} is paired with both {found[name]!r} and {own!r} of the source. Give the "
+                "examples a copy of that column under another name, and pair one of them with that."
+            )
+    return found
+
+
 def _pairs(option: str, value: Any, source: Kinds, examples: Kinds) -> dict[str, str]:
     """For each column of the examples that an option names, the source's."""
     if isinstance(value, Mapping):
@@ -88,11 +100,13 @@ def _pairs(option: str, value: Any, source: Kinds, examples: Kinds) -> dict[str,
     if option == "before" and len(pairs) > 1:
         raise Error(f"before has {len(pairs)} columns, but it takes one. Leave the others out.")
     try:
-        return {
-            resolve("column", b, examples, "the examples"): resolve("column", a, source, "the source") for a, b in pairs
-        }
+        pairs = [
+            (resolve("column", b, examples, "the examples"), resolve("column", a, source, "the source"))
+            for a, b in pairs
+        ]
     except Error as error:
         raise Error(f"{error} To pair different names, write {option} := {{'in source': 'in examples'}}.") from None
+    return merged(pairs)
 
 
 class Comparison:
@@ -103,6 +117,7 @@ class Comparison:
     ) -> None:
         """`given` has the function's arguments, and `named` its options with the examples' names for the columns."""
         self.statement, options = statement, Options.checked(named)
+        self._marks = options.missing_values
         compared, same, before = (_pairs(option, given.get(option), source, examples) for option in PAIRED)
         if compared:
             compared = {name: found for name, found in compared.items() if not find(name, options.exclude)}
@@ -122,7 +137,8 @@ class Comparison:
             self.coordinates = join_places.coordinates_sql(own_points, place.axes)
             self._added = join_places.coordinates_sql(points, place.axes)
         self.kinds = examples | dict.fromkeys(self._added, DOUBLE)
-        self.inputs = ({} if self._added else compared) | same | before  # those that are compared as they are
+        # The columns that are compared as they are.
+        self.inputs = merged(*pairs.items() for pairs in ({} if self._added else compared, same, before))
 
     def with_coordinates(self, examples: Sql) -> Sql:
         """The examples with all the columns of `kinds`."""
@@ -134,7 +150,7 @@ class Comparison:
         place = self.place
         if place and self.is_on_sphere:
             pair = [combine_chunks(table[axis]) for axis in place.axes]
-            for axis, column in zip(place.axes, join_places.without_zeros(pair, side), strict=True):
+            for axis, column in zip(place.axes, join_places.without_zeros(pair, self._marks, side), strict=True):
                 table = table.set_column(table.column_names.index(axis), axis, column)
         model = _model_of(self.statement, name, table, self.kinds, self._named, self.compared, self._function)
         if place and place.surface == "x and y":

@@ -13,7 +13,7 @@ from knnsql.fitting import defaults
 from knnsql.functions import binding, join_features, join_places
 from knnsql.functions.arguments import comparable_type
 from knnsql.functions.binding import KEPT, RETURN_TYPES, Binder, Collector, ColumnsOf, Deferred, Kinds, return_type_for
-from knnsql.functions.comparison import PAIRED, Comparison
+from knnsql.functions.comparison import PAIRED, Comparison, merged
 from knnsql.functions.statement import Statement
 from knnsql.functions.tables import batch_of, check_names, neighbor_sql
 from knnsql.model import results
@@ -157,6 +157,8 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
         if table is None:
             return None
         model = comparison.model(given["examples"], table := table.combine_chunks(), "the examples")
+        if (id_column := model.options.id) in ids:  # exclude_self pairs it by name, and no option may pair it otherwise
+            merged([(id_column, ids[id_column]), (id_column, passed[id_column])])
         kept, columns = model.examples.kept, {name: combine_chunks(table[name]) for name in kinds}
         columns = columns if kept is None else {name: column.take(from_numpy(kept)) for name, column in columns.items()}
         return _Joined(model, np.array([ALL if options.k == "all" else options.k]), columns)
@@ -167,7 +169,9 @@ def bind_join(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
         _check_comparable(joined.model, rows, passed, own, kinds)
         if place and is_on_sphere:
             fields = {name: rows.field(name) for name in rows.type.names}
-            pair = join_places.without_zeros([fields[name] for name in place.axes], "the source")
+            pair = join_places.without_zeros(
+                [fields[name] for name in place.axes], options.missing_values, "the source"
+            )
             fields |= dict(zip(place.axes, pair, strict=True))
             rows = pa.StructArray.from_arrays(list(fields.values()), list(fields))
         batch = batch_of(joined.model, joined.ks, rows, exclude_self, numbers)

@@ -106,6 +106,10 @@ def texts(columns: Columns, compared: Collection[str], options: Options) -> list
     names = [name for name in names if not find(name, (*options.categorical, *options.text))]
     if options.metric == "hamming" or any(columns.kinds[name].id != "varchar" for name in names):
         return list(options.text)
+    # Text that is numbers but for its marks is compared as numbers, unless they are codes, such as telephone numbers.
+    marked = columns.are_marked_numbers(names, options.missing_values)
+    if marked and set(marked) - columns.identifiers(marked, options.missing_values, NAME_ROWS).keys():
+        return list(options.text)
     contents = columns.contents(names, options.missing_values).values()
     are_words = all(content.may_be_identifier or content.may_be_category for content in contents)
     return [*options.text, *names] if are_words and not any(one.list_length for one in contents) else list(options.text)

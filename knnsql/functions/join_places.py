@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from knnsql.functions.binding import Kinds
 from knnsql.model.model import Model
 from knnsql.names import find
 from knnsql.neighbors.arrays import from_numpy
-from knnsql.neighbors.columns import is_number, numbers
+from knnsql.neighbors.columns import is_number, numbers, parsed_numbers, without_marks
 from knnsql.neighbors.coordinates import Pair, find_axes, grid_pairs, latitude_among, xy_pairs
 from knnsql.neighbors.features import ANY_NUMBER
 from knnsql.neighbors.index import Block, Query
@@ -88,7 +88,10 @@ def _points(features: Mapping[str, str], source: Kinds, examples: Kinds, given: 
             f"{crs or 'none':.40}. Give them one CRS: convert with ST_Transform of DuckDB's spatial extension, or "
             f"state a missing one, as in ST_SetCRS(point, '{_LONGITUDE_AND_LATITUDE}') for longitude and latitude."
         )
-    axes, is_plain = (f"{name}.y", f"{name}.x"), given["metric"] is None and given["scale"] is None
+    stem = name
+    while find(f"{stem}.y", examples) or find(f"{stem}.x", examples):
+        stem += "_"
+    axes, is_plain = (f"{stem}.y", f"{stem}.x"), given["metric"] is None and given["scale"] is None
     if not crs and is_plain:
         warn(
             f"{name!r} has no CRS, so distances are in its own unit. If it is longitude and latitude, add "
@@ -141,11 +144,12 @@ def check_is_map(model: Model) -> None:
         )
 
 
-def without_zeros(pair: list[pa.Array], side: str) -> list[pa.Array]:
+def without_zeros(pair: list[pa.Array], marks: Sequence[str], side: str) -> list[pa.Array]:
     """A latitude and a longitude with NULL for 0, 0, which is what geocoders write when they fail."""
-    if not all(is_number(column.type) for column in pair):
+    degrees = [parsed_numbers(without_marks(column, marks)) for column in pair]
+    if not all(is_number(column.type) for column in degrees):
         return pair
-    is_zero = np.logical_and(*(numbers(column, ANY_NUMBER) == 0 for column in pair))
+    is_zero = np.logical_and(*(numbers(column, ANY_NUMBER) == 0 for column in degrees))
     if not is_zero.any():
         return pair
     warn(f"Some rows of {side} are at 0, 0, which counts as a gap. If it is a place, add metric := 'haversine'.")

@@ -169,3 +169,35 @@ def test_a_source_with_no_values_has_no_wrong_types(con, tmp_path, rows, expecte
     tables(con, "lat, lon")
     (tmp_path / "homes.csv").write_text("home,lat,lon\n" + rows)
     assert column(con, f"neighbor_shop FROM knn_join('{tmp_path / 'homes.csv'}', 'shops')") == expected
+
+
+def test_a_column_named_like_a_coordinate_of_the_points_is_not_taken_for_it(con):
+    con.execute("CREATE TABLE homes AS SELECT 'POINT(3 4)'::GEOMETRY AS g")
+    con.execute("""CREATE TABLE shops AS SELECT 'POINT(0 0)'::GEOMETRY AS g, 70 AS "g.x\"""")
+    assert one(con, f'distance, "neighbor_g.x" FROM {JOIN.format("")}') == (5, 70)
+
+
+def test_zero_zero_is_a_gap_in_numbers_that_are_text_for_their_marks(con):
+    tables(con, "lat, lon", [("0", "1")], [("nowhere", "0", "0"), ("unknown", "NA", "NA"), ("far", "3", "4")])
+    assert nearest(con, "missing_values := ['NA']")[0] == "far"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "features := ['a'], before := {'b': 'a'}",
+        "features := ['b'], same := {'a': 'a', 'b': 'a'}",
+        "features := ['id'], same := {'b': 'a'}, id := 'a', exclude_self := true",
+    ],
+)
+def test_a_column_of_the_examples_is_not_paired_with_two(con, options):
+    tables(con, "a, b, id", [(1, 5, 1)], [("x", 1, 2, 3), ("y", 5, 3, 4)])
+    refused(con, f"FROM {JOIN.format(', ' + options)}", "'a' is paired with both 'a' and 'b'")
+
+
+def test_integers_that_are_text_for_their_marks_are_not_compared_by_spelling(con):
+    tables(con, "age, x", [("100", 0)], [(str(age), str(age)) for age in range(18, 98)] * 2 + [("none", "NA")], "age")
+    assert nearest(con, "missing_values := ['NA'], scale := 'none'") == ("97", 3)
+    phones = [(str(n), f"0401{n:06}") for n in range(0, 90000, 997)]
+    tables(con, "phone, x", [("9401000997", 0)], [*phones, ("none", "NA")], "phone")
+    assert nearest(con, "missing_values := ['NA']")[0] == "997"
