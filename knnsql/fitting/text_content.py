@@ -14,7 +14,7 @@ from knnsql.errors import Error, listed
 from knnsql.store.files.inference.shapes import DATES, MARKS, MISSING, SHORT_DATES, looks_like_number, shape_of
 from knnsql.store.quoting import sql
 
-type Kind = Literal["words", "numbers", "amounts", "lists", "several numbers", "dates"]
+type Kind = Literal["words", "numbers", "amounts", "lists", "several numbers", "dates", "times"]
 
 # Text with at most this many values that repeat, such as '36 months' or '4G', is a category. So is a number label.
 MOST_CLASSES = 20
@@ -33,6 +33,11 @@ _SEVERAL = re.compile(r"\{#\}|([\w.]+ ?\(|[\[{]).*#.*#.*[\])}]|[\W_]*#([\W_xNSEW
 _CODE = re.compile(
     r"(\+|0\d|\(\d{2,4}\))[\d ().-]{6,}|\d+([-.]\d+){2,}|\d{3,}-\d{4,}|\d{3,4}( \d{3,4})+ \d{4}|\{[\w-]{36}\}"
 )
+# Dutch postcodes, such as 1028 AB, unless the letters are a common unit.
+_POSTCODE = re.compile(r"[1-9]\d{3} ?(?![KMGT]B|[KM][GLMW]|[CS][CFM]|[HP][PSZ]|FT|LB|OZ|KR)[A-Z]{2}")
+# The form of a band, such as 18-25, $10k–$20k or 5 to 9 years.
+_BAND = re.compile(r"[^#\w]?#[^#\s]{0,3} ?([-–—~]|to) ?[^#\w]?#[^#]{0,16}")
+_TIME = re.compile(r"\d{1,3}(:[0-5]\d){1,2}(\.\d+)?")
 # Dates that the reader knows only with a pattern, such as 5 марта 2024 or 2024年3月.
 _DATE = re.compile(
     r"(\d{1,4}([-/.] ?)\d\d?\2\d{2,4}|\d\d?\.? \w{3,}\.?,? (19|20)\d\d|\d{4}[年년] ?\d\d?[月월].*)([ T,].*)?"
@@ -85,6 +90,9 @@ class Content(NamedTuple):
                 "For a text file or a sheet, give --date-format with dmy, mdy or a pattern such as %y.%m.%d (in SQL, "
                 "reading := {'date_format': 'dmy'}). Otherwise cast it to DATE, or use strptime."
             )
+        if self.kind == "times":
+            cast = sql(t"epoch(try_cast({name:id} AS INTERVAL))")
+            return f"Cast it to a number, as in {cast}, which gives seconds and takes 5:38 for hours and minutes."
         if self.kind in ("lists", "several numbers"):
             return "Give each number a column of its own, or write a feature as a list such as [1.5, 2]."
         units = {_form(value).partition("#")[2].strip(" .)") for value in self.values} - {""}
@@ -95,17 +103,39 @@ class Content(NamedTuple):
         )
 
     def _cast(self, name: str) -> str:
-        numbers = [found[0] for value in self.values if (found := _NUMBER.search(re.sub(r"\s", " ", value)))]
+        plain = _plain_characters("".join(self.values))
+        values = [re.sub(r"\s", " ", value).translate(str.maketrans(plain)) for value in self.values]
+        numbers = [found[0] for value in values if (found := _NUMBER.search(value))]
         has_decimal_comma = any(MARKS.get(shape_of(number)) == "," for number in numbers)
         marks = {mark for number in numbers for mark in re.findall("[.,'’ ]", number)}
-        text = t"{name:id}"
+        column = t"{name:id}"
+        if plain:
+            column = t"translate({column}, {''.join(plain)}, {''.join(plain.values())})"
+        text = column
         if thousands := "".join(sorted(marks - {"," if has_decimal_comma else "."})).replace(" ", r"\pZ"):
             text = t"regexp_replace({text}, {f'[{thousands}]'}, '', 'g')"
         if has_decimal_comma:
             text = t"replace({text}, ',', '.')"
         if any(_form(value).lstrip("-+") != "#" for value in self.values):
-            text = t"if(regexp_matches({name:id}, {_NEGATIVE}), '-', '') || regexp_extract({text}, {_MAGNITUDE}, 1)"
+            text = t"if(regexp_matches({column}, {_NEGATIVE}), '-', '') || regexp_extract({text}, {_MAGNITUDE}, 1)"
         return sql(t"try_cast({text} AS DOUBLE)")
+
+
+def _plain_characters(text: str) -> dict[str, str]:
+    """The ASCII for the digits of each other script in the text, and for full-width signs. A cast reads no others."""
+    zeros = {ord(digit) - int(digit) for digit in set(text) if digit.isdecimal() and not digit.isascii()}
+    plain = {chr(zero + digit): str(digit) for zero in sorted(zeros) for digit in range(10)}
+    if ord("０") in zeros:
+        plain |= dict(zip("．，－＋（", ".,-+(", strict=True))
+    return plain
+
+
+def _is_band(text: str, form: str) -> bool:
+    """Its ends ascend, unlike those of a score such as 3-1."""
+    if not _BAND.fullmatch(form):
+        return False
+    low, high, *_ = (re.sub(r"[,'’ ]", "", number) for number in _NUMBER.findall(unicodedata.normalize("NFKC", text)))
+    return low.count(".") > 1 or high.count(".") > 1 or float(low) < float(high)
 
 
 def _form(text: str) -> str:
@@ -127,9 +157,11 @@ def _kind_of(text: str) -> tuple[Kind | None, str]:
         return "numbers", ""
     if shape in DATES | SHORT_DATES or _DATE.fullmatch(unicodedata.normalize("NFKC", text)):
         return "dates", ""
-    if _CODE.fullmatch(text):
-        return "words", ""
     form = _form(text)
+    if _CODE.fullmatch(text) or _POSTCODE.fullmatch(text) or _is_band(text, form):
+        return "words", ""
+    if _TIME.fullmatch(text):
+        return "times", ""
     if _AMOUNT.fullmatch(form):
         return "amounts", form.lstrip("-+−.").replace(" ", "")
     if _SEVERAL.fullmatch(form):

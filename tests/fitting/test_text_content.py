@@ -158,3 +158,40 @@ def test_a_second_spelling_of_a_category_or_a_class_is_named(con, odd):
     sizes = f"['{odd}', 'large', 'small'][if(i = 0, 1, 2 + i % 2)]"
     examples(con, sizes, sizes)
     assert sum(repr(odd) in warning and "'large'" in warning for warning in refit(con)["warnings"]) == 2
+
+
+@pytest.mark.parametrize(
+    "form", ["10{0:02d} AB", "10{0:02d}XK", "{0}-{1}", "{0} – {1}", "{0} to {1} years", "${0}k-${1}k", "{0}.5-{1}.5"]
+)
+def test_postcodes_and_bands_are_categories(con, form):
+    examples(con, f"format('{form}', i % 40, i % 40 + 7)", rows=200)
+    assert refit(con)["categories"] == ["x"]
+
+
+@pytest.mark.parametrize("x", ["1000 + i || ' KG'", "1000 + i || 'MB'", "i % 6 || '-' || i % 5"])
+def test_units_are_no_postcodes_and_scores_no_bands(con, x):
+    examples(con, x)
+    refused(con, "CALL knn_fit('m', 'ex', label := 'y')", "'x' is text, but mostly")
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [("５{}", 51), ("－１，２０{}．５", -1201.5), ("３２{}万", 321), ("٤{} kg", 41), ("5:3{}", 5 * 3600 + 31 * 60)],
+)
+def test_the_cast_reads_other_digits_and_times(con, form, expected):
+    examples(con, f"format('{form}', i + 1)", rows=9)
+    with pytest.raises(knnsql.Error, match="is text, but mostly (numbers|times)") as error:
+        knnsql.fit(con, "m", "ex", label="y")
+    cast = re.search(r"as in (.* AS (DOUBLE|INTERVAL\))\))", str(error.value))[1]
+    assert one(con, f"{cast} FROM ex LIMIT 1") == expected
+
+
+@pytest.mark.parametrize(("stored", "given"), [("dates", "serials"), ("serials", "dates")])
+def test_dates_never_meet_a_spreadsheets_serial_numbers(con, stored, given):
+    for name, x in {"dates": "DATE '2023-07-16' + i::INT", "serials": "45123 + i"}.items():
+        examples(con, x)
+        con.execute(f"COPY ex TO '{name}.csv'")
+    refused(con, f"FROM knn_join('{given}.csv', '{stored}.csv', features := ['x'])", "'x'", "DATE", "BIGINT")
+    knnsql.fit(con, "m", f"{stored}.csv", label="y", features=["x"])
+    with pytest.raises(knnsql.Error, match=r"column 'x' has .* but the model needs a"):
+        knnsql.score(con, f"{given}.csv", "out.parquet")
