@@ -50,9 +50,10 @@ def state_of(file: File) -> dict[str, object]:
 
 
 def checksum_of(file: File) -> dict[str, object]:
-    """What tells a local file that was only touched or copied from one that has changed. An object has its ETag."""
-    if is_url(file.path) and not file.known_format:
-        return {}
+    """What tells a file that was only touched, copied or uploaded again from one that has changed.
+
+    An ETag cannot: in Azure and Google Cloud, and in S3 with other part sizes or with KMS, each upload has a new one.
+    """
     with file_errors(file), objects.open_binary(file.path) as stream:
         return {"sha256": hashlib.file_digest(stream, "sha256").hexdigest()}  # type: ignore[call-overload]
 
@@ -62,14 +63,14 @@ def _ends_alike(then: dict[str, Any], now: dict[str, object]) -> bool:
 
 
 def is_unchanged(file: File, then: dict[str, Any]) -> bool:
-    """Whether a file holds what a record says. It is read whole only if its time has changed and its end has not."""
+    """Whether a file holds what a record says. It is read whole only if just its time or ETag has changed."""
     now = state_of(file)
     if not _ends_alike(then, now):
         return False
     if now.items() <= then.items() or then["bytes"] <= _END_BYTES:
         return True
     if "sha256" in then:
-        return checksum_of(file).get("sha256") == then["sha256"]
+        return checksum_of(file)["sha256"] == then["sha256"]
     return bool(file.known_format)  # A table's copy has a new time in each run.
 
 

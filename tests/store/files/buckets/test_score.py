@@ -13,6 +13,19 @@ from knnsql.batch import cluster
 VALUES = np.random.default_rng(0).uniform(2, 4, 3000)
 
 
+def test_an_input_that_is_uploaded_again_keeps_its_scores(con, bucket):
+    text, key = "x\n1.5\n" + "2.5\n" * 20_000, {"Bucket": bucket.name, "Key": "in/a.csv"}
+    bucket.put("in/a.csv", text)
+    knnsql.score(con, f"{bucket.url}/in", f"{bucket.url}/out/")
+    scores, etag = bucket.get("out/a.parquet"), bucket.client.head_object(**key)["ETag"]
+
+    key["UploadId"] = bucket.client.create_multipart_upload(**key)["UploadId"]
+    part = {"PartNumber": 1, "ETag": bucket.client.upload_part(**key, PartNumber=1, Body=text.encode())["ETag"]}
+    assert bucket.client.complete_multipart_upload(**key, MultipartUpload={"Parts": [part]})["ETag"] != etag
+    assert knnsql.score(con, f"{bucket.url}/in", f"{bucket.url}/out/")["skipped"] == 1
+    assert bucket.get("out/a.parquet") == scores
+
+
 @pytest.mark.slow
 def test_a_rerun_does_only_what_is_missing(con, bucket):
     def statuses():
