@@ -17,7 +17,7 @@ _DEGREES: tuple[Pair, ...] = (
     *(("خط العرض", "خط الطول"), ("अक्षांश", "देशांतर"), ("ละติจูด", "ลองจิจูด")),
 )
 _GRID: tuple[Pair, ...] = (("northing", "easting"), ("northings", "eastings"), ("hochwert", "rechtswert"))
-# These have everyday meanings too, so they are coordinates only beside a latitude.
+# These have everyday meanings too, so they are coordinates only beside a latitude: its twin, or as a name's last word.
 _AMBIGUOUS = ("long", "longitud")
 
 
@@ -32,7 +32,10 @@ def _says(name: str, word: str) -> bool:
 
 
 def _naming(names: Collection[str], table: Sequence[Pair], axis: int) -> list[str]:
-    return [name for name in names if any(_says(name, pair[axis]) for pair in table)]
+    def names_axis(name: str, word: str) -> bool:
+        return _spaced(name).rstrip("0123456789 ").endswith(f" {word}") if word in _AMBIGUOUS else _says(name, word)
+
+    return [name for name in names if any(names_axis(name, pair[axis]) for pair in table)]
 
 
 def _pairs(names: Collection[str], table: Sequence[Pair]) -> list[Pair]:

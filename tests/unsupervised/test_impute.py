@@ -158,6 +158,11 @@ def test_with_no_latitude_the_word_long_is_no_longitude(con, name, expected):
     assert found[-1][1] == pytest.approx(expected)
 
 
+def test_long_as_an_adjective_is_no_longitude_beside_lat_either(con):
+    found = values(con, "lat_ms, long_calls", "(1.5, 10::DOUBLE), (2.5, 300), (2, NULL)")
+    assert found[-1][1] == pytest.approx(155)
+
+
 def tied_by_a_flag(rows):
     """A row that lacks one number shares only the flag with all that lack the other."""
     rng = np.random.default_rng(0)
