@@ -1,8 +1,10 @@
 """A model's options: each one's default, meaning and check. SQL, Python and the CLI all read them from here."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from datetime import timedelta
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -106,6 +108,17 @@ def _radius(name: str, value: Any) -> float:
     return float(value)
 
 
+def _horizon(name: str, value: Any) -> float | str:
+    """A number in the time column's units, or the text of an interval, which fit turns into days."""
+    if isinstance(value, timedelta):
+        return f"{value.days} days {value.seconds}.{value.microseconds:06} seconds"
+    if isinstance(value, str) and not re.fullmatch(r"[-+\d.e ]+", value):
+        return value
+    if number(name, value) <= 0:
+        raise Error(f"{name} is {value}, but it must be a length of time above 0, such as '1 month'.")
+    return float(value)
+
+
 def probability(name: str, value: Any) -> float:
     if not 0 <= number(name, value) <= 1:
         raise Error(f"{name} is {value}, but it must be a probability from 0 to 1, such as 0.2.")
@@ -200,6 +213,12 @@ class Options:
     threshold: float | None = _option(None, probability, "one", "Answer positive from this probability up.")
     text: tuple[str, ...] = _option((), _names, "names", "Columns to compare by how much spelling they share.")
     sets: tuple[str, ...] = _option((), _names, "names", "Lists of integers to compare as sets, as lists of text are.")
+    order_by: str | None = _option(
+        None, _name, "one", "The time column. Evaluation, tuning and ranges then judge later rows by earlier ones."
+    )
+    horizon: Any = _option(
+        None, _horizon, "one", "How far ahead the model is used, such as '1 month', or in the units of order_by."
+    )
 
     @classmethod
     def checked(cls, given: Mapping[str, Any]) -> Options:
@@ -212,6 +231,8 @@ class Options:
             raise Error("k is 'all', which means all within a distance. Add that distance, as in within := 50.")
         if ("positive" in values) != ("threshold" in values):
             raise Error("positive and threshold go together. Give both, as in positive := 'bad', threshold := 0.2.")
+        if "horizon" in values and "order_by" not in values:
+            raise Error("horizon is a length of time, so it needs the time column. Name it, as in order_by := 'sold'.")
         if values.get("metric", "").lower() in METRICS:
             values["metric"] = values["metric"].lower()
         if values.get("p", 2) != 2 and values.setdefault("metric", "minkowski") != "minkowski":

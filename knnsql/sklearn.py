@@ -114,6 +114,8 @@ class _Estimator(BaseEstimator):
     row_weights: str | None = None
     text: Names = None
     sets: Names = None
+    order_by: str | None = None
+    horizon: Any = None
     n_jobs: int | None = -1
 
     def __sklearn_tags__(self) -> Tags:

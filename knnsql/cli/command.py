@@ -48,6 +48,8 @@ class Run:
         self.output: str | None = given.get("output")
         self.options = flags.model_options(given)
         self.judging = {flag.name: given.get(flag.name) for flag in flags.JUDGING}
+        if self.train and (self.judging["test"] or self.judging["method"] == "loo"):
+            self.judging["order_by"] = None  # it is the model's own, which these methods ignore
         self.reading = flags.read_options(given)
         # None stands for the default model.
         self.model: str | None = given.get("model") or (TRAINED if self.train else None)
@@ -154,7 +156,7 @@ def command(example: str, *groups: flags.Group, uses: Sequence[str] = ()) -> Cal
         def invoke(**given: Any) -> None:
             run = Run({name: given.pop(name) for name in shared})
             if "train" in shared:
-                _check_training(run, uses)
+                _check_training(run, [*uses, *(run.judging if flags.JUDGING in groups else ())])
             printing.print_notes(run.quiet)
             try:
                 run.protect(given)

@@ -73,7 +73,7 @@ JUDGING: Group = (
         "method",
         str,
         "NAME",
-        "How rows are held out: loo, holdout or kfold. Default: loo, or kfold for a tuned or learned model.",
+        "How rows are held out: loo, holdout or kfold. Default: loo, or kfold if tuned, learned or ordered.",
     ),
     _judging_flag("test", str, "SOURCE", "Judge on these labelled rows: a table, a view or a file."),
     _judging_flag("train_fraction", float, "FRACTION", "The share that a holdout trains on. Default: 0.7."),

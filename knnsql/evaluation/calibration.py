@@ -1,5 +1,7 @@
 """The held-out predictions that conformal ranges are calibrated on, and the coverage that they reach."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from knnsql.evaluation import scores, staleness, summaries
@@ -149,12 +151,22 @@ def evaluated(
 ) -> tuple[Predictions, list[summaries.Figure]]:
     """The held-out predictions, and the rows of knn_evaluate."""
     found = scores.predictions(validation, k)
-    more = {} if coverage is None else coverage_scores(validation, found, k, coverage)
-    return found, summaries.evaluate(validation, found, k, **more)
+    more = {} if coverage is None else judged_ranges(validation, found, k, coverage)._asdict()
+    means = {name: float(np.average(more[name], weights=found.weight)) for name in ("coverage", "width") if more}
+    return found, summaries.evaluate(validation, found, k, **means)
 
 
-def coverage_scores(validation: Validation, found: Predictions, k: int | None, coverage: float) -> dict[str, float]:
-    covered, widths = np.zeros(len(found.rows), bool), np.zeros(len(found.rows))
+class JudgedRanges(NamedTuple):
+    """For each row of some predictions."""
+
+    coverage: np.ndarray  # whether its range held its label
+    width: np.ndarray  # the range's length, or the number of plausible classes
+    low: np.ndarray  # the range's ends; NaN for classes
+    high: np.ndarray
+
+
+def judged_ranges(validation: Validation, found: Predictions, k: int | None, coverage: float) -> JudgedRanges:
+    covered, (widths, low, high) = np.zeros(len(found.rows), bool), np.full((3, len(found.rows)), np.nan)
     if validation.method.name == "loo" and not validation.method.group_by:
         # The model's own ranges would cover these predictions by construction.
         ranges = _by_the_others(validation, found, _fifths(validation), coverage)
@@ -165,6 +177,7 @@ def coverage_scores(validation: Validation, found: Predictions, k: int | None, c
         if not validation.has_classes:
             margin = calibration.margin(_votes(found, own))
             covered[own], widths[own] = np.abs(found.actual - found.predicted)[own] <= margin, 2 * margin
+            low[own], high[own] = found.predicted[own] - margin, found.predicted[own] + margin
             continue
         least, classes = calibration.least_probability, len(validation.model.labels.classes)
         covered[own] = (((found.own >= least) & (found.actual < classes)) | (found.actual == found.predicted))[own]
@@ -173,7 +186,4 @@ def coverage_scores(validation: Validation, found: Predictions, k: int | None, c
         else:
             row = np.repeat(np.arange(len(own)), found.sizes)
             widths[own] = (np.bincount(row, found.probability >= least, len(own)) + (found.support < least))[own]
-    return {
-        name: float(np.average(values, weights=found.weight))
-        for name, values in [("coverage", covered), ("width", widths)]
-    }
+    return JudgedRanges(covered, widths, low, high)

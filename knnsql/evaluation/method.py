@@ -29,7 +29,9 @@ class Method(NamedTuple):
     def checked(cls, given: Mapping[str, Any], definition: Definition) -> Method:
         """From a user's arguments, where None is one not given. `folds` or `train_fraction` implies its method."""
         given = {name: value for name, value in given.items() if value is not None}
-        default = "kfold" if definition.chosen or "order_by" in given else "loo"
+        options = definition.options
+        is_ordered = "order_by" in given or (options.order_by and not options.before)
+        default = "kfold" if definition.chosen or is_ordered else "loo"
         implied = next((method for argument, method in _IMPLIED.items() if argument in given), default)
         name = one_of("loo", "holdout", "kfold", "test")("method", given.get("method", implied))
         if name == "loo" and "test" in given:
@@ -59,7 +61,7 @@ class Method(NamedTuple):
         fraction = number("train_fraction", given["train_fraction"])
         if not 0 < fraction < 1:
             raise Error(f"train_fraction is {fraction:g}, but it must lie between 0 and 1, as 0.7 does.")
-        order_by = given["order_by"] or (definition.options.before if name in ("holdout", "kfold") else None)
+        order_by = given["order_by"] or ((options.order_by or options.before) if name in ("holdout", "kfold") else None)
         folds, seed = _integer("folds", given["folds"], 2), _integer("seed", given["seed"], 0)
         return cls(name, fraction, folds, seed, given["group_by"], order_by)
 

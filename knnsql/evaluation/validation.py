@@ -17,9 +17,7 @@ from knnsql.evaluation.method import Method
 from knnsql.model.definition import Definition
 from knnsql.model.model import Model
 from knnsql.model.predictors import Batch
-from knnsql.neighbors.columns import is_dated, is_number, numbers
 from knnsql.neighbors.entries import Groups
-from knnsql.neighbors.features import Feature
 from knnsql.neighbors.ids import Ids
 from knnsql.parallel import Workers
 from knnsql.search.neighbors import ALL
@@ -114,15 +112,6 @@ class Validation:
             raise Error(f"group_by is {name!r}, which is a list feature. Name a column of single values.")
         return self.model.cached(("groups", name), lambda: Ids(self.model.column(name)).groups)
 
-    def _times(self, name: str) -> np.ndarray:
-        if name == self.model.options.before:
-            return self.model.examples.matrix[:, -1]
-        column = self.model.column(name)
-        is_date = is_dated(column.type)
-        if not (is_date or is_number(column.type)):
-            raise Error(f"order_by is {name!r}, which is neither a date nor a number. Cast it, or name another column.")
-        return numbers(column, Feature(name, "date" if is_date else "number"), getattr(column.type, "tz", None))
-
     @cached_property
     def splits(self) -> list[Split]:
         method, outcome, group_of = self.method, self.outcome, self.groups.group_of
@@ -133,7 +122,7 @@ class Validation:
             return [Split(np.flatnonzero(labelled(outcome) & (True if weights is None else weights > 0)))]
         if method.order_by:
             shares = [method.train_fraction] if method.name == "holdout" else np.arange(1, method.folds) / method.folds
-            return [Split(*pair) for pair in splits.in_order(self._times(method.order_by), group_of, shares)]
+            return [Split(*pair) for pair in splits.in_order(self.model.times(method.order_by), group_of, shares)]
         if method.name == "kfold":
             return list(map(Split, splits.folds(outcome, group_of, method.folds, method.seed)))
         return [Split(splits.holdout(outcome, group_of, method.train_fraction, method.seed))]

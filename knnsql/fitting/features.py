@@ -35,7 +35,10 @@ _ROW_NUMBERS = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|row[._ ]?name
 _PERHAPS_ROW_NUMBERS = re.compile(r"index|level_0|row_nr|column0+|c0|\.\.\.1|")
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _BY_NAME, _UNIQUE, _DISTINCT = "an identifier by its name", "an identifier: all unique", "text that hardly repeats"
-_NAMING_COLUMNS = ("label", "features", "exclude", "id", "categorical", "text", "sets", "same", "before", "row_weights")
+_NAMING_COLUMNS = (
+    *("label", "features", "exclude", "id", "categorical", "text", "sets"),
+    *("same", "before", "row_weights", "order_by"),
+)
 _HOW_TO_USE = "name it in text to compare its spelling"
 
 
@@ -287,16 +290,38 @@ def _conditions(columns: Columns, options: Options) -> tuple[Feature, ...]:
         if is_list(kinds[name]) or kinds[name].id in ("struct", "map"):
             raise Error(f"same has {name!r}, which is a {kinds[name]}. Name columns of single values.")
     same = tuple(Feature(name, "category") for name in options.same)
-    if not options.before:
-        return same
-    if (content := columns.contents([options.before])[options.before]).kind != "words":
-        raise content.refusal("column", options.before, "before takes a date or a number.")
-    if is_list(kinds[options.before]) or (kind := _kind(options.before, kinds[options.before])) == "category":
+    return (*same, Feature(options.before, _time_kind(columns, "before", options.before))) if options.before else same
+
+
+def _time_kind(columns: Columns, option: str, name: str) -> Any:
+    """Whether the column that this option names is a date or a number."""
+    if (content := columns.contents([name])[name]).kind != "words":
+        raise content.refusal("column", name, f"{option} takes a date or a number.")
+    if is_list(column_type := columns.kinds[name]) or (kind := _kind(name, column_type)) == "category":
         raise Error(
-            f"before is {options.before!r}, which is a {kinds[options.before]}. It must be a date or a number. "
+            f"{option} is {name!r}, which is a {column_type}. It must be a date or a number. "
             "If a file's dates were read as text, give their pattern with --date-format."
         )
-    return *same, Feature(options.before, kind)
+    return kind
+
+
+def _horizon(columns: Columns, options: Options) -> float | None:
+    """In the units of the time column, which for dates are days. As in DuckDB, a month has 30."""
+    if not options.order_by:
+        return None
+    if options.order_by == options.label:
+        raise Error(f"order_by is the label {options.label!r}. Name the column that says when a row happened.")
+    kind, horizon = _time_kind(columns, "order_by", options.order_by), options.horizon
+    if not isinstance(horizon, str):
+        return horizon
+    if kind != "date":
+        raise Error(f"horizon is {horizon!r}, but {options.order_by!r} is a number. Give a number in its units.")
+    days: float | None = value_of(columns.con, t"SELECT epoch(TRY_CAST({horizon} AS INTERVAL)) / 86400")
+    if days is None or days <= 0:
+        raise Error(
+            f"horizon is {horizon!r}, but it must be an interval above 0, such as '1 month', or a number of days."
+        )
+    return days
 
 
 def _spelled_as_in(kinds: Mapping[str, DuckDBPyType], options: Options, where: str) -> Options:
@@ -404,5 +429,5 @@ def define(
     _check_cosine(features, options)
     _check_label(columns, options)
     check_width(sum(feature.width for feature in features))
-    conditions = _conditions(columns, options)
+    conditions, options = _conditions(columns, options), replace(options, horizon=_horizon(columns, options))
     return Definition(name, table, features, options, conditions, registered_metric=registered_metric), ignored

@@ -29,7 +29,7 @@ SCALAR_FUNCTIONS = {
 
 _VALIDATION = ("test", "train_fraction", "folds", "seed", "group_by", "model", "order_by", "reading")
 # Options that are newer than the parameters which follow the other options.
-_NEWER = ("text", "sets")
+_NEWER = ("text", "sets", "order_by", "horizon")
 
 
 def _in_order(*names: str) -> tuple[str, ...]:

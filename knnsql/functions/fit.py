@@ -76,7 +76,8 @@ def _fit_files(statement: Statement, request: Request, paths: Any, reading: file
     """Fit on a copy of files, in which ids, codes and classes keep their spellings."""
     options = request.options()
     codes = {options.id: "id"} if options.id else {}
-    codes |= dict.fromkeys(filter(None, [options.label, options.before, *(options.features or ())]), "any")
+    codes |= dict.fromkeys(filter(None, [options.label, options.before, options.order_by]), "any")
+    codes |= dict.fromkeys(options.features or (), "any")
     codes |= dict.fromkeys(options.categorical + options.text + options.same, "category")
     if options.task == "classify":
         codes[options.label] = "class"

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -32,14 +33,14 @@ class Udf(NamedTuple):
 
 
 def _plain(value: Any) -> Any:
-    """A SQL constant as JSON would have it."""
+    """A SQL constant as JSON would have it, but for an interval."""
     if isinstance(value, dict):
         return {str(_plain(name)): _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Decimal):
         return float(value)
-    return value if isinstance(value, bool | int | float | None) else str(value)
+    return value if isinstance(value, bool | int | float | timedelta | None) else str(value)
 
 
 def _mixed_marks(argument: str) -> list[str]:

@@ -54,8 +54,13 @@ class Definition:
     @cached_property
     def columns(self) -> list[str]:
         """Every column that the model reads, once each."""
+        return list(dict.fromkeys([*self.input_names, *self.other_columns]))
+
+    @property
+    def other_columns(self) -> list[str]:
+        """Those that are read beside the inputs."""
         options = self.options
-        return list(dict.fromkeys([*self.input_names, *filter(None, [options.label, options.id, options.row_weights])]))
+        return [name for name in (options.label, options.id, options.row_weights, options.order_by) if name]
 
     @property
     def has_classes(self) -> bool:

@@ -44,7 +44,7 @@ class Rows:
     encoding: Encoding
     matrix: np.ndarray
     gaps: np.ndarray | None  # as `Encoding.gaps` gives them
-    columns: Mapping[str, pa.Array]  # the label, the id, the row weights, features with terms, and any asked for
+    columns: Mapping[str, pa.Array]  # the definition's other columns, features with terms, and any asked for
     types: Mapping[str, str]  # the SQL type of each column that was read
     fingerprint: str = ""  # of those types and values
 
@@ -63,7 +63,7 @@ class Rows:
         options = definition.options
         encoding = after.encoding.copy() if after else Encoding(definition.inputs, options.missing_values)
         with_terms = [feature.name for feature in definition.features if feature.has_terms]
-        names = filter(None, [options.label, options.id, options.row_weights, *with_terms, *extra])
+        names = [*definition.other_columns, *with_terms, *extra]
         kept, done = {name: list[pa.Array]() for name in names}, 0
         for part in parts:
             try:

@@ -132,7 +132,8 @@ class Loader:
     @property
     def selected(self) -> dict[str, Sql]:
         """The SQL for each column as it should reach Arrow."""
-        compared = {*self.definition.input_names, *self.extra} - {self.definition.options.label}
+        options = self.definition.options
+        compared = {*self.definition.input_names, *self.extra, options.order_by} - {options.label}
         return {n: column_as(self.found[n], kind, arrow_type(kind, n in compared)) for n, kind in self.kinds.items()}
 
     @property
