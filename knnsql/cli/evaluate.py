@@ -17,7 +17,7 @@ from knnsql.cli.printing import plain, progress
 from knnsql.errors import Error, counted, require
 from knnsql.options import DEFAULT_MAX_K, checked_coverage, checked_k
 lazy from knnsql import api
-lazy from knnsql.evaluation import calibration, scores, summaries, tuning, wording
+lazy from knnsql.evaluation import judgement, scores, summaries, tuning, wording
 lazy from knnsql.evaluation.scores import Predictions
 lazy from knnsql.evaluation.validation import Validation
 lazy from knnsql.functions.evaluate import EVALUATE, TUNE, adopt, k_of, planned_validation, tune_rows
@@ -59,7 +59,7 @@ def evaluate(
     con = run.connect()
     with validating(run, con, "Evaluating") as (validation, snapshot):
         k = k_of(validation.model, run.arguments)
-        found, rows = calibration.evaluated(validation, k, checked_coverage(coverage))
+        found, rows = judgement.evaluated(validation, k, checked_coverage(coverage))
     if rows_file:
         given = {name: value for name, value in run.arguments.items() if name in (*run.judging, "k", "model")}
         run.show(con.sql(call_sql("knn_cross_predict", **given, coverage=coverage)), rows_file)

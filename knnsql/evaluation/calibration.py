@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from knnsql.evaluation import scores, staleness, summaries
+from knnsql.evaluation import scores, staleness
 from knnsql.evaluation.autotune import chosen_again
 from knnsql.evaluation.copies import copy_groups, originals
 from knnsql.evaluation.method import Method
@@ -144,16 +144,6 @@ def _fifths(validation: Validation) -> list[np.ndarray]:
     fifth, groups = np.random.default_rng(0).permutation(len(validation.outcome)) % FOLDS, validation.groups.group_of
     fifth = fifth if groups is None else fifth[groups]
     return [fifth == one for one in np.unique(fifth)]
-
-
-def evaluated(
-    validation: Validation, k: int | None, coverage: float | None
-) -> tuple[Predictions, list[summaries.Figure]]:
-    """The held-out predictions, and the rows of knn_evaluate."""
-    found = scores.predictions(validation, k)
-    more = {} if coverage is None else judged_ranges(validation, found, k, coverage)._asdict()
-    means = {name: float(np.average(more[name], weights=found.weight)) for name in ("coverage", "width") if more}
-    return found, summaries.evaluate(validation, found, k, **means)
 
 
 class JudgedRanges(NamedTuple):

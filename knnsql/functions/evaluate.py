@@ -35,7 +35,7 @@ from knnsql.store.checksums import NUMBER, numbered
 from knnsql.store.loading import arrow_type
 from knnsql.store.quoting import Sql
 from knnsql.store.transactions import transaction
-lazy from knnsql.evaluation import calibration, scores, summaries, tuning
+lazy from knnsql.evaluation import judgement, scores, summaries, tuning
 lazy from knnsql.evaluation.autotune import validation_of
 lazy from knnsql.evaluation.cross_predict import cross_predict, cross_prediction_fields
 lazy from knnsql.evaluation.external import TestSet
@@ -109,7 +109,7 @@ def k_of(model: Model, given: Mapping[str, Any]) -> int | None:
 
 
 def evaluate_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
-    return calibration.evaluated(validation, k_of(validation.model, given), checked_coverage(given.get("coverage")))[1]
+    return judgement.evaluated(validation, k_of(validation.model, given), checked_coverage(given.get("coverage")))[1]
 
 
 def confusion_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
