@@ -6,5 +6,5 @@ from knnsql.errors import Error
 lazy from knnsql.api import connect, fit, register, register_metric
 lazy from knnsql.batch.job import score
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["Error", "connect", "fit", "register", "register_metric", "score"]

@@ -14,7 +14,7 @@ from knnsql.cli import printing, signals
 from knnsql.cli.compile import compile
 from knnsql.cli.evaluate import evaluate, report, tune
 from knnsql.cli.explain import explain
-from knnsql.cli.manage import drop, fit, load, models, use
+from knnsql.cli.manage import drop, fit, freeze, load, models, use
 from knnsql.cli.neighbors import clusters, impute, join, outliers
 from knnsql.cli.query import query
 from knnsql.cli.score import score
@@ -23,7 +23,7 @@ from knnsql.cli.shell import shell
 
 _IN_ORDER = (
     query, shell, load, fit, score, join, clusters, outliers, impute, evaluate, tune, explain, report, models, use,
-    drop, serve, compile,
+    freeze, drop, serve, compile,
 )  # fmt: skip
 COMMANDS = {command.__name__: command for command in _IN_ORDER}
 

@@ -1,4 +1,4 @@
-"""The commands that put tables and models into a database, and list and remove models."""
+"""The commands that put tables and models into a database, and list, freeze and remove models."""
 
 import os
 from typing import Annotated
@@ -84,6 +84,16 @@ def models(run: Run) -> None:
     """List the stored models."""
     con = run.connect()
     run.show(con.from_arrow(api.models(con)))
+
+
+@command("knnsql freeze risk risk_march --db bank.duckdb")
+def freeze(run: Run, name: ModelName, new_name: Annotated[str, argument("NEW_NAME", "The copy's name.")]) -> None:
+    """Store a copy of a model that follows no table.
+
+    Its examples are copied into the table NEW_NAME_examples, which must not change.
+    """
+    [(_, table, rows)] = run.connect(write=True).execute(sql(t"CALL knn_freeze({name}, {new_name})")).fetchall()
+    log.info("Froze %s as %s, with %s in %s.", name, new_name, counted(rows, "row"), table)
 
 
 @command("knnsql use risk --db bank.duckdb")

@@ -1,6 +1,7 @@
 """Fit: settle a definition, check it against its examples and store it, all in one transaction."""
 
 from collections.abc import Callable, Collection, Mapping
+from datetime import UTC, datetime
 from string.templatelib import Template
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ lazy from knnsql.evaluation.autotune import chosen_at_fit
 COPY_MARK = "Examples copied by knnsql"
 # The hash in that comment's checksum, in the copies that came with format 1.
 _FORMAT_1_HASH = t"hash(*COLUMNS(*))"
+# The comment of a frozen model's table, which fit never replaces.
+FROZEN_MARK = "Examples frozen by knnsql"
 COMMIT_FIRST = "COMMIT first. In SQL, this error has aborted the open transaction: ROLLBACK, and redo its changes."
 
 
@@ -52,8 +55,7 @@ class Request(NamedTuple):
     progress: Callable[[float], None] = lambda share: None
 
     def options(self) -> Options:
-        if not isinstance(self.name, str) or not self.name.strip():
-            raise Error(f"The model's name is {self.name!r}, but it must be some text, such as 'risk'.")
+        checked_name(self.name)
         options = Options.checked(self.given)
         if not options.label:
             if options.features is None:
@@ -63,6 +65,12 @@ class Request(NamedTuple):
                 )
             defaults.check_without_label(self.given)
         return options
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name.strip():
+        raise Error(f"The model's name is {name!r}, but it must be some text, such as 'risk'.")
+    return name
 
 
 def refuse_in_transaction(change: str) -> Error:
@@ -80,12 +88,13 @@ def fit(
     options = request.options()
     with transaction(con):
         catalog = Catalog(con, request.database, create=True)
+        catalog.check_not_frozen(request.name)
         if (taken := find(request.name, catalog.rows)) is not None and not request.replace:
             raise Error(f"There is already a model {taken!r}. Add replace := true (--replace), or choose another name.")
         if taken is not None and request.in_transaction:
             raise refuse_in_transaction(f"Replacing the model {taken!r}")
         if isinstance(source, Followed):
-            _refuse_unseen(con, source)
+            refuse_unseen(con, source)
         table = source.table if isinstance(source, Followed) else _copy(catalog, request, source.query, options)
         kinds, is_table = sources.columns_of(con, identifier(*table)), sources.is_base_table(con, table)
         columns = features.Columns(con, identifier(*table), kinds, has_rowids=is_table and isinstance(source, Followed))
@@ -102,11 +111,11 @@ def fit(
         if "auto" in (options.k, options.significance) or (options.metric == "learned" and not function):
             model = chosen_at_fit(model, request.given, workers, request.progress)
         workers.check()
-        catalog.save(model.definition)
+        catalog.save(model.definition, datetime.now(UTC).replace(tzinfo=None, microsecond=0))
     return model, _findings(model, ignored)
 
 
-def _refuse_unseen(con: DuckDBPyConnection, source: Followed) -> None:
+def refuse_unseen(con: DuckDBPyConnection, source: Followed) -> None:
     if source.checksum is None:
         return
     committed = _checksum(con, source.table)
@@ -135,8 +144,12 @@ def _copy_mark(con: DuckDBPyConnection, table: Table, *row_hash: Template) -> st
     return f"{COPY_MARK}, checksum {_checksum(con, table, *row_hash)}"
 
 
+def copy_table(database: str, model: str) -> Table:
+    return Table(database, "main", f"{model}_examples")
+
+
 def _copy(catalog: Catalog, request: Request, query: Sql, options: Options) -> Table:
-    con, table = catalog.con, Table(request.database, "main", f"{request.name}_examples")
+    con, table = catalog.con, copy_table(request.database, request.name)
     if sources.exists(con, table):
         _check_replaceable(catalog, request, table)
     columns = features.Columns(con, sql(t"({query})"), sources.column_types(con, query))
@@ -154,7 +167,9 @@ def _check_replaceable(catalog: Catalog, request: Request, table: Table) -> None
         if (row.table_catalog, row.table_schema, folded(row.table_name)) == (None, "main", folded(table.name))
         and folded(row.name) != folded(request.name)
     ]
-    if not comment.startswith(COPY_MARK):
+    if comment == FROZEN_MARK:
+        cause = "it holds frozen examples"
+    elif not comment.startswith(COPY_MARK):
         cause = "knnsql did not make it"
     elif others:
         cause = f"model {others[0]!r} uses it"

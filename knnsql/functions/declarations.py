@@ -39,6 +39,7 @@ def _in_order(*names: str) -> tuple[str, ...]:
 
 TABLE_FUNCTIONS = {
     "fit": TableFunction(fit.bind_fit, ("name", "source"), _in_order(*NAMES, "replace", "reading")),
+    "freeze": TableFunction(fit.bind_freeze, ("name", "new_name")),
     "use": TableFunction(fit.bind_use, ("name",)),
     "drop": TableFunction(fit.bind_drop, ("name",)),
     "predict": TableFunction(tables.bind_predict, ("source",), ("k", "model", "exclude_self", "coverage", "reading")),

@@ -197,4 +197,5 @@ def adopt(statement: Statement, definition: Definition, k: int, weights: str) ->
             )
         chosen = tuple(dict.fromkeys([*definition.chosen, "k", "weights"]))
         with transaction(statement.side):
-            catalog.save(replace(definition.with_options(k=k, weights=weights), chosen=chosen))
+            tuned = replace(definition.with_options(k=k, weights=weights), chosen=chosen)
+            catalog.save(tuned, catalog.row(definition.name).fitted_at)

@@ -1,4 +1,4 @@
-"""knn_fit, knn_use and knn_drop. Each commits at once, on the side cursor."""
+"""knn_fit, knn_freeze, knn_use and knn_drop. Each commits at once, on the side cursor."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ import duckdb
 import pyarrow as pa
 
 from knnsql.errors import Error
-from knnsql.fitting import features
+from knnsql.fitting import features, freeze
 from knnsql.fitting import fit as fitting
 from knnsql.fitting.fit import Copied, Followed, Request
 from knnsql.functions.binding import Binder, Collector, ColumnsOf, Deferred, Kinds, from_result, struct_type
@@ -196,16 +196,32 @@ def bind_fit(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
     return _one_row(statement, found, fitting.FINDINGS)
 
 
+def bind_freeze(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
+    name, new_name = fitting.checked_name(given["name"]), fitting.checked_name(given["new_name"])
+    checksum = []
+    if (yield from statement.transaction_kind()) != "automatic":
+        table = statement.catalog().definition(name).table
+        checksum = [] if table in statement.transaction.copies else [checksums.of_all_columns(identifier(*table))]
+
+    def run(seen: str | None = None) -> Findings:
+        side, database, ordered = statement.side, statement.database, statement.context.keeps_order
+        with writing(statement):
+            result = freeze.freeze(side, database, name, new_name, seen, ordered, statement.workers)
+        statement.transaction.copies.add(fitting.copy_table(database, new_name))
+        return result
+
+    return _one_row(statement, Deferred(run, *checksum), freeze.RESULT)
+
+
 def _changing(statement: Statement, name: object, column: str, change: Callable[[Catalog, str], str]) -> Sql:
     """SQL that changes one model, and returns its name in this column."""
-    if not isinstance(name, str):
-        raise Error(f"The model's name is {name!r}, but it must be some text, such as 'risk'.")
+    checked = fitting.checked_name(name)
 
     def run() -> dict[str, str]:
         with writing(statement):
             catalog = Catalog(statement.side, statement.database)
             with transaction(statement.side):
-                return {column: change(catalog, name)}
+                return {column: change(catalog, checked)}
 
     return _one_row(statement, Deferred(run), {column: "VARCHAR"})
 

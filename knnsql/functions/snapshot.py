@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from knnsql.errors import Error
 from knnsql.fitting.fit import COMMIT_FIRST
+from knnsql.fitting.freeze import refuse_changed
 from knnsql.functions.binding import KEPT, Binder, Collector, Deferred
 from knnsql.functions.session import Stamp, Version
 from knnsql.functions.statement import Statement
@@ -26,6 +27,7 @@ from knnsql.notices import warn
 from knnsql.store import checksums, files, sources
 from knnsql.store.catalog import Catalog
 from knnsql.store.checksums import NUMBER
+from knnsql.store.digests import digest
 from knnsql.store.loading import Loader, among_examples
 from knnsql.store.quoting import Sql, sql, struct_of
 from knnsql.store.transactions import transaction
@@ -87,7 +89,7 @@ class Snapshot:
     def _use(self, version: Version) -> None:
         self._version, learned_from = version, self.definition.learned_from
         size = version.size if isinstance(version, Appended) else len(version.examples)
-        if learned_from and not learned_from / 2 < size < 2 * learned_from:
+        if learned_from and not self.definition.frozen_digest and not learned_from / 2 < size < 2 * learned_from:
             warn(
                 f"Model {self.definition.name!r} learned its distance from {learned_from:,} examples, and now has "
                 f"{size:,}. Fit it again with replace := true, to learn from these."
@@ -98,8 +100,8 @@ class Snapshot:
         if (yield from self.statement.transaction_kind()) == "automatic":
             return False
         stamp = self.statement.shared.stamps.get(self.key)
-        is_frozen = stamp and self._still_holds(stamp, writes=None)
-        return not is_frozen and self.definition.table not in self.statement.transaction.copies
+        is_read_only = stamp and self._still_holds(stamp, writes=None)
+        return not is_read_only and self.definition.table not in self.statement.transaction.copies
 
     def loading_version(self) -> Binder[Deferred[Version]]:
         if (yield from self.needs_own_rows()):
@@ -140,7 +142,20 @@ class Snapshot:
             self.statement.shared.keep(*self.key, version)
         return version
 
+    def _check_frozen(self, rows: Rows) -> None:
+        """Every version passes here once, as it is made. After that its fingerprint vouches for it.
+
+        The digest is that of the committed rows, so the fingerprint must show that those are the ones that were read.
+        """
+        if not (stored := self.definition.frozen_digest):
+            return
+        checksum, _ = self.loader.checksum(len(rows), self.statement.workers.threads)
+        is_committed = rows.fingerprint == self.loader.fingerprint(checksum)
+        if not is_committed or digest(self.loader, self.statement.context.keeps_order) != stored:
+            raise refuse_changed(self.definition)
+
     def _built(self, rows: Rows) -> Version:
+        self._check_frozen(rows)
         with among_examples(self.definition):
             usable = rows.usable(self.definition)
         model = Model.of(self.definition, rows, self._function, self.statement.workers, usable)
@@ -148,6 +163,7 @@ class Snapshot:
         return self._keep(model)
 
     def _appended(self, base: Model, tail: Rows) -> Version:
+        self._check_frozen(tail)
         with contextlib.suppress(Error):  # With all the rows, the message will name the right one.
             if (appended := Appended(base, tail, self.statement.workers)).is_useful:
                 return self._keep(appended)

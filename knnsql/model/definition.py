@@ -37,6 +37,7 @@ class Definition:
     learned_from: int | None = None  # how many examples there were then
     registered_metric: bool = False
     trims_labels: bool = True  # whether text labels that differ only in their spaces are one class
+    frozen_digest: str | None = None  # of a frozen model's examples
 
     @cached_property
     def feature_names(self) -> list[str]:

@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from datetime import datetime
 from typing import Annotated, NamedTuple
 
 import duckdb
@@ -16,7 +17,7 @@ from knnsql.neighbors.features import Feature
 from knnsql.options import FORMAT_1_METRICS, Options
 from knnsql.store.quoting import Sql, identifier, sql
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # `layout` holds every other field of a definition, and of its features. A row that lacks one gets its default, so the
 # default of a new field must keep the answers of stored models.
@@ -36,9 +37,13 @@ class Row(NamedTuple):
     layout: Annotated[str, "VARCHAR NOT NULL"]
     options: Annotated[str, "VARCHAR NOT NULL"]
     format_version: Annotated[int, "INTEGER NOT NULL"]
+    frozen: Annotated[bool, "BOOLEAN DEFAULT false"] = False
+    fitted_at: Annotated[datetime | None, "TIMESTAMP"] = None  # in UTC
 
 
 _COLUMNS = {name: Sql(hint.__metadata__[0]) for name, hint in Row.__annotations__.items()}
+# A table of the formats before 4 lacks these, until a model is saved in it.
+_ADDED_IN_4 = list(Row._field_defaults)
 
 
 @functools.lru_cache(maxsize=64)
@@ -78,7 +83,8 @@ class Catalog:
                     f"knn_models has format version {newest}, but this knnsql knows only versions up to "
                     f"{FORMAT_VERSION}. Upgrade knnsql to use this database. Nothing was changed."
                 )
-        if names != list(_COLUMNS):
+        self._lacking = _ADDED_IN_4 if names + _ADDED_IN_4 == list(_COLUMNS) else []
+        if names + self._lacking != list(_COLUMNS):
             raise Error(
                 f"The table knn_models has the columns {listed(names)}, so it is not one that knnsql made. "
                 "Rename it: knnsql keeps its models under that name."
@@ -113,18 +119,30 @@ class Catalog:
 
     def listing(self) -> Sql:
         """A query with a row for each model, for people to read."""
-        # The table is made only by the first fit.
-        nulls = (t"NULL::{Sql(kind.removesuffix(' NOT NULL'))} AS {name:id}" for name, kind in _COLUMNS.items())
+        # The table is made only by the first fit, and one of an older format lacks some columns.
+        nulls = (t"NULL::{Sql(kind.split()[0])} AS {name:id}" for name, kind in _COLUMNS.items())
+        stored = t"UNION ALL BY NAME FROM {self.table}" if self.rows else t""
         return sql(t"""
             SELECT name, is_default AS "default",
                 CASE WHEN label = '' THEN 'search' ELSE options ->> 'task' END AS task,
                 nullif(label, '') AS label, features, TRY_CAST(options ->> 'k' AS INTEGER) AS k,
-                options ->> 'metric' AS metric, table_name AS examples_table
-            FROM {self.table if self.rows else t"(SELECT {nulls:list} LIMIT 0)"}
+                options ->> 'metric' AS metric, table_name AS examples_table,
+                coalesce(frozen, false) AS frozen, fitted_at AT TIME ZONE 'UTC' AS fitted_at
+            FROM ((SELECT {nulls:list} LIMIT 0) {stored})
             ORDER BY lower(name) ASC""")
 
-    def save(self, definition: Definition) -> None:
+    def check_not_frozen(self, name: str) -> None:
+        if (found := find(name, self.rows)) is not None and self.rows[found].frozen:
+            raise Error(
+                f"Model {found!r} is frozen, so it cannot be changed or replaced. "
+                "Fit a model under another name, or first remove this one with knn_drop."
+            )
+
+    def save(self, definition: Definition, fitted_at: datetime | None) -> None:
         """Add a model, or replace the one of its name. The first model becomes the default."""
+        self.check_not_frozen(definition.name)
+        for column in self._lacking:
+            self.con.execute(sql(t"ALTER TABLE {self.table} ADD COLUMN {column:id} {_COLUMNS[column]}"))
         old = find(definition.name, self.rows)
         if old is not None:
             self._delete(old)
@@ -143,6 +161,8 @@ class Catalog:
             json.dumps(layout),
             json.dumps(options, ensure_ascii=False),
             FORMAT_VERSION,
+            definition.frozen_digest is not None,
+            fitted_at,
         )
         self.con.execute(sql(t"INSERT INTO {self.table} VALUES ({row:list})"))
 
@@ -153,6 +173,11 @@ class Catalog:
 
     def drop(self, name: str) -> str:
         row = self.row(name)
+        left = [other.format_version for other in self.rows.values() if other is not row]
+        if left and max(left) < 4 <= row.format_version:
+            # With no row of a newer format to tell it so, an older release would take the table for somebody else's.
+            for column in _ADDED_IN_4:
+                self.con.execute(sql(t"ALTER TABLE {self.table} DROP COLUMN {column:id}"))
         self._delete(row.name)
         if row.is_default and len(self.rows) == 2:
             self.con.execute(sql(t"UPDATE {self.table} SET is_default = true"))

@@ -52,6 +52,13 @@ def among_examples(definition: Definition) -> Iterator[None]:
         raise Error(f"Among the examples in {definition.table.name!r}: {error}") from None
 
 
+def way_out(definition: Definition) -> str:
+    """What else to do about examples that are not as a model needs them."""
+    if definition.frozen_digest:
+        return "or choose another model with knn_use and remove this one with knn_drop"
+    return "or fit again with replace := true"
+
+
 class Loader:
     """One model's columns in its table as it is now, and any `extra` ones."""
 
@@ -70,16 +77,14 @@ class Loader:
         except (duckdb.CatalogException, duckdb.BinderException, duckdb.IOException) as error:
             raise Error(
                 f"Model {definition.name!r} cannot read its examples from {where}: "
-                f"{str(error).splitlines()[0]} Restore it, or fit the model again with replace := true."
+                f"{str(error).splitlines()[0]} Restore it, {way_out(definition)}."
             ) from None
         self.present = present
         self.found: dict[str, str] = {}  # the table's spelling of each column
         for name in definition.columns:
             if (found := name if name in present else find(name, present)) is None:
                 gone = unknown("column", name, present, where)
-                raise Error(
-                    f"{gone} Model {definition.name!r} needs it: restore it, or fit again with replace := true."
-                )
+                raise Error(f"{gone} Model {definition.name!r} needs it: restore it, {way_out(definition)}.")
             self.found[name] = found
         self.extra = [find(name, self.found) or resolve("column", name, present, where) for name in extra]
         self.found = {name: name for name in self.extra} | self.found if extra else self.found

@@ -8,7 +8,7 @@ from duckdb import Statement, StatementType
 
 from knnsql.store.quoting import Sql
 
-_MANAGING = {"knn_fit", "knn_use", "knn_drop"}
+_MANAGING = {"knn_fit", "knn_freeze", "knn_use", "knn_drop"}
 WRITING_FUNCTIONS = _MANAGING | {"checkpoint", "force_checkpoint", "nextval", "setval"}
 RUNNING_SQL_TEXT = {"query", "json_execute_serialized_sql"}
 _READ_ONLY_TYPES = {"SELECT", "CALL", "PRAGMA", "SET", "VARIABLE_SET", "TRANSACTION", "LOAD", "EXPORT"}
@@ -93,13 +93,13 @@ def is_plain_query(script: list[Statement]) -> bool:
 
 
 def manages(statement: Statement) -> bool:
-    """Whether this is a CALL of knn_fit, knn_use or knn_drop, which leave no state on their connection."""
+    """Whether this is a CALL of a function that changes models, which leaves no state on their connection."""
     # CHECKPOINT is a CALL too, of one word.
     return statement.type == StatementType.CALL and not _MANAGING.isdisjoint(words(statement.query)[1:2])
 
 
 def changes_only_models(script: list[Statement]) -> bool:
-    """Whether a script calls knn_fit, knn_use or knn_drop, as a CALL or in a query, and otherwise only queries."""
+    """Whether a script calls a function that changes models, as a CALL or in a query, and otherwise only queries."""
     others = [one for one in script if one.type.name not in ("CALL", "SELECT") or not called(one.query) & _MANAGING]
     return len(others) < len(script) and all(is_plain_query([one]) for one in others)
 

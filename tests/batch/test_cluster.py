@@ -90,6 +90,12 @@ def test_bad_files_and_reruns_are_as_in_the_local_job(con, client):
     assert knnsql.score(con, "in", "out/")["skipped"] == 3
 
 
+def test_a_frozen_model_outlives_its_table(con, client):
+    con.execute("CALL knn_freeze('m', 'old'); ALTER TABLE m_examples RENAME TO rows_to_score")
+    knnsql.score(con, "rows_to_score", "out.parquet", model="old", cluster=client.scheduler.address)
+    assert pq.read_table("out.parquet")["prediction"].to_pylist() == ["a", "b"]
+
+
 def test_a_table_and_text_files_into_one_output(con, client):
     Path("a.csv").write_text("Title\nx,code\n3,7\n")
     Path("b.csv").write_text("x,code\n2.6,0042\n")

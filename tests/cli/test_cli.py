@@ -147,6 +147,10 @@ def test_load_fit_list_use_and_drop():
     assert run(*question).stdout == "a\nnear\n"
     run("drop", "it's Я", *DB)
     assert run(*question).stdout == "a\nNo\n"
+    assert "in old_examples" in run("freeze", "risk", "old", *DB).stderr
+    run("query", "DROP TABLE borrowers", *DB)
+    assert run(*question, "--model", "old").stdout == "a\nNo\n"
+    assert "is frozen" in run("tune", "--model", "old", "--apply", *DB, status=1).stderr
     assert "Did you mean 'risk'" in run("drop", "rsik", *DB, status=1).stderr
     assert stored('SELECT count(*) FROM "it\'s Я_examples"') == [(2,)]
 

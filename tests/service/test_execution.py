@@ -92,6 +92,17 @@ def test_a_prepared_call_has_its_columns_and_does_not_run(writer, cursor):
     cursor.execute("CALL knn_use('risk')")
 
 
+def test_a_frozen_model_outlives_its_table_and_refuses_a_changed_copy(writer, cursor):
+    cursor.execute("CREATE TABLE monthly AS FROM (VALUES (0, 'a'), (3, 'b')) t(x, y)")
+    cursor.execute("CALL knn_fit('monthly', 'monthly', label := 'y', k := 1)")
+    assert cursor.execute("CALL knn_freeze('monthly', 'march')").fetchall() == [("march", "march_examples", 2)]
+    cursor.execute("DROP TABLE monthly")
+    assert cursor.execute("SELECT knn_classify(4, 1, model := 'march')").fetchall() == [("b",)]
+    cursor.execute("INSERT INTO march_examples VALUES (4, 'c')")
+    refused(writer, "SELECT knn_classify(4, 1, model := 'march')", "is frozen")
+    cursor.execute("CALL knn_drop('march'); CALL knn_drop('monthly'); DROP TABLE march_examples")
+
+
 def test_only_a_statement_without_rows_is_prepared_as_an_update(writer):
     assert prepared_columns(writer, "DELETE FROM borrowers") == []
     assert prepared_columns(writer, "DELETE FROM borrowers RETURNING id") != []

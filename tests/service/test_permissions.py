@@ -21,6 +21,7 @@ from .clients import refused
         "WITH gone AS (DELETE FROM borrowers RETURNING id) FROM gone",
         "EXPLAIN ANALYZE DELETE FROM borrowers",
         "CALL knn_drop('risk')",
+        "CALL knn_freeze('risk', 'old')",
         "FROM knn_fit('other', 'borrowers', label := 'overdue')",
         "FROM query('FROM knn_drop(''risk'')')",
         "COPY borrowers TO '{open}/out.csv'",

@@ -11,6 +11,7 @@ from pytest import approx
 from small import column, fitted, one, refused
 
 import knnsql
+from knnsql import api
 
 
 def stored(version, folder, read_only=False):
@@ -34,7 +35,9 @@ def test_a_new_fit_leaves_the_models_of_format_1_as_they_are(tmp_path):
     with stored(1, tmp_path) as con:
         before = con.execute("FROM knn_models").fetchall()
         con.execute("CALL knn_fit('new', 'SELECT 0 AS x, 1 AS y', label := 'y')")
-        assert con.execute("FROM knn_models WHERE format_version = 1").fetchall() == before
+        assert con.execute("FROM knn_models WHERE format_version = 1").fetchall() == [
+            (*row, False, None) for row in before
+        ]
         assert one(con, "knn_proba({'x': 0})") == approx({"No": 2 / 7, "Yes": 5 / 7})
 
 
@@ -94,6 +97,28 @@ def test_a_database_of_format_3(tmp_path):
         assert neighbors("sparse", "MAP {'u': 6.0} AS counts") == approx({1: 3, 3: 5})
         # x is 0, 1, 2, 3 and 1000, so the scale auto is robust.
         assert neighbors("auto", "-4 AS x") == approx({1: 4 / (2 / 1.349), 2: 5 / (2 / 1.349)})
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_an_older_table_has_the_new_columns_only_while_it_has_a_new_row(tmp_path, version):
+    with stored(version, tmp_path, read_only=True) as con:
+        listed = api.models(con).to_pylist()
+        assert {(model["frozen"], model["fitted_at"]) for model in listed} == {(False, None)}
+    with knnsql.connect(tmp_path / "any name.duckdb") as con:
+        before = con.execute("FROM knn_models").fetchall()
+        refused(con, "CALL knn_fit('new', 'SELECT 0 AS x, 1 AS y', label := 'absent')", "absent")
+        assert con.execute("FROM knn_models").fetchall() == before
+        for model in listed:
+            name, table = model["name"], model["examples_table"]
+            con.execute("CALL knn_freeze(?, ?)", [name, f"{name} frozen"])
+            query = "FROM knn_neighbors(?, k := 1, model := ?)"
+            original, copy = (
+                con.sql(query, params=[table, each]).to_arrow_table() for each in (name, f"{name} frozen")
+            )
+            assert str(copy.to_pylist()) == str(original.to_pylist())
+            assert one(con, "format_version, fitted_at FROM knn_models WHERE frozen") == (4, None)
+            con.execute("CALL knn_drop(?)", [f"{name} frozen"])
+        assert con.execute("FROM knn_models").fetchall() == before
 
 
 def test_a_newer_format_is_refused_and_left_untouched(tmp_path):
