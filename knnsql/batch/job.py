@@ -2,11 +2,12 @@
 
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from duckdb import DuckDBPyConnection
@@ -24,6 +25,7 @@ from knnsql.batch.reruns import Reruns, warn_of_outdated
 from knnsql.batch.scorer import Scorer
 from knnsql.batch.settings import Settings
 from knnsql.errors import Error, listed
+from knnsql.evaluation.drift import DriftCounts
 from knnsql.notices import Notices, warn
 from knnsql.parallel import Interrupted, Workers
 from knnsql.store.files import ReadOptions
@@ -118,7 +120,10 @@ class ScoringJob:
                     warn_of_orphans(output, outputs)
                 warn_of_outdated(results)
                 total.warnings.warn()
-                report = {**self._executor.record(), **total.as_json(), **_statuses(results), "outputs": results}
+                drift = scorer.drift(total.drift, self._executor.workers)
+                _warn_of_drift(drift, scorer.model.definition.name)
+                report = {**self._executor.record(), **total.as_json(), "drift": drift}
+                report |= {**_statuses(results), "outputs": results}
             seconds = round(time.monotonic() - began, 3)
             report |= {"unread_files": len(inputs.unread), "warnings": self._notices.messages, "seconds": seconds}
             if self.summary:
@@ -162,6 +167,7 @@ class ScoringJob:
         self._for_each(executor, reruns.check_columns, outputs)
         bar = RowProgress(outputs, progress)
         executor.on_rows = bar.advance
+        total, lock = Counts(), threading.Lock()
 
         def process(output: Output) -> tuple[dict[str, Any], Counts]:
             counts = Counts()
@@ -172,9 +178,12 @@ class ScoringJob:
             except Error as error:
                 result = self._failure(executor, output, error)
             bar.advance(output, bar.left[output.name])
+            with lock:  # These counts are too many to keep for each output.
+                total.drift += counts.drift
+            counts = replace(counts, drift=DriftCounts())
             return {"output": output.name, "inputs": [file.name for file in output.inputs], **result}, counts
 
-        done, total = self._for_each(executor, process, outputs), Counts()
+        done = self._for_each(executor, process, outputs)
         for _, counts in done:
             total.add(counts)
         return [result for result, _ in done], total
@@ -207,6 +216,14 @@ def _awaited[Result](future: Future[Result]) -> Result:
     while not future.done():
         wait([future], timeout=0.1)
     return future.result()
+
+
+def _warn_of_drift(drift: list[dict[str, Any]], model: str) -> None:
+    if drifted := [row["feature"] for row in drift if row["drifted"]]:
+        warn(
+            f"The rows have drifted from the examples of model {model!r}, in {listed(drifted)}. The summary and "
+            "knnsql drift have the figures. Check the inputs, or add recent examples."
+        )
 
 
 def _statuses(results: list[dict[str, Any]]) -> dict[str, int]:

@@ -11,6 +11,7 @@ from duckdb import DuckDBPyConnection
 from knnsql.batch.counts import Counts
 from knnsql.batch.settings import Settings
 from knnsql.errors import Error
+from knnsql.evaluation.drift import DriftCounts, Reference, empty_table, ranges
 from knnsql.model import results
 from knnsql.model.model import Model, check_label, match_inputs
 from knnsql.model.predictors import Batch
@@ -47,10 +48,6 @@ class Scorer:
         label_type = model.rows.types[model.options.label]
         self.types = {self.added[0]: label_type} if model.has_classes else {}
         self.types |= {settings.prefix + "plausible": f"{label_type}[]"} if "plausible" in names else {}
-        examples = model.examples.matrix
-        self.bounds = [
-            (np.fmin.reduce(examples[:, at]), np.fmax.reduce(examples[:, at])) for at in model.encoding.slices
-        ]
         self.identity = _identity(model)
 
     def _proba_names(self) -> list[str]:
@@ -83,15 +80,23 @@ class Scorer:
         return max(1, min(BATCH_ROWS, BATCH_VALUES // width))
 
     def score(self, table: pa.Table, workers: Workers) -> tuple[pa.Table, Counts]:
+        inputs = [table[name] for name in match_inputs(self.model.definition, table.schema.names)]
         with RowWarnings().collecting() as warnings:
-            batch = Batch(self.model.matrix(table), self.ks)
+            batch = Batch(self.model.encode(inputs), self.ks)
         columns = results.predict(self.model, batch, workers, self.calibration, self.settings.proba)
         added = list((columns if self.classes is None else results.with_labels(columns, self.classes)).values())
         if self.settings.neighbors:
             added.append(self._neighbors(batch, workers))
-        counts = Counts(len(table), added[0].null_count, warnings=warnings)
-        self._count_drift(batch.matrix, counts)
+        drift = Reference.of(self.model, self.ks[0], workers).count(inputs, batch.matrix, workers, columns)
+        counts = Counts(len(table), added[0].null_count, warnings=warnings, drift=drift)
+        self._count_unseen(batch.matrix, counts)
         return pa.Table.from_arrays([*table.columns, *added], [*table.schema.names, *self.added]), counts
+
+    def drift(self, counts: DriftCounts, workers: Workers) -> list[dict[str, Any]]:
+        """The rows of knn_drift, from the counts of the batches that were scored."""
+        if not counts.rows:
+            return empty_table(self.model.definition)
+        return Reference.of(self.model, self.ks[0], workers).table(counts)
 
     def _neighbors(self, batch: Batch, workers: Workers) -> pa.Array:
         found = results.neighbors(self.model, batch, workers)
@@ -102,9 +107,9 @@ class Scorer:
             found.offsets, struct(id=ids, label=labels, distance=distance), mask=found.is_null()
         )
 
-    def _count_drift(self, matrix: np.ndarray, counts: Counts) -> None:
+    def _count_unseen(self, matrix: np.ndarray, counts: Counts) -> None:
         for feature, at, (least, most) in zip(
-            self.model.definition.features, self.model.encoding.slices, self.bounds, strict=False
+            self.model.definition.features, self.model.encoding.slices, ranges(self.model), strict=False
         ):
             values = matrix[:, at]
             if feature.kind == "category":

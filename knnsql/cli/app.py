@@ -12,6 +12,7 @@ from typer.core import TyperCommand, TyperGroup
 from knnsql import __version__
 from knnsql.cli import printing, signals
 from knnsql.cli.compile import compile
+from knnsql.cli.drift import drift
 from knnsql.cli.evaluate import evaluate, report, tune
 from knnsql.cli.explain import explain
 from knnsql.cli.manage import drop, fit, freeze, load, models, use
@@ -22,8 +23,8 @@ from knnsql.cli.serve import serve
 from knnsql.cli.shell import shell
 
 _IN_ORDER = (
-    query, shell, load, fit, score, join, clusters, outliers, impute, evaluate, tune, explain, report, models, use,
-    freeze, drop, serve, compile,
+    query, shell, load, fit, score, drift, join, clusters, outliers, impute, evaluate, tune, explain, report,
+    models, use, freeze, drop, serve, compile,
 )  # fmt: skip
 COMMANDS = {command.__name__: command for command in _IN_ORDER}
 

@@ -20,7 +20,7 @@ _CLUSTERS = (*(flag for flag in flags.OPTIONS if flag.name in CLUSTER_NAMES), *f
 _IMPUTE = (*(flag for flag in flags.OPTIONS if flag.name in IMPUTE_NAMES), *flags.READING)
 
 
-def _show(run: Run, con: DuckDBPyConnection, query: str) -> None:
+def show_query(run: Run, con: DuckDBPyConnection, query: str) -> None:
     """Writing a file binds the query several times, and each warning should come once."""
     api.session_of(con).notices = Notices()
     run.show(con.sql(query))
@@ -54,7 +54,7 @@ def join(
     given["one_to_one"] = one_to_one
     if examples_encoding:
         given["examples_reading"] = asdict(run.reading) | {"encoding": examples_encoding}
-    _show(run, run.connect(memory=True), call_sql("knn_join", source, examples, **given))
+    show_query(run, run.connect(memory=True), call_sql("knn_join", source, examples, **given))
 
 
 @command("knnsql clusters data/customers.csv --features lat,lon --within 20 --min-rows 3", flags.RESULT, _CLUSTERS)
@@ -70,7 +70,7 @@ def clusters(
     It needs --within, and no model. By default, rows that are that near each other, directly or through others, are
     one cluster, which finds duplicates.
     """
-    _show(run, run.connect(memory=True), call_sql("knn_clusters", source, min_rows=min_rows, **run.options))
+    show_query(run, run.connect(memory=True), call_sql("knn_clusters", source, min_rows=min_rows, **run.options))
 
 
 @command("knnsql outliers data/sales.csv --features area,price", flags.RESULT, flags.MODEL, _SEARCH)
@@ -94,7 +94,7 @@ def outliers(
         if "features" not in run.options:
             raise BadParameter("name the columns to compare, as in area,price.", param_hint="--features")
         run.train, run.model, source = examples or source, TRAINED, source if examples else None
-    _show(run, run.connect(), call_sql("knn_outliers", source=source, k=k, model=run.model))
+    show_query(run, run.connect(), call_sql("knn_outliers", source=source, k=k, model=run.model))
 
 
 @command("knnsql impute data/sales.csv --same district -o filled.csv", flags.RESULT, _IMPUTE)
@@ -107,4 +107,4 @@ def impute(
 
     It needs no model. The columns of --exclude and --same, and identifiers, stay as they are.
     """
-    _show(run, run.connect(memory=True), call_sql("knn_impute", source, k=k, **run.options))
+    show_query(run, run.connect(memory=True), call_sql("knn_impute", source, k=k, **run.options))

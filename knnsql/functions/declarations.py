@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from knnsql.functions import clusters, evaluate, fit, impute, join, scalars, tables
+from knnsql.functions import clusters, drift, evaluate, fit, impute, join, scalars, tables
 from knnsql.functions.binding import DOUBLE, Binder
 from knnsql.functions.scalars import ScalarFunction
 from knnsql.functions.statement import Statement
@@ -58,6 +58,7 @@ TABLE_FUNCTIONS = {
         clusters.bind_clusters, ("source",), _in_order("within", "min_rows", *CLUSTER_NAMES, "reading")
     ),
     "impute": TableFunction(impute.bind_impute, ("source",), (*IMPUTE_NAMES, "reading")),
+    "drift": TableFunction(drift.bind_drift, ("source",), ("model", "reading")),
     "evaluate": TableFunction(evaluate.EVALUATE.bind, (), ("method", "k", *_VALIDATION, "coverage")),
     "cross_predict": TableFunction(evaluate.bind_cross_predict, (), ("method", "k", *_VALIDATION, "coverage")),
     "confusion": TableFunction(evaluate.CONFUSION.bind, (), ("method", "k", *_VALIDATION)),
