@@ -158,7 +158,7 @@ class Distances:
 
     def __init__(self, distances: np.ndarray) -> None:
         """A distance is infinite for a row with no neighbour, and NaN for one with a gap."""
-        ordered, reached = np.sort(distances[~np.isnan(distances)]), np.count_nonzero(np.isfinite(distances))
+        ordered, reached = np.sort(distances[~np.isnan(distances)]), int(np.isfinite(distances).sum())
         self._limit = ordered[min(math.ceil(0.95 * len(ordered)), reached) - 1] if reached else 0.0
         self.held_out = self.count(distances)
 

@@ -99,12 +99,17 @@ def lists(values):
     return pa.array(values.tolist())
 
 
+def maps(keys):
+    return pa.array([[(key, 1.5)] for key in keys.tolist()], pa.map_(pa.int64(), pa.float64()))
+
+
 # How to draw the usual values and changed ones, and any options.
 KINDS = {
     "many categories": (lambda r, n: r.integers(300, size=n), lambda r, n: r.integers(200, 900, n), "categorical"),
     "list": (lambda r, n: lists(r.normal(size=(n, 3))), lambda r, n: lists(r.normal([0, 1, 0], size=(n, 3))), None),
     "set": (lambda r, n: lists(r.integers(9, size=(n, 2))), lambda r, n: lists(r.integers(4, size=(n, 2))), "sets"),
     "text": (lambda r, n: r.integers(999, size=n).astype(str), lambda r, n: r.choice(["red", "blue"], n), "text"),
+    "sparse": (lambda r, n: maps(r.integers(9, size=n)), lambda r, n: maps(r.integers(3, size=n)), None),
     "gaps": (
         lambda r, n: pa.array(r.random(n), mask=r.random(n) < 0.2),
         lambda r, n: pa.array(r.random(n), mask=r.random(n) < 0.6),
