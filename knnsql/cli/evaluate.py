@@ -1,7 +1,7 @@
 """The commands that say how good a model is: evaluate, tune and report."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,27 +14,40 @@ from knnsql.cli import drawing, flags
 from knnsql.cli.command import Run, command, log
 from knnsql.cli.flags import option
 from knnsql.cli.printing import plain, progress
-from knnsql.errors import Error, counted, require
+from knnsql.errors import Error, listed, require
 from knnsql.options import DEFAULT_MAX_K, checked_coverage, checked_k
 lazy from knnsql import api
-lazy from knnsql.evaluation import judgement, scores, summaries, tuning, wording
-lazy from knnsql.evaluation.scores import Predictions
-lazy from knnsql.evaluation.validation import Validation
-lazy from knnsql.functions.evaluate import EVALUATE, TUNE, adopt, k_of, planned_validation, tune_rows
-lazy from knnsql.functions.snapshot import Snapshot
+lazy from knnsql.cli import scorecard
+lazy from knnsql.evaluation import scores, tuning, wording
+lazy from knnsql.evaluation.hindsight import much_worse_in_order
+lazy from knnsql.evaluation.judgement import Judgement, on_the_same_rows
+lazy from knnsql.functions.evaluate import (
+    TUNE,
+    Planned,
+    adopt,
+    evaluate_columns,
+    k_of,
+    planned_validation,
+    tune_rows,
+    typed_rows,
+)
+lazy from knnsql.functions.judged_columns import JudgedColumns
+lazy from knnsql.functions.snapshot import Snapshot, snapshot_of
+lazy from knnsql.names import folded
 lazy from knnsql.report.page import page
 lazy from knnsql.store.files import outputs
 lazy from knnsql.store.quoting import call_sql, literal
 
-MOST_CLASSES_SHOWN = 12
-
 
 @contextmanager
-def validating(run: Run, con: DuckDBPyConnection, description: str) -> Iterator[tuple[Validation, Snapshot]]:
+def validating(
+    run: Run, con: DuckDBPyConnection, description: str, columns: JudgedColumns | None = None
+) -> Iterator[tuple[Snapshot, Planned]]:
     """The validation that was asked for, with a progress bar."""
     with api.statement_of(con) as statement, progress(description, run.quiet, total=1) as update:
-        validation, snapshot = statement.ask(con, planned_validation(statement, run.arguments))
-        yield replace(validation, advance=lambda part: update(advance=part)), snapshot
+        planning = planned_validation(statement, run.arguments, columns or JudgedColumns({}))
+        snapshot, (validation, segments, rival) = statement.ask(con, planning)
+        yield snapshot, (replace(validation, advance=lambda part: update(advance=part)), segments, rival)
 
 
 @command(
@@ -46,53 +59,78 @@ def validating(run: Run, con: DuckDBPyConnection, description: str) -> Iterator[
 )
 def evaluate(
     run: Run,
+    model: Annotated[
+        list[str] | None, option("NAME", "The model to use, if not the default one. Repeat it to compare models.")
+    ] = None,
     coverage: flags.Coverage = None,
+    per: Annotated[
+        str | None, option("EXPRESSION", "Give the scores for each value of this column or SQL expression.")
+    ] = None,
+    baseline: flags.Baseline = None,
     rows_file: Annotated[
         str | None, option("FILE", "Write each row with its held-out prediction here.", "--rows")
     ] = None,
 ) -> None:
     """Say how well a model does on rows that it has not seen, beside the baseline of guessing.
 
-    --k tries another k on a stored model. With -o or --format, the result is the rows of knn_evaluate.
-    --rows writes those of knn_cross_predict.
+    --k tries another k on a stored model. With -o or --format, the result is the rows of knn_evaluate, after a column
+    `model` if there are several. --rows writes those of knn_cross_predict.
     """
-    con = run.connect()
-    with validating(run, con, "Evaluating") as (validation, snapshot):
-        k = k_of(validation.model, run.arguments)
-        found, rows = judgement.evaluated(validation, k, checked_coverage(coverage))
+    names, coverage = list(dict.fromkeys(model or [])), checked_coverage(coverage)
+    compares = len(names) > 1
+    if compares and (run.train or rows_file):
+        raise BadParameter("--train and --rows go with one model. Name only one.", param_hint="--model")
+    run.model = names[0] if names else run.model
+    con, columns = run.connect(), JudgedColumns({"per": per, "baseline": baseline})
+    if compares:
+        _check_comparable(run, con, names)
+    judgements, in_order = [], []
+    for name in names or [run.model]:
+        run.model = name
+        with validating(run, con, "Evaluating", columns) as (_, (validation, segments, rival)):
+            judgements.append(Judgement.of(validation, k_of(validation.model, run.arguments), coverage, rival))
+            in_order.append(None if run.wants_rows else much_worse_in_order(judgements[-1]))
+    if compares:
+        judgements = on_the_same_rows(judgements)
+        if len(methods := dict.fromkeys(str(one.validation.method) for one in judgements)) > 1:
+            log.warning(
+                "The models are judged in different ways, by %s, which can favour one. "
+                "Give --test, --folds or --order-by to judge them alike.",
+                " and by ".join(methods),
+            )
     if rows_file:
         given = {name: value for name, value in run.arguments.items() if name in (*run.judging, "k", "model")}
         run.show(con.sql(call_sql("knn_cross_predict", **given, coverage=coverage)), rows_file)
     if run.wants_rows:
-        run.show(con.sql(EVALUATE.sql(snapshot, run.arguments, literal(json.dumps(rows)))))
+        kinds = {"model": "VARCHAR"} | evaluate_columns(columns)
+        rows = [(one.validation.model.definition.name, *row) for one in judgements for row in one.table(segments)]
+        if not compares:
+            kinds, rows = evaluate_columns(columns), [row[1:] for row in rows]
+        run.show(con.sql(typed_rows(kinds, literal(json.dumps(rows)))))
+        return
+    if compares:
+        scorecard.print_side_by_side(judgements)
     else:
-        _print_scores(validation, k, found, rows, coverage)
-
-
-def _print_scores(
-    validation: Validation, k: int | None, found: Predictions, rows: list[summaries.Figure], coverage: float | None
-) -> None:
-    overall, name = wording.overall(rows), plain(validation.model.definition.name)
-    scored = counted(int(overall["rows"] or 0), "row")
-    if overall["unscored"]:
-        scored += f", and {overall['unscored']:,.0f} unscored for lack of a label or a prediction"
-    print(f"Model {name}, k = {k or validation.model.options.k}, by {validation}: {scored}.")
-    drawing.table([("", "model", "baseline"), *wording.beside_baseline(validation, found, overall)])
-    if validation.has_classes:
-        labels = wording.by_label(rows)
-        by_class = [(label, *map(wording.percent, values.values())) for label, values in labels.items()]
-        drawing.table([("class", "precision", "recall", "f1"), *by_class])
-        if len(labels) <= MOST_CLASSES_SHOWN:
-            counts = {cell[:2]: cell.rows for cell in summaries.confusion(validation, found)}
-            lines = [(actual, *(f"{counts.get((actual, other), 0):,}" for other in labels)) for actual in labels]
-            drawing.table([("actual \\ predicted", *labels), *lines])
-    if coverage is not None:
-        covered, width = wording.percent(overall["coverage"]), wording.amount(overall["width"])
-        unit = " labels" if validation.has_classes else ""
-        print(f"\nAt a coverage of {coverage:g}, {covered} of the rows are covered. The mean width is {width}{unit}.")
-    print(f"\n{wording.against_baseline(validation, found, overall)[1]}")
-    if validation.model.options.metric == "euclidean" and not validation.model.definition.chosen:
+        scorecard.print_one(judgements[0], coverage)
+    if segments:
+        scorecard.print_segments(judgements, segments)
+    for judgement, worse in zip(judgements, in_order, strict=True):
+        scorecard.print_verdict(judgement, worse, is_named=compares)
+    if not compares and validation.model.options.metric == "euclidean" and not validation.model.definition.chosen:
         log.info("A model fitted with --metric learned is often more accurate.")
+
+
+def _check_comparable(run: Run, con: DuckDBPyConnection, names: Sequence[str]) -> None:
+    with api.statement_of(con) as statement:
+        definitions = [snapshot_of(statement, name).definition for name in names]
+    if len({(folded(one.options.label or ""), one.options.task) for one in definitions}) > 1:
+        jobs = ", ".join(f"{one.name!r} is to {one.options.task} {one.options.label!r}" for one in definitions)
+        raise Error(f"Only models with the same label and task can be compared, but {jobs}. Evaluate them one by one.")
+    if not run.judging["test"] and len(tables := dict.fromkeys(one.table for one in definitions)) > 1:
+        raise Error(
+            f"The models' examples are in different tables, {listed(table.name for table in tables)}, so they would "
+            "be judged on different rows. Give them the same labelled rows, with --test."
+        )
 
 
 @command("knnsql tune --db bank.duckdb --apply", flags.JUDGING, flags.PREDICTING, flags.RESULT, uses=["objective"])
@@ -108,7 +146,7 @@ def tune(
     if apply and run.train:
         raise BadParameter("a model from --train is not stored. Use knnsql fit --k auto.", param_hint="--apply")
     con = run.connect()
-    with validating(run, con, "Tuning") as (validation, snapshot):
+    with validating(run, con, "Tuning") as (snapshot, (validation, _, _)):
         candidates = tune_rows(validation, run.arguments | {"max_k": checked_k("--max-k", max_k)})
     definition, best = validation.model.definition, tuning.best_of(candidates)
     objective = scores.objective_of(definition.options, run.arguments.get("objective"))
@@ -138,16 +176,23 @@ def report(
     positive: Annotated[
         str | None, option("LABEL", "The class whose threshold is shown. By default the rarest.")
     ] = None,
+    coverage: Annotated[
+        float | None,
+        option("SHARE", "Check ranges that should hold the label this often. Over time, a number has 0.9."),
+    ] = None,
+    baseline: flags.Baseline = None,
 ) -> None:
     """Write one self-contained page on how good a model is and what it relies on."""
     if not output.lower().endswith((".html", ".htm")):
         raise Error(f"The report is a web page, but {output} does not end in .html. Name a file such as report.html.")
     require("jinja2", "report")
     require("matplotlib", "report")
+    columns, coverage = JudgedColumns({"baseline": baseline}), checked_coverage(coverage)
     with (
         outputs.atomic_write(output) as partial,
-        validating(run, run.connect(), "Writing the report") as (validation, _),
+        validating(run, run.connect(), "Writing the report", columns) as (_, (validation, _, rival)),
     ):
-        text = page(validation, k_of(validation.model, run.arguments), run.arguments.get("objective"), positive)
+        k, objective = k_of(validation.model, run.arguments), run.arguments.get("objective")
+        text = page(validation, k, objective, positive, coverage, rival)
         Path(partial).write_text(text, "utf-8")
     log.info("Wrote %s.", output)

@@ -89,6 +89,7 @@ PREDICTING: Group = MODEL + TRAIN + OPTIONS + METRICS + READING
 """All that a command needs to work with either a stored model or one fitted on the spot."""
 
 Coverage = Annotated[float | None, option("SHARE", "Add ranges that hold the true label this often, such as 0.9.")]
+Baseline = Annotated[str | None, option("COLUMN", "Compare with the predictions in this column, in place of a guess.")]
 
 
 def model_options(flags: dict[str, Any]) -> dict[str, Any]:

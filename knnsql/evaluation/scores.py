@@ -65,6 +65,16 @@ class Predictions(NamedTuple):
     def joined(cls, blocks: Iterable[Predictions]) -> Predictions:
         return cls(*map(np.concatenate, zip(*blocks, strict=True)))
 
+    def take(self, at: np.ndarray) -> Predictions:
+        """Some of the rows, in any order and any number of times."""
+        held = {"sizes": _EMPTY, "code": _EMPTY, "probability": _EMPTY}
+        if self.is_whole:
+            sizes = self.sizes[at]
+            entries = np.repeat(np.cumsum(self.sizes)[at] - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
+            held = {"sizes": sizes, "code": self.code[entries], "probability": self.probability[entries]}
+        by_row = {name: column[at] for name, column in self._asdict().items() if name not in held and len(column)}
+        return self._replace(**by_row, **held)
+
     @property
     def is_whole(self) -> bool:
         """Whether every block held its probabilities."""
@@ -175,8 +185,7 @@ def _outranked(validation: Validation, found: Predictions, k: int | None, weight
     sizes, unvoted = (np.bincount(found.actual, found.weight * some, classes) for some in (1, found.own == 0))
     # Every row of another class ties with the unvoted rows. One with votes for the class does better than that.
     pairs, floor = (sizes.sum() - sizes) * unvoted / 2, np.cumsum(sizes) - sizes + unvoted / 2
-    weight, lock = np.zeros(len(validation.outcome)), threading.Lock()
-    weight[found.rows] = found.weight
+    weight, lock = np.bincount(found.rows, found.weight, len(validation.outcome)), threading.Lock()
 
     def count(block: HeldOut) -> None:
         parts = block.predictor.tally(block.voters, np.array([block.k]), weights).parts

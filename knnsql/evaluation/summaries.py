@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from knnsql.errors import Error
-from knnsql.evaluation.scores import Predictions, auc, levels_of, score
+from knnsql.evaluation.scores import Predictions, levels_of, score
 from knnsql.evaluation.validation import Validation
 
 # A metric, its label if it has one, and its value. It is a plain tuple, as there are three for every label.
@@ -39,21 +39,6 @@ def need_classes(validation: Validation, what: str) -> None:
         )
 
 
-def evaluate(validation: Validation, found: Predictions, k: int | None, **more: float) -> list[Figure]:
-    """`more` are further overall scores."""
-    rows, baseline = round(found.times.sum()), guessing(validation, found)
-    if validation.has_classes:
-        own = _of_classes(found, validation.class_count)
-        scores = {"error": own["error"], "accuracy": own["accuracy"], "baseline_error": baseline["error"]} | own
-        scores["auc"] = defined(auc(validation, found, k))
-    else:
-        scores = _of_values(found) | {"baseline_mse": baseline["mse"]}
-    scores |= {name: defined(value) for name, value in more.items()}
-    overall = {"rows": rows, "unscored": validation.unscored(rows), **scores}
-    figures: list[Figure] = [(metric, None, value) for metric, value in overall.items()]
-    return figures + (_by_class(validation.classes, found) if validation.has_classes else [])
-
-
 def guesses(validation: Validation, found: Predictions) -> Predictions:
     """The same rows, answered with their training part's mean, or its commonest class and its classes' shares."""
     predicted, squares = np.empty_like(found.predicted), np.empty(len(found.rows))
@@ -69,36 +54,30 @@ def guesses(validation: Validation, found: Predictions) -> Predictions:
     return found._replace(predicted=predicted, squares=squares)
 
 
-def guessing(validation: Validation, found: Predictions) -> dict[str, float | None]:
-    """The scores of the guesses."""
-    guessed = guesses(validation, found)
-    if not validation.has_classes:
-        return _of_values(guessed)
-    return _of_classes(guessed, validation.class_count) | {"auc": 0.5 if np.ptp(found.actual) else None}
-
-
-def _of_classes(found: Predictions, classes: int) -> dict[str, float | None]:
+def of_classes(found: Predictions, classes: int) -> dict[str, float | None]:
     error, balanced, brier = (score(name, found, classes) for name in ("error", "balanced_error", "brier"))
     return {"error": error, "accuracy": 1 - error, "balanced_error": defined(balanced), "brier": defined(brier)}
 
 
-def _of_values(found: Predictions) -> dict[str, float | None]:
+def of_values(found: Predictions) -> dict[str, float | None]:
     error, mean = score("mse", found, 0), np.average(found.actual, weights=found.weight)
     variance = score("mse", found._replace(predicted=mean), 0) if np.ptp(found.actual) else 0.0
     r2 = 1 - error / variance if variance else float(error == 0)
     r2 = 0.0 if abs(r2) < 1e-9 else r2  # as for guessing the mean, but for rounding
+    mae, bias = score("mae", found, 0), float(np.average(found.predicted - found.actual, weights=found.weight))
     with np.errstate(all="ignore"):
         relative = np.abs(found.predicted / found.actual - 1)
     return {
         "mse": error,
         "rmse": math.sqrt(error),
-        "mae": score("mae", found, 0),
+        "mae": mae,
         "mape": defined(np.average(relative, weights=found.weight)),
         "r2": defined(r2) if found.times.sum() > 1 else None,
+        "bias": 0.0 if abs(bias) < 1e-9 * mae else bias,
     }
 
 
-def _by_class(classes: list[str], found: Predictions) -> list[Figure]:
+def by_class(classes: list[str], found: Predictions) -> list[Figure]:
     actual, predicted = (np.bincount(codes, found.weight, len(classes)) for codes in (found.actual, found.predicted))
     right = np.bincount(found.actual, found.weight * (found.actual == found.predicted), len(classes))
     wholes, seen = np.array([predicted, actual, (actual + predicted) / 2]), np.flatnonzero(actual + predicted)

@@ -157,7 +157,7 @@ class Validation:
     def represented(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row that is held out, the row that blocks name in its place, and how many rows it stands for."""
         if self.method.name != "loo":
-            rows = np.concatenate([split.held_out for split in self.splits])
+            rows = np.sort(np.concatenate([split.held_out for split in self.splits]))
             return rows, rows, np.ones(len(rows))
         rows, times = self._sample
         chosen, kind_of = representatives(self.model, rows, self.groups, self.workers)

@@ -1,11 +1,13 @@
 """Scores in words, for the terminal and for the report."""
 
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Sequence
 
 import numpy as np
 
-from knnsql.evaluation.scores import Predictions
-from knnsql.evaluation.summaries import Figure, guesses, guessing, positive_class
+from knnsql.evaluation.hindsight import InOrder
+from knnsql.evaluation.judgement import Judgement
+from knnsql.evaluation.summaries import Figure, positive_class
 from knnsql.evaluation.validation import Validation
 
 NAMES = {
@@ -46,18 +48,20 @@ def direction(objective: str) -> str:
     return f"{'higher' if objective == 'auc' else 'lower'} is better"
 
 
-def beside_baseline(
-    validation: Validation, found: Predictions, scores: Mapping[str, float | None]
-) -> list[tuple[str, str, str]]:
-    """Each score's name, its value, and its value for a model that only guesses."""
+def beside_baseline(judgement: Judgement) -> list[tuple[str, str, str]]:
+    """Each score's name, its value, and the baseline's."""
     return [
-        (metric.replace("_", " "), shown(metric, scores[metric]), shown(metric, guess))
-        for metric, guess in guessing(validation, found).items()
+        (metric.replace("_", " "), shown(metric, judgement.scores[metric]), shown(metric, value))
+        for metric, value in judgement.baseline_scores.items()
     ]
 
 
-def overall(figures: Sequence[Figure]) -> dict[str, float | None]:
-    return {metric: value for metric, label, value in figures if label is None}
+def in_order(found: InOrder) -> str:
+    score, usual = shown(found.metric, found.score), shown(found.metric, found.usual)
+    return (
+        f"Tested in order of {found.date!r}, the {NAMES[found.metric]} is {score}, not {usual}. Expect that of rows "
+        f"that are later than the examples, and fit with --order-by {shlex.quote(found.date)} to be judged that way."
+    )
 
 
 def by_label(figures: Sequence[Figure]) -> dict[str, dict[str, float | None]]:
@@ -68,14 +72,18 @@ def by_label(figures: Sequence[Figure]) -> dict[str, dict[str, float | None]]:
     return found
 
 
-def _against_cheapest_rule(validation: Validation, found: Predictions, threshold: float) -> tuple[bool, str]:
+def _against_cheapest_rule(judgement: Judgement, threshold: float) -> tuple[bool, str]:
     """A threshold t is right where a miss costs 1 - t and a false alarm t, so such a model is judged by that cost."""
-    positive, shares = positive_class(validation, None), found.weight / found.weight.sum()
+    found = judgement.found
+    positive, shares = positive_class(judgement.validation, None), found.weight / found.weight.sum()
     actual, flagged = found.actual == positive, found.predicted == positive
-    own, *rules = (np.where(actual, 1 - threshold, threshold) * (actual != rule) for rule in (flagged, False, True))
-    guess = min(rules, key=lambda costs: shares @ costs)
+    rules: dict[str, np.ndarray | bool] = {"flagging nothing": False, "flagging everything": True}
+    if judgement.rival:
+        rules = {repr(judgement.rival): judgement.baseline.predicted == positive}
+    cost = np.where(actual, 1 - threshold, threshold)
+    rule = min(rules, key=lambda name: shares @ (cost * (actual != rules[name])))
+    own, guess = cost * (actual != flagged), cost * (actual != rules[rule])
     gain = shares @ (guess - own)
-    rule = f"flagging {'nothing' if guess is rules[0] else 'everything'}"
     given = f"If a miss costs {1 / threshold - 1:.3g} false alarms, as the threshold implies, the model"
     if gain <= 0:
         return False, f"{given} is no better than {rule}."
@@ -85,19 +93,19 @@ def _against_cheapest_rule(validation: Validation, found: Predictions, threshold
     return clear, f"{given} costs {percent(gain / (shares @ guess))} less than {rule}.{doubt}"
 
 
-def against_baseline(
-    validation: Validation, found: Predictions, scores: Mapping[str, float | None]
-) -> tuple[bool, str]:
-    """Whether the model clearly beats guessing, and a sentence that says by how much."""
+def against_baseline(judgement: Judgement) -> tuple[bool, str]:
+    """Whether the model clearly beats the baseline, and a sentence that says by how much."""
+    validation, found, scores = judgement.validation, judgement.found, judgement.scores
     if (threshold := validation.model.options.threshold) is not None and 0 < threshold < 1:
-        return _against_cheapest_rule(validation, found, threshold)
+        return _against_cheapest_rule(judgement, threshold)
     own, baseline = (scores[name + ("error" if validation.has_classes else "mse")] or 0.0 for name in ("", "baseline_"))
     guess = "always guessing the " + ("commonest class" if validation.has_classes else "average")
-    auc = scores.get("auc") or 0.0
+    guess = repr(judgement.rival) if judgement.rival else guess
+    auc = 0.0 if judgement.rival else scores.get("auc") or 0.0
     ranks = f" It does rank the rows (AUC {auc:.2f}), so a threshold may still serve." if auc >= 0.7 else ""
     if own >= baseline:
         return False, f"The model is no better than {guess}.{ranks}"
-    guessed = guesses(validation, found).predicted
+    guessed = judgement.baseline.predicted
     if not validation.has_classes:
         # A paired test of the squared errors, at two standard errors. They are relative so that none overflows.
         misses = ((found.actual - answer) ** 2 / baseline for answer in (guessed, found.predicted))

@@ -59,7 +59,7 @@ TABLE_FUNCTIONS = {
     ),
     "impute": TableFunction(impute.bind_impute, ("source",), (*IMPUTE_NAMES, "reading")),
     "drift": TableFunction(drift.bind_drift, ("source",), ("model", "reading")),
-    "evaluate": TableFunction(evaluate.EVALUATE.bind, (), ("method", "k", *_VALIDATION, "coverage")),
+    "evaluate": TableFunction(evaluate.bind_evaluate, (), ("method", "k", *_VALIDATION, "coverage", "per", "baseline")),
     "cross_predict": TableFunction(evaluate.bind_cross_predict, (), ("method", "k", *_VALIDATION, "coverage")),
     "confusion": TableFunction(evaluate.CONFUSION.bind, (), ("method", "k", *_VALIDATION)),
     "thresholds": TableFunction(evaluate.THRESHOLDS.bind, (), ("positive", "method", "k", *_VALIDATION)),

@@ -23,6 +23,7 @@ from knnsql.functions.binding import (
     rows_of,
     with_columns,
 )
+from knnsql.functions.judged_columns import JudgedColumns
 from knnsql.functions.snapshot import Snapshot, snapshot_of
 from knnsql.functions.statement import Statement
 from knnsql.functions.tables import check_names, prediction_sql, prediction_struct
@@ -33,14 +34,16 @@ from knnsql.options import DEFAULT_MAX_K, checked_call_k, checked_coverage, chec
 from knnsql.store.catalog import Catalog
 from knnsql.store.checksums import NUMBER, numbered
 from knnsql.store.loading import arrow_type
-from knnsql.store.quoting import Sql
+from knnsql.store.quoting import Sql, sql
 from knnsql.store.transactions import transaction
-lazy from knnsql.evaluation import judgement, scores, summaries, tuning
+lazy from knnsql.evaluation import scores, summaries, tuning
 lazy from knnsql.evaluation.autotune import validation_of
 lazy from knnsql.evaluation.cross_predict import cross_predict, cross_prediction_fields
 lazy from knnsql.evaluation.external import TestSet
 lazy from knnsql.evaluation.importance import default_objective, importance
+lazy from knnsql.evaluation.judgement import Judgement, Segments
 lazy from knnsql.evaluation.method import Method
+lazy from knnsql.evaluation.rival import Rival
 lazy from knnsql.evaluation.validation import Validation
 
 type Rows = Sequence[tuple[Any, ...]]
@@ -64,8 +67,11 @@ def _test_types(definition: Definition, kinds: Kinds, added: Sequence[str]) -> d
     return types | {label: VARCHAR if definition.has_classes else comparable_type(kinds[label])}
 
 
-def plan(statement: Statement, given: Mapping[str, Any], added: Sequence[str] = ()) -> Binder[Plan]:
-    """The validation that a function's arguments ask for. With `added` columns, the judged rows are kept as KEPT."""
+def plan(statement: Statement, given: Mapping[str, Any], added: Sequence[str] | None = None) -> Binder[Plan]:
+    """The validation that a function's arguments ask for.
+
+    With `added`, the names of any columns that the function adds to the judged rows, those rows are kept as KEPT.
+    """
     snapshot = snapshot_of(statement, given.get("model"))
     definition, workers = snapshot.definition, statement.workers
     check_label(definition)
@@ -76,7 +82,7 @@ def plan(statement: Statement, given: Mapping[str, Any], added: Sequence[str] = 
         method = method._replace(
             group_by=spelled.get(method.group_by or ""), order_by=spelled.get(method.order_by or "")
         )
-    if added and method.name != "test":
+    if added is not None and method.name != "test":
         check_names(snapshot.loader.present, added)
         judged, loading = snapshot.kept_rows()
     else:
@@ -84,8 +90,8 @@ def plan(statement: Statement, given: Mapping[str, Any], added: Sequence[str] = 
     if method.name != "test":
         return snapshot, loading.then(lambda model: validation_of(model, method, workers)), judged
     source = statement.source_sql(given["test"], given.get("reading"), snapshot.wanted(definition.options.label))
-    row = statement.source_row(lambda kinds: _test_types(definition, kinds, added))
-    test = Collector(statement, KEPT if added else numbered(source), row)
+    row = statement.source_row(lambda kinds: _test_types(definition, kinds, added or ()))
+    test = Collector(statement, numbered(source) if added is None else KEPT, row)
 
     def validate(*_: Any) -> Validation:
         model = loading.work()
@@ -96,20 +102,34 @@ def plan(statement: Statement, given: Mapping[str, Any], added: Sequence[str] = 
     return snapshot, Deferred(validate, *loading.inputs, test.sql), numbered(source)
 
 
-def planned_validation(statement: Statement, given: Mapping[str, Any]) -> Binder[Deferred[tuple[Validation, Snapshot]]]:
+# A validation, with the segments of `per` and the rival of `baseline`.
+type Planned = tuple[Validation, Segments | None, Rival | None]
+
+
+def _plan_with_columns(
+    statement: Statement, given: Mapping[str, Any], columns: JudgedColumns
+) -> Binder[tuple[Snapshot, Deferred[Planned]]]:
+    snapshot, validating, judged = yield from plan(statement, given, () if columns.is_wanted else None)
+    if columns.is_wanted:
+        collected = yield from columns.collect(statement, judged, snapshot.definition.has_classes)
+        # The rows are read once, so that each has the same number for the model and for these columns.
+        both = sql(t"(WITH {KEPT} AS MATERIALIZED {judged} SELECT concat({[*validating.inputs, collected]:list}))")
+        validating = Deferred(validating.work, both)
+    return snapshot, validating.then(lambda validation: (validation, *columns.read(validation)))
+
+
+def planned_validation(
+    statement: Statement, given: Mapping[str, Any], columns: JudgedColumns
+) -> Binder[Deferred[tuple[Snapshot, Planned]]]:
     """For Python to run."""
-    snapshot, validating, _ = yield from plan(statement, given)
-    return validating.then(lambda validation: (validation, snapshot))
+    snapshot, planning = yield from _plan_with_columns(statement, given, columns)
+    return planning.then(lambda planned: (snapshot, planned))
 
 
 def k_of(model: Model, given: Mapping[str, Any]) -> int | None:
     """The k that was asked for. With none, a model uses its own, which a training part may have chosen."""
     ks = model.ks(checked_call_k(given.get("k")))
     return None if given.get("k") is None else int(ks[0])
-
-
-def evaluate_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
-    return judgement.evaluated(validation, k_of(validation.model, given), checked_coverage(given.get("coverage")))[1]
 
 
 def confusion_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
@@ -134,6 +154,31 @@ def importance_rows(validation: Validation, given: Mapping[str, Any]) -> Rows:
     return importance(validation, objective, k_of(validation.model, given))
 
 
+def typed_rows(columns: Mapping[str, str], rows: Sql) -> Sql:
+    """A result whose columns have these SQL types, from SQL for its rows as JSON."""
+    typed = (
+        t"CAST(cells[{number}] AS {Sql(kind)}) AS {name:id}" for number, (name, kind) in enumerate(columns.items(), 1)
+    )
+    cells = t"""SELECT unnest(from_json(result, '[["VARCHAR"]]')) AS cells FROM "knn done" """
+    return from_result(rows, t"SELECT {typed:list} FROM ({cells})")
+
+
+def evaluate_columns(columns: JudgedColumns) -> dict[str, str]:
+    segment: dict[str, str] = {"segment": columns.segment_type} if columns.segment_type else {}
+    return segment | {"metric": "VARCHAR", "label": "VARCHAR", "value": "DOUBLE"}
+
+
+def bind_evaluate(statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
+    columns, coverage = JudgedColumns(given), checked_coverage(given["coverage"])
+    _, planning = yield from _plan_with_columns(statement, given, columns)
+
+    def rows(planned: Planned) -> Rows:
+        validation, segments, rival = planned
+        return Judgement.of(validation, k_of(validation.model, given), coverage, rival).table(segments)
+
+    return typed_rows(evaluate_columns(columns), statement.json_result(planning.then(rows)))
+
+
 class Scoring(NamedTuple):
     """A function whose rows come from a validation."""
 
@@ -145,12 +190,7 @@ class Scoring(NamedTuple):
         label = snapshot.label_type
         if given.get("test") is not None and label.startswith("ENUM"):  # the source may have a class that it lacks
             label = VARCHAR
-        columns = (
-            t"CAST(cells[{number}] AS {Sql(kind) if kind else label}) AS {name:id}"
-            for number, (name, kind) in enumerate(self.columns.items(), 1)
-        )
-        cells = t"""SELECT unnest(from_json(result, '[["VARCHAR"]]')) AS cells FROM "knn done" """
-        return from_result(rows, t"SELECT {columns:list} FROM ({cells})")
+        return typed_rows({name: kind or label for name, kind in self.columns.items()}, rows)
 
     def bind(self, statement: Statement, given: dict[str, Any]) -> Binder[Sql]:
         snapshot, validating, _ = yield from plan(statement, given)
@@ -162,7 +202,6 @@ def _doubles(*names: str) -> dict[str, str | None]:
     return dict.fromkeys(names, "DOUBLE")
 
 
-EVALUATE = Scoring(evaluate_rows, {"metric": "VARCHAR", "label": "VARCHAR", "value": "DOUBLE"})
 CONFUSION = Scoring(confusion_rows, {"actual": None, "predicted": None, "count": "BIGINT"})
 THRESHOLDS = Scoring(
     threshold_rows,

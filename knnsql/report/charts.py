@@ -13,6 +13,7 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
@@ -22,6 +23,7 @@ from knnsql.evaluation.summaries import Threshold
 from knnsql.evaluation.tuning import Candidate, best_of
 from knnsql.learned.effects import Scale
 from knnsql.report.curves import Panel
+from knnsql.report.periods import Period, Series
 from knnsql.report.regions import Axis, Regions
 from knnsql.report.reliability import Reliability
 
@@ -144,6 +146,59 @@ def predicted_against_actual(axes: Axes, actual: np.ndarray, predicted: np.ndarr
         axis.set_major_formatter(FuncFormatter(_number))
         axis.set_major_locator(MaxNLocator(6))
     _legend(axes, [dots, line], ["a row", "a perfect prediction"])
+
+
+def _time_axes(axes: Axes, times: np.ndarray, column: str, height: float) -> None:
+    axes.get_figure(root=True).set_size_inches(10, height)  # type: ignore[union-attr]
+    if times.dtype.kind == "M":
+        axes.xaxis.set_major_locator(locator := AutoDateLocator())
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    else:
+        axes.xaxis.set_major_formatter("{x:.12g}")
+        axes.set_xlabel(_short(column, 40))
+    axes.margins(x=0.01)
+    axes.yaxis.set_major_formatter(FuncFormatter(_number))
+    axes.figure.legend(loc="outside upper center", ncols=5)
+
+
+@chart
+def over_time(axes: Axes, found: Series, column: str, label: str, is_share: bool, refits: np.ndarray) -> None:
+    """`refits` are the times at which the model was given the earlier rows."""
+    axes.plot(found.times, found.actual, ".-", color=INK, linewidth=1.4, markersize=4, label="actual")
+    axes.plot(found.times, found.predicted, ".-", color=BLUE, linewidth=1.8, markersize=4, label="predicted")
+    if np.isfinite(found.low).any():
+        axes.fill_between(found.times, found.low, found.high, color=BLUE, alpha=0.15, linewidth=0, label="range")
+    if len(refits):
+        axes.axvspan(min(found.times[0], refits[0]), refits[0], color=GREY, alpha=0.15, lw=0, label="only teaches")
+    for time in refits:
+        axes.axvline(time, color=INK, linestyle=":", linewidth=1)
+    axes.set_ylabel(_short(label, 30))
+    _time_axes(axes, found.times, column, 3.4)
+    if is_share:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+@chart
+def one_by_one(axes: Axes, found: Series, column: str, label: str) -> None:
+    outside = (found.actual < found.low) | (found.actual > found.high)
+    axes.plot(found.times[~outside], found.actual[~outside], "o", color=INK, markersize=4, zorder=3, label="actual")
+    axes.plot(found.times[outside], found.actual[outside], "X", color=ORANGE, zorder=3, label="actual, out of range")
+    axes.plot(found.times, found.predicted, "_", color=BLUE, markersize=9, markeredgewidth=2, label="predicted")
+    axes.vlines(found.times, found.low, found.high, color=BLUE, alpha=0.2, linewidth=7, label="range")
+    axes.set_ylabel(_short(label, 30))
+    _time_axes(axes, found.times, column, 3.1)
+
+
+@chart
+def by_period(axes: Axes, periods: Sequence[Period], metric: str, baseline: str) -> None:
+    places, every = np.arange(len(periods)), -(-len(periods) * len(periods[-1].name) // 30)
+    bars = axes.bar(places, [period.error for period in periods], 0.65, color=BLUE)
+    (line,) = axes.plot(places, [period.baseline for period in periods], "o--", color=GREY, markersize=4)
+    axes.set_xticks(places[::every], [period.name for period in periods[::every]])
+    axes.set_ylabel("wrong answers" if metric == "error" else "average miss")
+    axes.grid(False, axis="x")
+    axes.yaxis.set_major_formatter(_scores(metric))
+    _legend(axes, [bars, line], ["the model", _short(baseline)])
 
 
 def _bars(axes: Axes, names: Sequence[str], worth: Sequence[float]) -> None:

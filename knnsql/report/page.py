@@ -10,15 +10,18 @@ import numpy as np
 
 from knnsql import __version__
 from knnsql.evaluation import autotune, importance, scores, summaries, tuning, wording
+from knnsql.evaluation.hindsight import much_worse_in_order
 from knnsql.evaluation.importance import Importance
+from knnsql.evaluation.judgement import Judgement
 from knnsql.evaluation.method import Method
+from knnsql.evaluation.rival import Rival
 from knnsql.evaluation.scores import Predictions
 from knnsql.evaluation.tuning import Candidate
 from knnsql.evaluation.validation import Split, Validation
 from knnsql.learned.effects import Effects
 from knnsql.model.model import Model
 from knnsql.options import DEFAULT_MAX_K
-from knnsql.report import charts
+from knnsql.report import charts, timeline
 from knnsql.report.curves import panels
 from knnsql.report.regions import regions
 from knnsql.report.reliability import reliability
@@ -30,9 +33,18 @@ MOST_JUDGED, MOST_JUDGED_LEARNED = 50_000, 8_000
 # The chart of k goes to twice the k in use, but no farther than the largest that a learned distance chooses.
 LARGEST_K = 256
 MOST_CLASSES, MOST_FEATURES, MOST_DOTS, MOST_THRESHOLDS = 12, 15, 5_000, 9
+# Of the range that a chart over time draws, unless another is asked for.
+COVERAGE = 0.9
 
 
-def page(validation: Validation, given_k: int | None, given_objective: object, positive: str | None = None) -> str:
+def page(
+    validation: Validation,
+    given_k: int | None,
+    given_objective: object,
+    positive: str | None = None,
+    coverage: float | None = None,
+    rival: Rival | None = None,
+) -> str:
     """The whole report as HTML. `positive` is the class whose threshold is shown; by default the rarest."""
     model = validation.model
     objective, k = scores.objective_of(model.options, given_objective), int(model.ks(given_k)[0])
@@ -42,11 +54,19 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
         objective = smooth
     name, smooth_name = (wording.objective_name(validation, one) for one in (objective, smooth))
     flagged = _flagged_class(validation, model.options.positive if positive is None else positive)
-    found = scores.predictions(validation.portion(0.1), given_k)
-    rows = summaries.evaluate(validation, found, given_k)
+    time_column = timeline.time_column(validation)
+    if time_column and not validation.has_classes:
+        coverage = coverage or COVERAGE
+    judgement = Judgement.of(validation.portion(0.1), given_k, coverage, rival)
+    found, rows = judgement.found, judgement.figures()
     if flagged is not None and not found.is_whole:
-        found = scores.predictions(validation.portion(0), given_k, hold=flagged)
-    overall = wording.overall(rows)
+        # Another search holds the probabilities of that one class. A rival may have left some rows out.
+        again = scores.predictions(validation.portion(0), given_k, hold=flagged)
+        order = np.argsort(again.rows)
+        at = order[np.searchsorted(again.rows, found.rows, sorter=order)]
+        found = again.take(at)._replace(times=found.times, weight=found.weight)
+    overall = {"rows": judgement.size, "unscored": validation.unscored(judgement.size) - judgement.earliest}
+    in_order = much_worse_in_order(judgement)
     most = MOST_JUDGED_LEARNED if model.definition.learned else MOST_JUDGED
     sampled = _sampled(validation, most)
     # A k that is chosen on the test rows would flatter itself there.
@@ -76,9 +96,15 @@ def page(validation: Validation, given_k: int | None, given_objective: object, p
         tuned=tuned,
         smooth=smooth,
         smooth_name=smooth_name,
-        overall=overall,
-        verdict=wording.against_baseline(validation, found, overall),
-        beside=(beside := wording.beside_baseline(validation, found, overall)),
+        overall=overall | judgement.scores,
+        earliest=judgement.earliest,
+        rival=judgement.rival,
+        baseline_r2=judgement.baseline_scores.get("r2"),
+        coverage=coverage,
+        in_order=in_order and wording.in_order(in_order),
+        over_time=time_column and timeline.over_time(judgement, time_column, flagged),
+        verdict=wording.against_baseline(judgement),
+        beside=(beside := wording.beside_baseline(judgement)),
         guessing={name: guess for name, _, guess in beside},
         objective=objective,
         objective_name=name,

@@ -4,10 +4,8 @@ DuckDB enforces the read-only database, the allowed folders and the locked setti
 and refuse what DuckDB would allow, such as COPY to a file from a read-only database.
 """
 
-from functools import cache
 from itertools import dropwhile
 
-import duckdb
 from duckdb import Statement, StatementType
 
 from knnsql.errors import Error
@@ -15,7 +13,6 @@ from knnsql.service.status import Refused
 from knnsql.store import statements
 
 _REFUSED = {"attach", "detach", "connect", "disconnect", "install", "load", "set", "reset", "use", "prepare", "execute"}
-_SERVER_FUNCTIONS = ("knn__", "_external_resource", "_grammar_extension")
 _CREATE_MODIFIERS = {"or", "replace", "persistent", "temporary", "temp"}
 
 
@@ -55,14 +52,8 @@ def _check_server_state(statement: Statement, words: list[str]) -> None:
             "or attached databases, and keep no state between requests. Prepare statements through the driver."
         )
     for name in statements.called(statement.query):
-        if any(part in name for part in _SERVER_FUNCTIONS) or (name.startswith("python_") and name in _built_in()):
+        if statements.is_internal(name):
             raise Refused(f"This server refuses {name}, which reaches into the server itself.")
-
-
-@cache
-def _built_in() -> set[str]:
-    with duckdb.connect() as con:
-        return {name for (name,) in con.sql("SELECT function_name FROM duckdb_functions()").fetchall()}
 
 
 def _check_read_only(statement: Statement, words: list[str]) -> None:

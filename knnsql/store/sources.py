@@ -48,7 +48,10 @@ def query_sql(source: str) -> Sql:
         script = duckdb.extract_statements(source)
     except duckdb.ParserException as error:
         raise Error(f"The source looks like a query, but it is not valid SQL. {error}") from None
-    indirect = [name for name in statements.called(source) if name in statements.RUNNING_SQL_TEXT or "__" in name]
+    called = statements.called(source)
+    indirect = any(
+        name in statements.RUNNING_SQL_TEXT or "__" in name or statements.is_internal(name) for name in called
+    )
     if indirect or not statements.is_plain_query(script):
         raise Error("A source that is SQL must be one SELECT that changes nothing and runs no other SQL text.")
     return sql(t"query({literal(source)})")

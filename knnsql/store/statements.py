@@ -1,6 +1,7 @@
 """What a SQL statement would do, judged from its type and its tokens without running it."""
 
 import re
+from functools import cache
 from itertools import dropwhile, pairwise
 
 import duckdb
@@ -11,6 +12,7 @@ from knnsql.store.quoting import Sql
 _MANAGING = {"knn_fit", "knn_freeze", "knn_use", "knn_drop"}
 WRITING_FUNCTIONS = _MANAGING | {"checkpoint", "force_checkpoint", "nextval", "setval"}
 RUNNING_SQL_TEXT = {"query", "json_execute_serialized_sql"}
+_INTERNAL = ("knn__", "_external_resource", "_grammar_extension")
 _READ_ONLY_TYPES = {"SELECT", "CALL", "PRAGMA", "SET", "VARIABLE_SET", "TRANSACTION", "LOAD", "EXPORT"}
 _READ_ONLY_TYPES |= {"ATTACH", "DETACH", "EXECUTE"}
 _QUERY_TYPES = {"SELECT", "CALL", "PRAGMA", "EXPLAIN", "EXECUTE"}
@@ -77,6 +79,17 @@ def called(sql: str) -> set[str]:
     """The names that are followed by a parenthesis."""
     found = words(sql)
     return {name.strip('"') for name, following in pairwise(found) if following == "("}
+
+
+def is_internal(function: str) -> bool:
+    """Whether a function reaches into the process that runs it."""
+    return any(part in function for part in _INTERNAL) or (function.startswith("python_") and function in _built_in())
+
+
+@cache
+def _built_in() -> set[str]:
+    with duckdb.connect() as con:
+        return {name for (name,) in con.sql("SELECT function_name FROM duckdb_functions()").fetchall()}
 
 
 def copies(found: list[str]) -> bool:
