@@ -85,7 +85,7 @@ def evaluate(
     if compares:
         _check_comparable(run, con, names)
     judgements, in_order = [], []
-    for name in names or [run.model]:
+    for name in names if compares else (run.model,):
         run.model = name
         with validating(run, con, "Evaluating", columns) as (_, (validation, segments, rival)):
             judgements.append(Judgement.of(validation, k_of(validation.model, run.arguments), coverage, rival))

@@ -23,7 +23,7 @@ lazy from knnsql.evaluation.validation import Validation
 _WHERE = "the judged rows"
 
 
-def _not_one_value(per: str) -> Error:
+def _not_one_value(per: str | None) -> Error:
     return Error(
         f"per is {per!r}, but it must be a column, or one expression that has one value for each row, changes "
         "nothing and runs no other SQL text, such as year(sold)."

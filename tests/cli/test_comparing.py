@@ -72,7 +72,7 @@ def test_the_report_follows_a_model_over_time(db, tmp_path):
     assert charts[:3] == ["over-time", "latest", "by-period"]
     assert "The earliest 20 rows" in text and "could not be scored" not in text and "<old>" not in text
     # The week of Monday 22 January has the second to the eighth day of a fold.
-    assert "<th>2024-01-22</th><td>7</td><td>5</td><td>2</td> <td>-5</td>" in text
+    assert "<th>2024-01-22</th><td>7</td><td>5.0</td><td>2.0</td> <td>-5.0</td>" in text
     assert report("flag", "--coverage", 0.8)[1][:2] == ["over-time", "by-period"]
     assert report("before")[1][0] == "over-time"
     text, charts = report("plain")

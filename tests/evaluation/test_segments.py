@@ -108,3 +108,12 @@ def test_per_is_one_expression_that_only_reads(sales, per):
 def test_a_misspelt_column_is_named(sales):
     refused(sales, "FROM knn_evaluate(per := 'solt')", "'solt'", "'sold'")
     refused(sales, "FROM knn_evaluate(baseline := 'olt')", "'olt'", "'old'")
+
+
+def test_auc_by_segment_where_ties_give_votes_to_too_many_classes_to_hold(con):
+    con.execute("CREATE TABLE t AS SELECT i % 2 AS x, hash(i) % 60 AS y, i < 300 AS early FROM range(600) t(i)")
+    knnsql.fit(con, "m", "t", label="y", features=["x"], task="classify", k=1)
+    con.execute("CREATE TABLE later AS FROM t; CREATE TABLE first AS FROM t WHERE early")
+    found = by_segment(con, "test := 'later', per := 'early'", "auc")
+    alone = con.execute("SELECT value FROM knn_evaluate(test := 'first') WHERE metric = 'auc'").fetchone()
+    assert found[True] == pytest.approx(alone) and found[True] != found[False]
