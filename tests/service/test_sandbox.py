@@ -26,10 +26,16 @@ def test_files_in_an_allowed_folder_are_read_and_written(reader, writer, home):
         "FROM knn_neighbors('{home}/open-not/*.csv')",
         "CALL knn_fit('outside', '{home}/open-not/in.csv', label := 'age')",
         "COPY borrowers TO '{home}/open-not/out.csv'",
+        "FROM knn_evaluate(per := '(SELECT count(*) FROM read_csv(''{home}/open-not/in.csv''))')",
     ],
 )
 def test_no_other_file_is_reached(writer, home, sql):
     refused(writer, sql.format(home=home), "--allow-dir")
+
+
+def test_per_is_one_expression_on_a_read_only_server(reader):
+    assert reader.rows("SELECT segment, value FROM knn_evaluate(per := 'id > 0') WHERE metric = 'rows'") == [(True, 6)]
+    refused(reader, "FROM knn_evaluate(per := 'id; SET threads = 1')", "one expression")
 
 
 @pytest.mark.slow
