@@ -1,6 +1,6 @@
 """Rolling backtests with a fit for each period: the error beside boosting's, and how often 90% ranges hold.
 
-    python benchmarks/backtest.py --data FOLDER [--sets SET ...] [--metrics METRIC ...] [--unordered] [--default-horizon]
+    python benchmarks/backtest.py --data FOLDER [--sets SET ...] [--metrics NAME ...] [--unordered] [--default-horizon]
 
 The folder holds the public sets, as Parquet files named as in SETS. Each period is predicted from the rows before it,
 and the figures are means over the periods. Boosting is scikit-learn's default, and is given the date as a number.
@@ -40,14 +40,16 @@ def periods(folder: Path, name: str) -> Iterator[tuple[pd.DataFrame, pd.DataFram
     """The rows before each period, and those in it."""
     test = SETS[name]
     table = duckdb.read_parquet(str(folder / f"{name}.parquet")).select(test.columns).df()
-    table = table.astype({column: "category" for column in table.select_dtypes("str")})
+    table = table.astype(dict.fromkeys(table.select_dtypes("str"), "category"))
     period = table[test.time].dt.to_period(test.period[0].upper())
     for one in np.sort(period.unique())[-test.periods :]:
         yield table[period < one], table[period == one]
 
 
 def boosting_error(test: Backtest, past: pd.DataFrame, now: pd.DataFrame) -> float:
-    x, new = (rows.assign(**{test.time: rows[test.time].astype("int64")}).drop(columns=test.label) for rows in (past, now))
+    x, new = (
+        rows.assign(**{test.time: rows[test.time].astype("int64")}).drop(columns=test.label) for rows in (past, now)
+    )
     predicted = HistGradientBoostingRegressor(random_state=0).fit(x, past[test.label]).predict(new)
     return float(np.abs(predicted - now[test.label]).mean())
 

@@ -1,12 +1,14 @@
 """How often 90% ranges hold the labels of new rows, beside what knn_evaluate says of them.
 
     python benchmarks/ranges.py --data FOLDER [--rows N] [--splits N] [--metrics METRIC ...] [--sets SET ...]
+        [--no-copies]
 
 The folder holds the public regression sets, as Parquet files named as in SETS. Each is split 70 to 30 at random. The
 training rows are stored as they are, and then each from one to five times, so that no new row is one of the copies.
 """
 
 import argparse
+import itertools
 import logging
 from pathlib import Path
 
@@ -29,7 +31,7 @@ COVERAGE, TRAIN_FRACTION, MOST_COPIES = 0.9, 0.7, 5
 
 
 def measured(table: pa.Table, label: str, metric: str, copied: bool, seed: int, most: int | None) -> list[float]:
-    """The coverage of new rows, and the one that knn_evaluate reports from the examples alone."""
+    """The shares of new rows that are covered, above and below, and the coverage that knn_evaluate reports."""
     rng = np.random.default_rng(seed)
     training, new = np.split(rng.permutation(len(table)), [int(TRAIN_FRACTION * len(table))])
     training = training[:most]
@@ -39,11 +41,12 @@ def measured(table: pa.Table, label: str, metric: str, copied: bool, seed: int, 
         knnsql.fit(con, "m", table.take(training), label=label, task="regress", metric=metric)
         con.register("new_rows", table.take(new[:most]).rename_columns({label: "truth"}))
         queries = [
-            "SELECT avg((truth BETWEEN prediction_low AND prediction_high)::INT) "
+            "SELECT avg((truth BETWEEN prediction_low AND prediction_high)::INT), "
+            "avg((truth > prediction_high)::INT), avg((truth < prediction_low)::INT) "
             f"FROM knn_predict('new_rows', coverage := {COVERAGE})",
             f"SELECT value FROM knn_evaluate(coverage := {COVERAGE}) WHERE metric = 'coverage'",
         ]
-        return [con.execute(query).fetchall()[0][0] for query in queries]
+        return [*con.execute(query).fetchall()[0] for query in queries]
 
 
 def main() -> None:
@@ -53,19 +56,16 @@ def main() -> None:
     parser.add_argument("--splits", type=int, default=10)
     parser.add_argument("--metrics", nargs="+", default=["euclidean", "learned"])
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--no-copies", action="store_true", help="store the training rows only as they are")
     given = parser.parse_args()
     logging.getLogger("knnsql").setLevel(logging.ERROR)
-    print("| set | distance | new rows | knn_evaluate | copied: new rows | copied: knn_evaluate |")
-    print("|---|---|--:|--:|--:|--:|")
+    print("| set | distance | copied | new rows | above | below | knn_evaluate |\n|---|---|---|--:|--:|--:|--:|")
     for name in given.sets:
         table = pq.read_table(given.data / f"{name}.parquet")
-        for metric in given.metrics:
-            figures = [
-                [*measured(table, SETS[name], metric, copied, seed, given.rows) for copied in (False, True)]
-                for seed in range(given.splits)
-            ]
+        for metric, copied in itertools.product(given.metrics, [False] if given.no_copies else [False, True]):
+            figures = [measured(table, SETS[name], metric, copied, seed, given.rows) for seed in range(given.splits)]
             cells = " | ".join(f"{mean:.3f}" for mean in np.mean(figures, axis=0))
-            print(f"| {name} | {metric} | {cells} |", flush=True)
+            print(f"| {name} | {metric} | {'yes' if copied else 'no'} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

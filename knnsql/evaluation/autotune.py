@@ -68,7 +68,9 @@ def _choose(model: Model, workers: Workers, progress: Progress) -> Model:
         return model.with_options(workers, k=1)
     max_k = max(DEFAULT_MAX_K, model.options.k if isinstance(model.options.k, int) else 0)
     weightings = None if "weights" in chosen else [model.options.weights]
-    best = tuning.best_of(tuning.tune(Validation(model, workers, most=MOST_JUDGED), objective, max_k, weightings))
+    best = tuning.best_of(
+        tuning.tune(Validation.for_choices(model, workers, MOST_JUDGED), objective, max_k, weightings)
+    )
     return model.with_options(workers, k=best.k, weights=best.weights)
 
 
@@ -90,6 +92,7 @@ def _learned(model: Model, workers: Workers, progress: Progress) -> Model:
         weights,
         given_k,
         progress,
+        model.times(order_by)[rows] if (order_by := model.options.order_by) else None,
     )
     values = {"k": min(round(k * copies), len(examples), MAX_K), "weights": "exponential"}
     definition = definition.with_options(**{name: values[name] for name in values.keys() & definition.chosen})
@@ -105,11 +108,12 @@ def _significance(model: Model, objective: str, workers: Workers) -> dict[str, f
     # The search draws a sample, in which copies could no longer be told from chance.
     if copy_groups(model) is not None:
         model = model.trained_on(originals(model), workers)
-    k = min(LEARNING_K if "k" in model.definition.chosen or options.k == "all" else options.k, len(model.examples) - 1)
+    k = LEARNING_K if "k" in model.definition.chosen or options.k == "all" else options.k
+    k = min(k, Validation.for_choices(model, workers, MOST_JUDGED).largest_k)
     if not k or (learned := feature_weights.learn(model, k, objective, workers)) == alike:
         return alike
     before, after = (
-        tuning.scored(Validation(one, workers, most=MOST_JUDGED), objective, [(k, options.weights)])[0]
+        tuning.scored(Validation.for_choices(one, workers, MOST_JUDGED), objective, [(k, options.weights)])[0]
         for one in (model, model.with_options(workers, significance=learned))
     )
     return learned if tuning.loss(objective, after) <= tuning.loss(objective, before) else alike

@@ -1,29 +1,35 @@
-"""The held-out predictions that conformal ranges are calibrated on, and the coverage that they reach."""
+"""The held-out predictions that a model's conformal ranges are calibrated on."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from knnsql.evaluation import scores, staleness
+from knnsql.evaluation import scores, splits, staleness
 from knnsql.evaluation.autotune import chosen_again
 from knnsql.evaluation.copies import copy_groups, originals
+from knnsql.evaluation.leave_one_out import HeldOut
 from knnsql.evaluation.method import Method
 from knnsql.evaluation.scores import Predictions
-from knnsql.evaluation.staleness import Comparison
-from knnsql.evaluation.validation import NothingToJudge, Split, Validation
-from knnsql.model.conformal import Calibration, Votes
+from knnsql.evaluation.validation import NothingToJudge, Split, Validation, has_time_order
+from knnsql.model.conformal import MOST_REACH, Calibration, Votes, places
 from knnsql.model.model import Model, check_label
+from knnsql.neighbors.columns import DAY, is_dated
 from knnsql.neighbors.encoding import content_order
+from knnsql.notices import warn
 from knnsql.parallel import Workers
 
 # A model that learned its distance learns it again for each fold, until this many examples have been held out.
 FOLDS, ENOUGH = 5, 2_000
+# The searches for the class of a row that gave it no vote.
+REACHES = (32, 128, MOST_REACH)
 
-# Which rows of a validation get each calibration, as a mask.
-type Ranges = list[tuple[np.ndarray, Calibration]]
+# Makes a calibration from some of a validation's predictions, which a mask or a slice picks, for a coverage.
+type Calibrator = Callable[[np.ndarray | slice, float], Calibration]
+_ALL = slice(None)
 
 
-def _learns_distance(model: Model) -> bool:
+def learns_distance(model: Model) -> bool:
     return bool({"metric", "significance"} & set(model.definition.chosen))
 
 
@@ -37,34 +43,69 @@ def _folds(model: Model) -> list[Split]:
     return [Split(np.flatnonzero(fold == one)) for one in range(min(FOLDS, -(-ENOUGH * FOLDS // len(rows))))]
 
 
-def _held_out(model: Model, k: int | None, workers: Workers) -> Predictions | Comparison | None:
-    """By leave-one-out, unless the distance has seen the examples' labels."""
-    check_label(model.definition)
-    size, wanted, validation = len(model.examples), int(model.ks(k)[0]), Validation(model, workers)
-    if _learns_distance(model) and size >= FOLDS:
-        validation = Validation(model, workers, Method("kfold"), choose=chosen_again, given_splits=_folds(model))
-    if k is not None or "k" not in model.definition.chosen or not validation.refits:
-        k = wanted if model.definition.has_conditions else min(wanted, validation.largest_k)
-    try:
-        if validation.refits:
-            return staleness.compared(validation, k)
-        return scores.predictions(validation, k, scores.OWN) if size > 1 else None
-    except NothingToJudge:
-        return None
+def _last_blocks(model: Model) -> list[Split]:
+    name, horizon = model.options.order_by or "", model.options.horizon
+    times, unit = model.times(name), DAY if is_dated(model.column(name).type) else 1
+    starts = splits.last_blocks(times, horizon and horizon * unit)
+    return [Split(*pair) for pair in splits.in_order(times, copy_groups(model), starts)]
 
 
-def _votes(found: Predictions, rows: np.ndarray | slice = slice(None)) -> Votes:
+def _validation(model: Model, workers: Workers) -> Validation:
+    """The last blocks of time if there is a time order. Otherwise leave-one-out, unless the distance saw the labels."""
+    if has_time_order(model):
+        parts = _last_blocks(model)
+    elif learns_distance(model) and len(model.examples) >= FOLDS:
+        parts = _folds(model)
+    else:
+        return Validation(model, workers)
+    validation = Validation(model, workers, Method("kfold"), given_splits=parts)
+    return validation.choosing(chosen_again, model.cached("choices", dict)) if learns_distance(model) else validation
+
+
+def votes_of(found: Predictions, rows: np.ndarray | slice = _ALL) -> Votes:
     return found.support[rows], found.nearest[rows], found.voter_count[rows]
 
 
-def calibration_from(found: Predictions, rows: np.ndarray | slice, coverage: float) -> Calibration:
-    if found.actual.dtype.kind != "f":
-        return Calibration.for_classes(found.own[rows], found.times[rows], coverage)
-    errors = np.abs(found.actual - found.predicted)
-    return Calibration.for_values(errors[rows], _votes(found, rows), found.times[rows], coverage)
+def _class_scores(validation: Validation, found: Predictions, k: int | None, coverage: float) -> np.ndarray:
+    """Rows whose class had no vote search further for it, until so few are left that the limit is sure to be lower."""
+    beyond, ties = 2.0 + MOST_REACH, validation.model.options.ties
+    by_row = np.zeros(len(validation.outcome))
+    by_row[found.rows] = np.where(found.own > 0, 1 - found.own, beyond)
+
+    def note_places(block: HeldOut) -> None:
+        voters = block.voters
+        is_own = voters.outcome == voters.per_entry(validation.outcome[block.rows])
+        place = np.where(is_own, places(voters, ties), np.inf)
+        by_row[block.rows] = np.minimum(1 + np.minimum.reduceat(place, voters.offsets[:-1]), beyond)
+
+    for reach in REACHES:
+        if np.average(by_row[found.rows] == beyond, weights=found.times) <= (1 - coverage) / 2:
+            break
+        replace(validation, only=by_row == beyond).portion(0).run(k, note_places, reach=reach)
+    return by_row[found.rows]
 
 
-def _with_allowance(model: Model, coverage: float, held_out: int) -> float:
+def calibrator(validation: Validation, found: Predictions, k: int | None, coverage: float) -> Calibrator:
+    """For coverages up to about this one."""
+    if validation.has_classes:
+        by_row = _class_scores(validation, found, k, coverage)
+        return lambda rows, level: Calibration.for_classes(by_row[rows], found.times[rows], level)
+    model, errors = validation.model, found.actual - found.predicted
+    floor, may_turn = 0.0 if model.outcomes.min() >= 0 else -np.inf, bool(model.options.order_by)
+
+    def of_values(rows: np.ndarray | slice, level: float) -> Calibration:
+        calibration = Calibration.for_values(errors[rows], votes_of(found, rows), found.times[rows], level, may_turn)
+        return calibration._replace(floor=floor)
+
+    return of_values
+
+
+def without_distances(found: Predictions) -> Predictions:
+    """For predictions under several learned distances, each of which has a unit of its own."""
+    return found._replace(nearest=np.zeros(len(found.rows)))
+
+
+def with_allowance(model: Model, coverage: float, held_out: int) -> float:
     """A standard error more, as far as a bounded range allows, or half of one where the range follows the spread.
 
     Conformal coverage is exact only if the model that is calibrated is the one that answers, and a learned one is not.
@@ -73,107 +114,56 @@ def _with_allowance(model: Model, coverage: float, held_out: int) -> float:
     return max(coverage, min(coverage + allowance, held_out / (held_out + 1)))
 
 
-def _of_learned(found: Comparison, coverage: float) -> Calibration:
+def _of_learned(validation: Validation, found: staleness.Comparison, k: int | None, coverage: float) -> Calibration:
     """The stored distance has seen the labels. Those that were learned again have not, but they only resemble it.
 
-    Either can understate the errors, so the ranges must be wide enough for both.
+    Either can understate the errors, so the ranges must be wide enough for both. Over time, only a distance that
+    was learned before a block shows how the stored one will fare after its own last example.
     """
-    again, stored, is_stale = found
-    calibration = calibration_from(stored, slice(None), coverage)
+    (again, stored, is_stale), model = found, validation.model
+    if has_time_order(model) and not is_stale:
+        return calibrator(validation, without_distances(again), k, coverage)(_ALL, coverage)
+    level = with_allowance(model, coverage, len(stored.rows) * len(originals(model)) // len(model.examples))
+    calibration = calibrator(staleness.as_stored(validation), stored, k, level)(_ALL, level)
     if is_stale:
         return calibration
-    if again.actual.dtype.kind != "f":
-        return max(calibration, calibration_from(again, slice(None), coverage))
+    if model.has_classes:
+        return max(calibration, calibrator(validation, again, k, level)(_ALL, level))
     # Each fit has its own unit of distance and its own k, so a row's difficulty is that under the stored one.
     _, in_again, in_stored = np.intersect1d(again.rows, stored.rows, return_indices=True)
-    errors = np.abs(again.actual - again.predicted)[in_again]
-    return calibration.widened(errors, _votes(stored, in_stored), again.times[in_again], coverage)
+    errors = (again.actual - again.predicted)[in_again]
+    return calibration.widened(errors, votes_of(stored, in_stored), again.times[in_again], level)
+
+
+def _calibrated(model: Model, k: int | None, coverage: float, workers: Workers) -> tuple[Calibration, int, bool]:
+    """With the number of rows that were held out, and whether the model is stale."""
+    if len(model.examples) < 2:
+        return Calibration(np.inf), 0, False
+    validation, wanted = _validation(model, workers), int(model.ks(k)[0])
+    if k is not None or "k" not in model.definition.chosen or not validation.choose:
+        k = wanted if model.definition.has_conditions else min(wanted, validation.largest_k)
+    if validation.choose:
+        both = model.cached(("held out twice", k), lambda: staleness.compared(validation, k))
+        return _of_learned(validation, both, k, coverage), len(both.stored.rows), both.is_stale
+    found = model.cached(("held out", k), lambda: scores.predictions(validation, k, scores.OWN))
+    return calibrator(validation, found, k, coverage)(_ALL, coverage), round(found.times.sum()), False
 
 
 def calibrate(model: Model, k: int | None, coverage: float, workers: Workers) -> Calibration:
     """It is worked out once for each version of the examples."""
-    found = model.cached(("held out", k), lambda: _held_out(model, k, workers))
-    key = ("calibration", k, coverage)
-    if found is None:
-        calibration, held_out = Calibration(np.inf), 0
-    elif isinstance(found, Comparison):
-        held_out = len(found.stored.rows)
-        level = _with_allowance(model, coverage, held_out * len(originals(model)) // len(model.examples))
-        calibration = model.cached(key, lambda: _of_learned(found, level))
-        if found.is_stale:
-            staleness.warn_of_stale(model.definition)
-    else:
-        calibration = model.cached(key, lambda: calibration_from(found, slice(None), coverage))
-        held_out = round(found.times.sum())
+    check_label(model.definition)
+    try:
+        calibration, held_out, is_stale = model.cached(
+            ("calibration", k, coverage), lambda: _calibrated(model, k, coverage, workers)
+        )
+    except NothingToJudge:
+        calibration, held_out, is_stale = Calibration(np.inf), 0, False
+    if is_stale:
+        staleness.warn_of_stale(model.definition)
+    if model.options.order_by and not model.cached("has time order", lambda: has_time_order(model)):
+        warn(
+            f"Ranges are calibrated on examples that all have the same {model.options.order_by!r}, so they allow for "
+            "no change over time. Add examples of other times."
+        )
     calibration.warn_if_unbounded(held_out, coverage)
     return calibration
-
-
-def ranges_of(validation: Validation, k: int | None, coverage: float, found: Predictions | None = None) -> Ranges:
-    """The ranges that the model which judges a row would give it. `found` saves predicting the rows again."""
-    size, workers = len(validation.outcome), validation.workers
-    if not validation.refits:
-        return [(np.ones(size, bool), calibrate(validation.model, k, coverage, workers))]
-    masks = [np.isin(np.arange(size), split.held_out) for split in validation.splits]
-    if validation.method.name == "kfold" and not validation.method.columns:
-        # Random folds are drawn as a model draws its own to calibrate, so the others can stand in for those.
-        return _by_the_others(validation, found or scores.predictions(validation, k, scores.OWN), masks, coverage)
-    models = map(validation.trained, range(len(masks)))
-    return [(rows, calibrate(one, k, coverage, workers)) for rows, one in zip(masks, models, strict=True) if one]
-
-
-def _by_the_others(validation: Validation, found: Predictions, parts: list[np.ndarray], coverage: float) -> Ranges:
-    """Each part of the rows, which is a mask, is calibrated on the predictions for the others."""
-    level, ranges = coverage, []
-    is_learned = validation.refits and _learns_distance(validation.model)
-    if is_learned:
-        # The folds' distances have different units.
-        found = found._replace(nearest=np.zeros(len(found.rows)))
-    for part in parts:
-        others = ~part[found.rows]
-        held_out = round(found.times[others].sum())
-        if is_learned:
-            level = _with_allowance(validation.model, coverage, min(held_out, len(originals(validation.model))))
-        calibration = calibration_from(found, others, level)
-        calibration.warn_if_unbounded(held_out, coverage)
-        ranges.append((part, calibration))
-    return ranges
-
-
-def _fifths(validation: Validation) -> list[np.ndarray]:
-    fifth, groups = np.random.default_rng(0).permutation(len(validation.outcome)) % FOLDS, validation.groups.group_of
-    fifth = fifth if groups is None else fifth[groups]
-    return [fifth == one for one in np.unique(fifth)]
-
-
-class JudgedRanges(NamedTuple):
-    """For each row of some predictions."""
-
-    coverage: np.ndarray  # whether its range held its label
-    width: np.ndarray  # the range's length, or the number of plausible classes
-    low: np.ndarray  # the range's ends; NaN for classes
-    high: np.ndarray
-
-
-def judged_ranges(validation: Validation, found: Predictions, k: int | None, coverage: float) -> JudgedRanges:
-    covered, (widths, low, high) = np.zeros(len(found.rows), bool), np.full((3, len(found.rows)), np.nan)
-    if validation.method.name == "loo" and not validation.method.group_by:
-        # The model's own ranges would cover these predictions by construction.
-        ranges = _by_the_others(validation, found, _fifths(validation), coverage)
-    else:
-        ranges = ranges_of(validation, k, coverage, found)
-    for rows, calibration in ranges:
-        own = rows[found.rows]
-        if not validation.has_classes:
-            margin = calibration.margin(_votes(found, own))
-            covered[own], widths[own] = np.abs(found.actual - found.predicted)[own] <= margin, 2 * margin
-            low[own], high[own] = found.predicted[own] - margin, found.predicted[own] + margin
-            continue
-        least, classes = calibration.least_probability, len(validation.model.labels.classes)
-        covered[own] = (((found.own >= least) & (found.actual < classes)) | (found.actual == found.predicted))[own]
-        if least <= 0 or not found.is_whole:
-            widths[own] = classes if least <= 0 else np.nan
-        else:
-            row = np.repeat(np.arange(len(own)), found.sizes)
-            widths[own] = (np.bincount(row, found.probability >= least, len(own)) + (found.support < least))[own]
-    return JudgedRanges(covered, widths, low, high)

@@ -3,7 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from knnsql.evaluation.calibration import calibrate, ranges_of
+from knnsql.evaluation.calibration import calibrate
+from knnsql.evaluation.coverage import ranges_of, reach_of
 from knnsql.evaluation.external import labelled
 from knnsql.evaluation.leave_one_out import HeldOut
 from knnsql.evaluation.validation import Validation
@@ -36,7 +37,7 @@ def cross_predict(validation: Validation, k: int | None, coverage: float | None)
         columns = [*results.prediction_columns(model, voters, tally, calibration), from_numpy(fit)]
         return block.rows, pa.StructArray.from_arrays(columns, kind.names)
 
-    parts = validation.run(k, use)
+    parts = validation.run(k, use, reach=reach_of(validation, ranges))
     rows, stand_ins, _ = validation.represented()
     position = np.full(len(outcome), -1)
     position[np.concatenate([rows for rows, _ in parts])] = np.arange(sum(len(rows) for rows, _ in parts))

@@ -1,4 +1,4 @@
-"""Learns each feature's significance: a search along one axis at a time, judged by leave-one-out.
+"""Learns each feature's significance: a search along one axis at a time, judged on held-out examples.
 
 Wrong answers change in jumps and are few, so classes are guided by the Brier score. A step is taken only when it
 gains more than chance would give, which keeps the search from fitting the sample.
@@ -53,8 +53,11 @@ class _Search:
             return np.array([np.inf])
         if len(model.examples) != len(self.model.examples):
             return np.array([np.inf])
-        validation = Validation(model, self.workers, most=MOST_JUDGED)
-        found, lost = scores.predictions(validation, self.k, scores.OWN), np.zeros(len(model.examples))
+        validation = Validation.for_choices(model, self.workers, MOST_JUDGED)
+        found, lost = (
+            scores.predictions(validation, min(self.k, validation.largest_k), scores.OWN),
+            np.zeros(len(model.examples)),
+        )
         lost[found.rows] = scores.losses(self.guide, found, 0) * found.weight / found.times
         rows, stand_ins, times = validation.represented()
         return lost[stand_ins] * times * self.by_class[rows]

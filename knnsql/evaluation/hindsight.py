@@ -47,7 +47,8 @@ def much_worse_in_order(judgement: Judgement) -> InOrder | None:
 
 def _in_order(validation: Validation, times: np.ndarray) -> Validation:
     method = Method("kfold", group_by=validation.method.group_by)
-    parts = splits.in_order(times, validation.groups.group_of, np.arange(1, method.folds) / method.folds)
+    cuts = splits.cuts_at(times, np.arange(1, method.folds) / method.folds)
+    parts = splits.in_order(times, validation.groups.group_of, cuts)
     return replace(validation.portion(0), method=method, given_splits=[Split(*part) for part in parts], _chosen={})
 
 

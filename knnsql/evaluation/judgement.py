@@ -9,7 +9,7 @@ import numpy as np
 
 from knnsql.errors import Error, counted
 from knnsql.evaluation import scores, summaries
-from knnsql.evaluation.calibration import JudgedRanges, judged_ranges
+from knnsql.evaluation.coverage import JudgedRanges, judged_ranges
 from knnsql.evaluation.rival import Rival
 from knnsql.evaluation.scores import Predictions
 from knnsql.evaluation.summaries import Figure, defined

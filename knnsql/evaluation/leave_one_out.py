@@ -30,11 +30,12 @@ class Request(NamedTuple):
     k: int
     workers: Workers
     next_group: bool = False
+    reach: int = 0
 
 
 def predict_held_out(model: Model, batch: Batch, rows: np.ndarray, times: np.ndarray, request: Request) -> list:
     """The batch holds these rows. One that lacks a number or an eligible example is in no block."""
-    predictor = model.predictor(request.workers)
+    predictor, batch = model.predictor(request.workers), batch._replace(reach=request.reach)
 
     def use(some: np.ndarray, voters: Voters) -> list:
         if model.definition.has_conditions and not (answered := voters.examples() > 0).all():

@@ -5,6 +5,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from knnsql.errors import Error, counted
+from knnsql.neighbors.arrays import starts_of
+
+# A model with a time order calibrates on this many blocks. A block is lengthened until it has this many rows, and
+# shortened so that this share of the rows is left to predict it.
+BLOCKS, FEWEST_IN_BLOCK, LEAST_PAST = 3, 30, 0.2
 
 
 def _shuffled_by_outcome(outcome: np.ndarray, seed: int) -> np.ndarray:
@@ -62,18 +67,43 @@ def holdout(outcome: np.ndarray, groups: np.ndarray | None, train_fraction: floa
     return np.flatnonzero(np.isin(unit_of, order[_evenly(len(order), held)]))
 
 
-def in_order(
-    times: np.ndarray, groups: np.ndarray | None, shares: Iterable[float]
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The rows are cut near these shares of them, in order of time. Each later part comes with the rows before it.
-
-    Equal times stay together, a row with none is in no part, and a part is not trained on rows of its own groups.
-    """
+def _distinct_times(times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The times that occur, in order, and how many rows come before each. A last count is that of all the rows."""
     distinct, sizes = np.unique(times[np.isfinite(times)], return_counts=True)
     if len(distinct) < 2:
         raise Error("order_by has fewer than two values among the examples, so none is earlier. Name another column.")
-    before = np.cumsum(sizes)[:-1]
-    cuts = np.unique([distinct[1 + np.abs(before - share * sizes.sum()).argmin()] for share in shares])
+    return distinct, starts_of(sizes)
+
+
+def cuts_at(times: np.ndarray, shares: Iterable[float]) -> np.ndarray:
+    """The times before which about these shares of the rows lie."""
+    distinct, before = _distinct_times(times)
+    return np.unique([distinct[1 + np.abs(before[1:-1] - share * before[-1]).argmin()] for share in shares])
+
+
+def last_blocks(times: np.ndarray, horizon: float | None) -> np.ndarray:
+    """The times at which the last blocks begin. With no horizon, each has a tenth of the rows.
+
+    A block reaches back to the time that is nearest to a horizon before its end, so months need not be equally long.
+    """
+    distinct, before = _distinct_times(times)
+    rows, starts = before[-1], [len(distinct)]
+    earliest = np.clip(np.searchsorted(before, LEAST_PAST * rows), 1, len(distinct) - 1)
+    while len(starts) <= BLOCKS and (end := starts[-1]) > earliest:
+        if horizon is None:
+            start = np.abs(before[end] - before[:end] - rows / 10).argmin()
+        else:
+            start = np.abs(distinct[end - 1] - distinct[:end] - horizon).argmin() + 1
+        filled = np.searchsorted(before, before[end] - min(FEWEST_IN_BLOCK, rows / 5), "right") - 1
+        starts.append(int(max(min(start, filled), earliest)))
+    return distinct[starts[:0:-1]]
+
+
+def in_order(times: np.ndarray, groups: np.ndarray | None, cuts: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The rows from each of these times up to the next, each part with the rows before it.
+
+    A row with no time is in no part, and a part is not trained on rows of its own groups.
+    """
     for start, stop in zip(cuts, [*cuts[1:], np.inf], strict=True):
         held_out, earlier = (times >= start) & (times < stop), np.isfinite(times) & (times < start)
         if groups is not None:

@@ -31,14 +31,19 @@ class Comparison(NamedTuple):
     is_stale: bool
 
 
-def _as_stored(model: Model, workers: Workers) -> Model:
+def _with_stored_choices(model: Model, workers: Workers) -> Model:
     """A training part may have fewer examples than the stored k."""
     k = model.options.k
     return model.with_options(workers, k=min(k, len(model.examples))) if isinstance(k, int) else model
 
 
+def as_stored(validation: Validation) -> Validation:
+    """The same validation, whose training parts keep the stored choices."""
+    return validation.choosing(_with_stored_choices)
+
+
 def compared(validation: Validation, k: int | None) -> Comparison:
-    again, stored = (scores.predictions(one, k, scores.OWN) for one in (validation, validation.choosing(_as_stored)))
+    again, stored = (scores.predictions(one, k, scores.OWN) for one in (validation, as_stored(validation)))
     # Under `within`, the two may answer different rows.
     _, in_again, in_stored = np.intersect1d(again.rows, stored.rows, return_indices=True)
     if len(in_again) < 2:
@@ -68,7 +73,7 @@ def believable(validation: Validation) -> Validation:
     except NothingToJudge:
         return validation
     warn_of_stale(model.definition)
-    return validation.choosing(_as_stored)
+    return as_stored(validation)
 
 
 def warn_of_stale(definition: Definition) -> None:

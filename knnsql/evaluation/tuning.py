@@ -31,13 +31,7 @@ def _trimmed(voters: Voters, ks: Sequence[int], next_group: bool) -> Iterator[Vo
     if ks[-1] * 1.4 > ks[0] or next_group:
         yield from [voters] * len(ks)
         return
-    count = voters.counts if len(voters.counts) else np.ones(len(voters.distance), np.int32)
-    before = np.cumsum(count) - count
-    leads = np.diff(voters.distance, prepend=-1.0) != 0
-    leads[voters.offsets[:-1]] = True
-    # The examples ahead of each entry's tie group.
-    ahead = np.maximum.accumulate(before * leads) - np.repeat(before[voters.offsets[:-1]], np.diff(voters.offsets))
-    reach = ks[0]
+    ahead, reach = voters.ahead(), ks[0]
     for k in ks:
         if k * 1.4 <= reach:
             kept, reach = np.flatnonzero(ahead < k), k

@@ -38,6 +38,14 @@ class Split(NamedTuple):
         return np.delete(np.arange(examples), self.held_out) if self.trains is None else self.trains
 
 
+def has_time_order(model: Model) -> bool:
+    """Whether the model has `order_by`, and some of its examples are earlier than others."""
+    if not model.options.order_by:
+        return False
+    times = model.times(model.options.order_by)
+    return len(known := times[np.isfinite(times)]) > 1 and bool(np.ptp(known))
+
+
 @dataclass(frozen=True, eq=False)
 class Validation:
     model: Model
@@ -45,11 +53,20 @@ class Validation:
     method: Method = field(default_factory=Method)
     test: TestSet | None = None
     choose: Chooser | None = None
-    most: int | None = None  # leave-one-out judges a sample of this many rows, by all the examples
+    most: int | None = None  # leave-one-out and ordered folds judge a sample of this many rows
     advance: Callable[[float], None] = lambda part: None  # told of each part of a run as it is done
     given_splits: list[Split] | None = None
+    only: np.ndarray | None = None  # a mask of the held-out rows that a run predicts
     _change: Callable[[Model], Model | None] | None = None
     _chosen: dict[int, Definition] = field(default_factory=dict)  # for each split; copies of a validation share it
+
+    @classmethod
+    def for_choices(cls, model: Model, workers: Workers, most: int) -> Validation:
+        """The one by which an `auto` is settled: in order of time if the model has one, and otherwise leave-one-out."""
+        is_ordered = has_time_order(model) and not model.options.before
+        return cls(
+            model, workers, Method("kfold", order_by=model.options.order_by) if is_ordered else Method(), most=most
+        )
 
     def __str__(self) -> str:
         has_copies = not self.method.group_by and self.groups.group_of is not None
@@ -65,9 +82,9 @@ class Validation:
             return None
         return replace(self, _change=change) if self.refits else replace(self, model=model)
 
-    def choosing(self, choose: Chooser) -> Validation:
-        """The same validation, whose training parts make their choices in another way."""
-        return replace(self, choose=choose, _chosen={})
+    def choosing(self, choose: Chooser, made: dict[int, Definition] | None = None) -> Validation:
+        """The same validation, whose training parts make their choices in another way, and keep them in `made`."""
+        return replace(self, choose=choose, _chosen={} if made is None else made)
 
     def portion(self, share: float) -> Validation:
         """The same validation, whose run is only this share of the work in hand."""
@@ -122,7 +139,10 @@ class Validation:
             return [Split(np.flatnonzero(labelled(outcome) & (True if weights is None else weights > 0)))]
         if method.order_by:
             shares = [method.train_fraction] if method.name == "holdout" else np.arange(1, method.folds) / method.folds
-            return [Split(*pair) for pair in splits.in_order(self.model.times(method.order_by), group_of, shares)]
+            times = self.model.times(method.order_by)
+            pairs = splits.in_order(times, group_of, splits.cuts_at(times, shares))
+            step = -(-len(times) // (self.most or len(times)))
+            return [Split(held_out[::step], earlier) for held_out, earlier in pairs]
         if method.name == "kfold":
             return list(map(Split, splits.folds(outcome, group_of, method.folds, method.seed)))
         return [Split(splits.holdout(outcome, group_of, method.train_fraction, method.seed))]
@@ -163,8 +183,13 @@ class Validation:
         chosen, kind_of = representatives(self.model, rows, self.groups, self.workers)
         return rows, chosen[kind_of], times
 
-    def run[Result](self, k: int | None, use: Callable[[HeldOut], Result], next_group: bool = False) -> list[Result]:
-        """What `use` makes of each block of held-out rows. With no k, each trained model uses its own."""
+    def run[Result](
+        self, k: int | None, use: Callable[[HeldOut], Result], next_group: bool = False, reach: int = 0
+    ) -> list[Result]:
+        """What `use` makes of each block of held-out rows. With no k, each trained model uses its own.
+
+        `next_group` and `reach` ask for neighbours past the k that vote, as in `Predictor.query` and `Batch`.
+        """
         total, results = sum(len(split.held_out) for split in self.splits), list[Any]()
 
         def counting(block: HeldOut) -> Result:
@@ -173,14 +198,17 @@ class Validation:
             return result
 
         for number, (rows, _) in enumerate(self.splits):
-            if (model := self.trained(number)) is None:
+            rows = rows if self.only is None else rows[self.only[rows]]
+            if not len(rows) or (model := self.trained(number)) is None:
                 continue
             wanted = k or (ALL if model.options.k == "all" else model.options.k)
             size = len(model.examples)
             self._check_k(wanted, min(self.largest_k, size) if k or not self.refits else size)
-            request = Request(counting, wanted, self.workers, next_group)
+            request = Request(counting, wanted, self.workers, next_group, reach)
             if self.method.name == "loo":
-                results += leave_one_out(model, *self._sample, self.groups, request)
+                rows, times = self._sample
+                wanted_rows = slice(None) if self.only is None else self.only[rows]
+                results += leave_one_out(model, rows[wanted_rows], times[wanted_rows], self.groups, request)
                 continue
             matrix = (self.test or self.model.examples).matrix
             same_row = self.test.same_row if self.test else None

@@ -8,6 +8,7 @@ import numpy as np
 
 from knnsql.learned.distance import DEPTH, NO_CUT, BoostedTrees
 from knnsql.learned.sample import Sample
+from knnsql.native.helpers import helper
 from knnsql.native.kernel import Kernel
 
 # The usual learning rate. λ is RIDGE · √(mean curvature), so a leaf of a few rows is shrunk towards 0.
@@ -23,8 +24,9 @@ SPLIT_ROWS, SPLIT_COLUMNS = 8_000, 24
 SURVEY_EVERY, GAIN_DECAY = 10, 0.9
 # Leaves are integer multiples of this, so that their sum is exact and their JSON is short.
 LEAF_UNIT = 2.0**-13
-# Histograms merge the 256 bins in eights, for speed. A random shift for each tree and column allows every cut.
-GROUPS = 33
+# A node chooses its column from histograms that merge the bins in eights, for speed, with a random shift for each tree
+# and column. Its cut then comes from that column's own bins, so that a tree can single out a narrow range: a holiday.
+BINS, GROUPS = 256, 33
 
 
 class Booster:
@@ -60,7 +62,7 @@ class Booster:
         splits, gains, leaf = np.zeros((2, width), np.int64), np.zeros(width), np.ones(n, np.uint8)
         splits[1] = NO_CUT
         _choose_splits(
-            len(columns) * (len(rows) * DEPTH + 4 * width * GROUPS),
+            (len(columns) + 1) * len(rows) * DEPTH + 4 * width * (len(columns) * GROUPS + BINS),
             self.bins,
             rows,
             columns,
@@ -69,6 +71,7 @@ class Booster:
             curvature[rows],
             ridge,
             np.empty((width, GROUPS, 2)),
+            np.empty((width, BINS, 2)),
             leaf,
             splits,
             gains,
@@ -90,6 +93,22 @@ class Booster:
         return BoostedTrees(splits[:, 0].copy(), splits[:, 1].copy(), leaves, LEAF_UNIT)
 
 
+@helper
+def _best_cut(sums: np.ndarray, ridge: float) -> tuple[float, int]:
+    """The greatest gain in a histogram of gradient and curvature, and the last place on the low side of that cut."""
+    g = h = 0.0
+    for place in range(len(sums)):
+        g, h = g + sums[place, 0], h + sums[place, 1]
+        sums[place, 0], sums[place, 1] = g, h
+    unsplit, best, cut = g * g / (h + ridge), 0.0, NO_CUT
+    for place in range(len(sums) - 1):
+        low, low_h, high_h = sums[place, 0], sums[place, 1] + ridge, h - sums[place, 1] + ridge
+        gain = (low * low * high_h + (g - low) * (g - low) * low_h) / (low_h * high_h) - unsplit
+        if gain > best + 1e-12:
+            best, cut = gain, place
+    return best, cut
+
+
 @Kernel
 def _choose_splits(
     bins: np.ndarray,
@@ -99,30 +118,34 @@ def _choose_splits(
     gradient: np.ndarray,
     curvature: np.ndarray,
     ridge: float,
-    sums: np.ndarray,
+    by_group: np.ndarray,
+    by_bin: np.ndarray,
     leaf: np.ndarray,
     splits: np.ndarray,
     gains: np.ndarray,
 ) -> None:
     """Fill in each node's column, cut and gain, and move every row from the root to its leaf."""
     for level in range(DEPTH):
+        first, stop = 1 << level, 2 << level
         for c in range(len(columns)):
             column, shift = bins[columns[c]], np.uintp(shifts[c])
-            sums[1 << level : 2 << level] = 0.0
+            by_group[first:stop] = 0.0
             for i in range(len(rows)):
                 at, place = leaf[rows[i]], (column[rows[i]] + shift) >> np.uintp(3)
-                sums[at, place, 0] += gradient[i]
-                sums[at, place, 1] += curvature[i]
-            for node in range(1 << level, 2 << level):
-                below, g, h = sums[node], 0.0, 0.0
-                for group in range(GROUPS):
-                    g, h = g + below[group, 0], h + below[group, 1]
-                    below[group, 0], below[group, 1] = g, h
-                unsplit = g * g / (h + ridge)
-                for group in range(GROUPS - 1):
-                    low, low_h, high_h = below[group, 0], below[group, 1] + ridge, h - below[group, 1] + ridge
-                    gain = (low * low * high_h + (g - low) * (g - low) * low_h) / (low_h * high_h) - unsplit
-                    if gain > gains[node] + 1e-12:
-                        gains[node], splits[0, node], splits[1, node] = gain, columns[c], 8 * group + 7 - shifts[c]
+                by_group[at, place, 0] += gradient[i]
+                by_group[at, place, 1] += curvature[i]
+            for node in range(first, stop):
+                gain = _best_cut(by_group[node], ridge)[0]
+                if gain > gains[node] + 1e-12:
+                    gains[node], splits[0, node] = gain, columns[c]
+        by_bin[first:stop] = 0.0
+        for i in range(len(rows)):
+            at = leaf[rows[i]]
+            own = bins[np.uintp(splits[0, at]), rows[i]]
+            by_bin[at, own, 0] += gradient[i]
+            by_bin[at, own, 1] += curvature[i]
+        for node in range(first, stop):
+            if gains[node]:
+                gains[node], splits[1, node] = _best_cut(by_bin[node], ridge)
         for i in range(len(leaf)):
             leaf[i] = 2 * leaf[i] + (bins[np.uintp(splits[0, leaf[i]]), i] > splits[1, leaf[i]])

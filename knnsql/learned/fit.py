@@ -15,6 +15,8 @@ from knnsql.parallel import Workers
 
 # A fifth of the rows is held out at a time, until about this many have been: enough to choose some dozens of weights.
 FOLDS, HELD_OUT = 5, 4_000
+# With a time order, the rows are cut into this many runs of time, which are dealt out to the folds.
+RUNS = 20
 # With fewer rows, held-out loss says too little, and the distance is that of the scaled columns.
 FEWEST_ROWS = 15
 # These bound the time to predict and the size of the stored model, which has a leaf value for each output.
@@ -74,6 +76,7 @@ def learn(
     row_weights: np.ndarray | None = None,
     k: int | None = None,
     progress: Callable[[float], None] = lambda share: None,
+    times: np.ndarray | None = None,
 ) -> tuple[LearnedDistance, int]:
     """A distance, and k unless it is given, for a vote weighted by exp(-d).
 
@@ -83,7 +86,7 @@ def learn(
     row_weights = np.ones(len(matrix)) if row_weights is None else row_weights
     if not matrix.size or not row_weights.any():
         raise Error("There is nothing to learn a distance from. Give it a feature, and an example of weight above 0.")
-    sample = draw(matrix, categories, outcome, classes, row_weights)
+    sample = draw(matrix, categories, outcome, classes, row_weights, times)
     n, d = sample.matrix.shape
     if n < FEWEST_ROWS or not np.ptp(sample.labels):
         trees, weights, k = 0, None, k or max(min(3, n - 1), 1)
@@ -115,13 +118,28 @@ def learn(
     return distance, k
 
 
+def _runs_of_time(sample: Sample) -> list[np.ndarray]:
+    """Folds of whole runs of time, the first with the latest run. Empty if there are too few times to fill them.
+
+    A row is then predicted without the rows of its own moment, as a future one will be. Folds that see only the
+    past chose worse in backtests, since they learn from fewer rows and are judged on the last seasons alone.
+    """
+    if sample.times is None:
+        return []
+    later = len(sample.times) - np.searchsorted(np.sort(sample.times), sample.times, "right")
+    fold = np.unique(later * RUNS // len(later), return_inverse=True)[1] % FOLDS
+    sizes = np.bincount(fold, minlength=FOLDS)
+    is_even = sizes.all() and 2 * sizes.max() <= len(fold)
+    return [np.flatnonzero(fold == one) for one in range(FOLDS)] if is_even else []
+
+
 def _folds(sample: Sample, workers: Workers, progress: Callable[[float], None]) -> tuple[list[Fold], int]:
     """Each fold's coordinates, and the number of trees after which the held-out squared error stops falling."""
     rows = np.arange(len(sample.labels))
-    parts = [part[:HELD_OUT] for part in np.array_split(rows, FOLDS)]
+    parts = _runs_of_time(sample) or [part[:HELD_OUT] for part in np.array_split(rows, FOLDS)]
     parts = parts[: max(round(HELD_OUT / len(parts[0])), 1)]
     models = workers.map(lambda part: ScoreModel(sample.take(np.delete(rows, part)), workers), parts)
-    queries = [sample.take(part) for part in parts]
+    queries = [sample.take(part[:HELD_OUT]) for part in parts]
     read = [model.read(held) for model, held in zip(models, queries, strict=True)]
     scores = [model.base(additive) for model, (_, _, additive) in zip(models, read, strict=True)]
 

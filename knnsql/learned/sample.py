@@ -21,6 +21,7 @@ class Sample(NamedTuple):
     row_weights: np.ndarray  # of mean 1
     targets: np.ndarray  # (r, n): what the scores fit, one row for each output
     link: str  # 'logit', 'log' or 'identity'
+    times: np.ndarray | None = None  # if the model has a time order
 
     def take(self, rows: np.ndarray) -> Sample:
         return self._replace(
@@ -28,6 +29,7 @@ class Sample(NamedTuple):
             labels=self.labels[rows],
             row_weights=self.row_weights[rows],
             targets=self.targets.take(rows, axis=1),
+            times=None if self.times is None else self.times[rows],
         )
 
     def mean(self, scores: np.ndarray) -> np.ndarray:
@@ -44,9 +46,16 @@ class Sample(NamedTuple):
         return self.row_weights * (self.targets - mean), self.row_weights * np.maximum(variance, 1e-4)
 
 
-def draw(matrix: np.ndarray, categories: Categories, outcome: np.ndarray, classes: int, weights: np.ndarray) -> Sample:
+def draw(
+    matrix: np.ndarray,
+    categories: Categories,
+    outcome: np.ndarray,
+    classes: int,
+    weights: np.ndarray,
+    times: np.ndarray | None = None,
+) -> Sample:
     """Sort the rows of positive weight by a hash of their content, then draw a seeded random sample."""
-    order = content_order(matrix, categories, outcome, weights)
+    order = content_order(matrix, categories, outcome, weights, *(() if times is None else [times]))
     order = order[weights[order] > 0]
     size = min(len(order), MOST_ROWS, max(MOST_CELLS // matrix.shape[1], ROWS_AT_ANY_WIDTH))
     rows = order[np.random.default_rng(0).choice(len(order), size, replace=False)]
@@ -61,7 +70,8 @@ def draw(matrix: np.ndarray, categories: Categories, outcome: np.ndarray, classe
             matrix[:, j], sorted_texts[j] = recoded[codes], [texts[code] for code in used]
     weights = weights[rows] / weights.max()
     labels, targets, link = _class_targets(matrix, outcome[rows]) if classes else _value_targets(outcome[rows])
-    return Sample(matrix, sorted_texts, labels, np.maximum(weights / weights.mean(), 1e-12), targets, link)
+    weights = np.maximum(weights / weights.mean(), 1e-12)
+    return Sample(matrix, sorted_texts, labels, weights, targets, link, None if times is None else times[rows])
 
 
 def _value_targets(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, str]:

@@ -36,6 +36,7 @@ class Batch(NamedTuple):
     ks: np.ndarray  # int64, one for each row or one for all; 0 for a NULL
     excluded: np.ndarray | None = None  # for each row, the group whose examples are no neighbours of it, or -1
     groups: Groups = Groups()
+    reach: int = 0  # list this many neighbours, if that is more than the k that vote
 
     def ks_of(self, rows: np.ndarray) -> np.ndarray:
         return self.ks if len(self.ks) == 1 else self.ks[rows]
@@ -43,7 +44,7 @@ class Batch(NamedTuple):
     def query(self, within: float | None, next_group: bool = False, all_ties: bool = True) -> Query:
         k = int(self.ks[0] if len(self.ks) == 1 else self.ks.max(initial=0))
         radius = np.inf if within is None else within
-        return Query(self.matrix, k or 1, radius, self.excluded, self.groups, next_group, all_ties)
+        return Query(self.matrix, max(k, self.reach, 1), radius, self.excluded, self.groups, next_group, all_ties)
 
 
 class Predictor:

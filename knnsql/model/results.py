@@ -93,11 +93,11 @@ def prediction_columns(model: Model, voters: Voters, tally: Tally, calibration: 
     if model.definition.has_conditions:
         columns.append(from_numpy(tally.voter_count))
     if calibration and model.has_classes:
-        offsets, codes = calibration.plausible(voters, tally, len(model.labels.classes))
+        offsets, codes = calibration.plausible(voters, tally, len(model.labels.classes), model.options.ties)
         columns.append(lists(offsets, from_numpy(codes), tally.voter_count > 0))
     elif calibration:
-        margin = calibration.margin((tally.support, tally.nearest, tally.voter_count))
-        columns += [voted(tally, tally.prediction - margin), voted(tally, tally.prediction + margin)]
+        ends = calibration.ends(tally.prediction, (tally.support, tally.nearest, tally.voter_count))
+        columns += [voted(tally, end) for end in ends]
     return columns
 
 
@@ -124,6 +124,7 @@ def predict(
         shares = [voted(tally, column) for column in vote.probabilities(voters, tally, classes).T] if classes else []
         return pa.StructArray.from_arrays(prediction_columns(model, voters, tally, calibration) + shares, list(fields))
 
+    batch = batch._replace(reach=calibration.reach) if calibration and model.has_classes else batch
     columns = model.predictor(workers).answer(result, pa.struct(fields), batch, workers).flatten()
     return dict(zip(fields, columns, strict=True))
 

@@ -47,6 +47,13 @@ class Voters(NamedTuple):
         """How many examples each query has."""
         return np.diff(starts_of(self.counts)[self.offsets] if len(self.counts) else self.offsets)
 
+    def ahead(self, by_tie_group: bool = True) -> np.ndarray:
+        """How many of its query's examples come before each entry, or before the entry's tie group."""
+        before = starts_of(self.counts if len(self.counts) else np.ones(len(self.distance), np.int32))
+        earlier_queries = self.per_entry(before[self.offsets[:-1]])
+        leads = (np.diff(self.distance, prepend=-1.0) != 0) | (not by_tie_group)
+        return np.maximum(np.maximum.accumulate(before[:-1] * leads) - earlier_queries, 0)
+
     def take(self, entries: np.ndarray, offsets: np.ndarray) -> Voters:
         return Voters(offsets, *(column.take(entries) if len(column) else column for column in self[1:]))
 
