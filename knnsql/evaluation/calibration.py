@@ -11,16 +11,17 @@ from knnsql.evaluation.copies import copy_groups, originals
 from knnsql.evaluation.leave_one_out import HeldOut
 from knnsql.evaluation.method import Method
 from knnsql.evaluation.scores import Predictions
-from knnsql.evaluation.validation import NothingToJudge, Split, Validation, has_time_order
+from knnsql.evaluation.validation import NothingToJudge, Split, Validation, has_time_order, last_blocks
 from knnsql.model.conformal import MOST_REACH, Calibration, Votes, places
 from knnsql.model.model import Model, check_label
-from knnsql.neighbors.columns import DAY, is_dated
 from knnsql.neighbors.encoding import content_order
 from knnsql.notices import warn
 from knnsql.parallel import Workers
 
 # A model that learned its distance learns it again for each fold, until this many examples have been held out.
 FOLDS, ENOUGH = 5, 2_000
+# A model with a time order holds out this many blocks of time.
+BLOCKS = 3
 # The searches for the class of a row that gave it no vote.
 REACHES = (32, 128, MOST_REACH)
 
@@ -44,9 +45,7 @@ def _folds(model: Model) -> list[Split]:
 
 
 def _last_blocks(model: Model) -> list[Split]:
-    name, horizon = model.options.order_by or "", model.options.horizon
-    times, unit = model.times(name), DAY if is_dated(model.column(name).type) else 1
-    starts = splits.last_blocks(times, horizon and horizon * unit)
+    times, starts = model.times(model.options.order_by or ""), last_blocks(model, BLOCKS)
     return [Split(*pair) for pair in splits.in_order(times, copy_groups(model), starts)]
 
 

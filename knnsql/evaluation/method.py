@@ -24,6 +24,7 @@ class Method(NamedTuple):
     seed: int = 0
     group_by: str | None = None
     order_by: str | None = None
+    by_horizon: bool = False  # the folds are the last blocks of time, each as long as the model's horizon
 
     @classmethod
     def checked(cls, given: Mapping[str, Any], definition: Definition) -> Method:
@@ -57,13 +58,16 @@ class Method(NamedTuple):
                 f"Model {definition.name!r} chose its {', '.join(definition.chosen)} from these very examples, so "
                 "leave-one-out flatters it. Leave out the method: five folds then choose again on each training part."
             )
+        by_horizon = name == "kfold" and "folds" not in given and bool(options.horizon)
         given = cls._field_defaults | given
         fraction = number("train_fraction", given["train_fraction"])
         if not 0 < fraction < 1:
             raise Error(f"train_fraction is {fraction:g}, but it must lie between 0 and 1, as 0.7 does.")
         order_by = given["order_by"] or ((options.order_by or options.before) if name in ("holdout", "kfold") else None)
         folds, seed = _integer("folds", given["folds"], 2), _integer("seed", given["seed"], 0)
-        return cls(name, fraction, folds, seed, given["group_by"], order_by)
+        return cls(
+            name, fraction, folds, seed, given["group_by"], order_by, by_horizon and order_by == options.order_by
+        )
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -74,7 +78,7 @@ class Method(NamedTuple):
         text = {
             "loo": "leave-one-out",
             "holdout": f"a holdout of {1 - self.train_fraction:.0%}",
-            "kfold": f"{self.folds}-fold cross-validation",
+            "kfold": "a backtest of the last horizons" if self.by_horizon else f"{self.folds}-fold cross-validation",
             "test": "a separate test set",
         }[self.name]
         if self.order_by:

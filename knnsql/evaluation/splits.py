@@ -7,9 +7,8 @@ import numpy as np
 from knnsql.errors import Error, counted
 from knnsql.neighbors.arrays import starts_of
 
-# A model with a time order calibrates on this many blocks. A block is lengthened until it has this many rows, and
-# shortened so that this share of the rows is left to predict it.
-BLOCKS, FEWEST_IN_BLOCK, LEAST_PAST = 3, 30, 0.2
+# A block of time is lengthened until it has this many rows, and shortened so that this share is left to predict it.
+FEWEST_IN_BLOCK, LEAST_PAST = 30, 0.2
 
 
 def _shuffled_by_outcome(outcome: np.ndarray, seed: int) -> np.ndarray:
@@ -81,7 +80,7 @@ def cuts_at(times: np.ndarray, shares: Iterable[float]) -> np.ndarray:
     return np.unique([distinct[1 + np.abs(before[1:-1] - share * before[-1]).argmin()] for share in shares])
 
 
-def last_blocks(times: np.ndarray, horizon: float | None) -> np.ndarray:
+def last_blocks(times: np.ndarray, horizon: float | None, count: int) -> np.ndarray:
     """The times at which the last blocks begin. With no horizon, each has a tenth of the rows.
 
     A block reaches back to the time that is nearest to a horizon before its end, so months need not be equally long.
@@ -89,7 +88,7 @@ def last_blocks(times: np.ndarray, horizon: float | None) -> np.ndarray:
     distinct, before = _distinct_times(times)
     rows, starts = before[-1], [len(distinct)]
     earliest = np.clip(np.searchsorted(before, LEAST_PAST * rows), 1, len(distinct) - 1)
-    while len(starts) <= BLOCKS and (end := starts[-1]) > earliest:
+    while len(starts) <= count and (end := starts[-1]) > earliest:
         if horizon is None:
             start = np.abs(before[end] - before[:end] - rows / 10).argmin()
         else:

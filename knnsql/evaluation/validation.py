@@ -17,9 +17,13 @@ from knnsql.evaluation.method import Method
 from knnsql.model.definition import Definition
 from knnsql.model.model import Model
 from knnsql.model.predictors import Batch
+from knnsql.neighbors.columns import DAY, is_dated
 from knnsql.neighbors.entries import Groups
 from knnsql.neighbors.ids import Ids
 from knnsql.parallel import Workers
+
+# A model with a horizon is judged on this many blocks of time.
+JUDGED_BLOCKS = 8
 from knnsql.search.neighbors import ALL
 
 # Makes a model's choices again, from its own examples. It is `autotune.chosen_again`, which itself runs validations.
@@ -44,6 +48,13 @@ def has_time_order(model: Model) -> bool:
         return False
     times = model.times(model.options.order_by)
     return len(known := times[np.isfinite(times)]) > 1 and bool(np.ptp(known))
+
+
+def last_blocks(model: Model, count: int) -> np.ndarray:
+    """The times at which the last blocks of a model with a time order begin. Each is as long as its horizon."""
+    name, horizon = model.options.order_by or "", model.options.horizon
+    unit = DAY if is_dated(model.column(name).type) else 1
+    return splits.last_blocks(model.times(name), horizon and horizon * unit, count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +151,8 @@ class Validation:
         if method.order_by:
             shares = [method.train_fraction] if method.name == "holdout" else np.arange(1, method.folds) / method.folds
             times = self.model.times(method.order_by)
-            pairs = splits.in_order(times, group_of, splits.cuts_at(times, shares))
+            cuts = last_blocks(self.model, JUDGED_BLOCKS) if method.by_horizon else splits.cuts_at(times, shares)
+            pairs = splits.in_order(times, group_of, cuts)
             step = -(-len(times) // (self.most or len(times)))
             return [Split(held_out[::step], earlier) for held_out, earlier in pairs]
         if method.name == "kfold":

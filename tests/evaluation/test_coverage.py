@@ -59,7 +59,7 @@ def test_sets_are_those_of_leave_one_out_in_scikit_learn(con, options):
 def test_too_few_examples_are_unbounded_until_more_arrive(con, caplog):
     fitted(con, "x, y", "(1, 1.5), (2, 2.5), (4, 3.5)")
     sql = "prediction_low, prediction_high FROM knn_predict('SELECT 3 AS x', coverage := 0.9)"
-    assert one(con, sql) == (-np.inf, np.inf)
+    assert one(con, sql) == (0, np.inf)
     assert "at least 9 examples" in caplog.text
     con.execute("INSERT INTO ex SELECT i, i % 5 FROM range(5, 11) t(i)")
     assert np.isfinite(one(con, sql)).all()

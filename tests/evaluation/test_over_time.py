@@ -87,7 +87,7 @@ def test_blocks_are_whole_months_whatever_their_lengths():
     months = np.arange("2020-01", "2023-06", dtype="datetime64[M]")
     for last in range(30, len(months)):
         times = months[:last].astype("datetime64[D]").astype(float).repeat(40)
-        assert splits.last_blocks(times, 90).tolist() == np.unique(times)[[-9, -6, -3]].tolist()
+        assert splits.last_blocks(times, 90, 3).tolist() == np.unique(times)[[-9, -6, -3]].tolist()
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_blocks_are_whole_months_whatever_their_lengths():
     [(1000, None, [700, 800, 900]), (1000, 1, [910, 940, 970]), (1000, 500, [200, 500]), (2, 5, [1])],
 )
 def test_blocks_have_enough_rows_and_a_past(rows, horizon, starts):
-    assert splits.last_blocks(np.r_[np.arange(rows), np.nan], horizon).tolist() == starts
+    assert splits.last_blocks(np.r_[np.arange(rows), np.nan], horizon, 3).tolist() == starts
 
 
 def test_ranges_are_those_of_the_last_three_blocks(con):
@@ -149,3 +149,16 @@ def test_rows_with_no_time_are_examples_too(con, options):
     source = "SELECT x, y, CASE WHEN day % 7 > 0 THEN sold END AS sold FROM rows"
     assert knnsql.fit(con, "m", source, label="y", features=["x"], order_by="sold", **options)["examples_used"] == 150
     assert 0.5 < scores(con, "train_fraction := 0.7, coverage := 0.9")["coverage"] <= 1
+
+
+def test_a_model_with_a_horizon_is_judged_that_far_ahead(con):
+    table = walk()
+    knnsql.fit(con, "m", table, label="y", features=["x"], scale="none", order_by="sold", horizon="10 days")
+    day, x, y = (table[name].to_numpy() for name in ("day", "x", "y"))
+    errors = []
+    for start in range(320, 400, 10):
+        past, now = day < start, (day >= start) & (day < start + 10)
+        errors += list(KNeighborsRegressor(5).fit(x[past, None], y[past]).predict(x[now, None]) - y[now])
+    found = scores(con)
+    assert (found["rows"], found["unscored"], found["mae"]) == (400, 1600, pytest.approx(np.abs(errors).mean()))
+    assert scores(con, "folds := 5")["rows"] == 1600

@@ -73,6 +73,7 @@ def test_a_result_that_is_left_unread_does_not_harm_its_transaction(writer):
             cursor.fetch_arrow_table()
         con.commit()
     assert writer.rows("FROM unharmed") == [(1,)]
+    writer.rows("DROP TABLE unharmed")
 
 
 @pytest.mark.slow

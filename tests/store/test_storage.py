@@ -99,6 +99,17 @@ def test_a_database_of_format_3(tmp_path):
         assert neighbors("auto", "-4 AS x") == approx({1: 4 / (2 / 1.349), 2: 5 / (2 / 1.349)})
 
 
+def test_a_database_of_format_4(tmp_path):
+    with stored(4, tmp_path, read_only=True) as con:
+        assert column(con, "name FROM knn_models WHERE frozen AND fitted_at IS NOT NULL") == ["frozen"]
+        # y is day + 0.5 on days 0 to 99. It was raised by 1,000 after the model was frozen.
+        answer = "knn_regress({{'day': 10}}, model := '{}')"
+        assert one(con, f"{answer.format('timed')}, {answer.format('frozen')}") == (1010.5, 10.5)
+        # A horizon of 20 days leaves four blocks to judge, each predicted by the day before it.
+        scores = dict(con.execute("SELECT metric, value FROM knn_evaluate(model := 'frozen')").fetchall())
+        assert (scores["rows"], scores["mae"]) == (80, 10.5)
+
+
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_older_table_has_the_new_columns_only_while_it_has_a_new_row(tmp_path, version):
     with stored(version, tmp_path, read_only=True) as con:

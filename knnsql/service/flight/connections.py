@@ -28,7 +28,8 @@ class Connections:
         with self._lock:
             # An id from another address was copied with the token, and two connections must not share one.
             is_own = client.connection_id.partition("@")[2] == client.context.peer()
-            if not is_own and self.transaction(client) == b"":
+            # A transaction at the address of a client with no id may be that of an earlier one that had its port.
+            if not client.connection_id or (not is_own and self.transaction(client) == b""):
                 self._identify(client)
         client.send_bearer()
 

@@ -81,6 +81,15 @@ def test_a_write_whose_transaction_is_in_doubt_is_refused(writer, driver, table)
     assert writer.rows(f"FROM {table}") == []
 
 
+def test_a_transaction_that_was_abandoned_does_not_stop_a_new_client_at_its_address(writer, driver, table):
+    driver.begin()
+    successor = Driver(driver.channel)
+    successor.call("Handshake")
+    [successor.token] = successor.offered
+    successor.ingest(table)
+    assert writer.rows(f"FROM {table}") == [(1,)]
+
+
 @pytest.mark.parametrize("is_exchanged", [False, True])
 def test_connections_that_share_a_token_keep_their_own_transactions(writer, table, is_exchanged):
     with flight.connect(writer.uri) as client:
