@@ -49,7 +49,8 @@ def _in_order(validation: Validation, times: np.ndarray) -> Validation:
     method = Method("kfold", group_by=validation.method.group_by)
     cuts = splits.cuts_at(times, np.arange(1, method.folds) / method.folds)
     parts = splits.in_order(times, validation.groups.group_of, cuts)
-    return replace(validation.portion(0), method=method, given_splits=[Split(*part) for part in parts], _chosen={})
+    ordered = replace(validation.portion(0), method=method, given_splits=[Split(*part) for part in parts])
+    return ordered.choosing(ordered.choose) if ordered.choose else ordered
 
 
 def _mean_loss(metric: str, found: Predictions) -> tuple[float, float]:

@@ -59,6 +59,7 @@ class Method(NamedTuple):
                 "leave-one-out flatters it. Leave out the method: five folds then choose again on each training part."
             )
         by_horizon = name == "kfold" and "folds" not in given and bool(options.horizon)
+        by_horizon &= given.get("order_by", options.order_by) == options.order_by
         given = cls._field_defaults | given
         fraction = number("train_fraction", given["train_fraction"])
         if not 0 < fraction < 1:

@@ -21,10 +21,10 @@ from knnsql.neighbors.columns import DAY, is_dated
 from knnsql.neighbors.entries import Groups
 from knnsql.neighbors.ids import Ids
 from knnsql.parallel import Workers
+from knnsql.search.neighbors import ALL
 
 # A model with a horizon is judged on this many blocks of time.
 JUDGED_BLOCKS = 8
-from knnsql.search.neighbors import ALL
 
 # Makes a model's choices again, from its own examples. It is `autotune.chosen_again`, which itself runs validations.
 type Chooser = Callable[[Model, Workers], Model]

@@ -111,7 +111,7 @@ def in_row_order(parts: Sequence[tuple[np.ndarray, pa.Array]], size: int, kind: 
     """One array from (rows, their values) pairs, with NULL in the rows that no pair has."""
     if not parts:
         return pa.nulls(size, kind)
-    if len(parts) == 1 and len(parts[0][0]) == size:
+    if len(parts) == 1 and len(first := parts[0][0]) == size and (first[1:] > first[:-1]).all():
         return parts[0][1]
     rows, values = np.concatenate([rows for rows, _ in parts]), pa.concat_arrays([values for _, values in parts])
     if len(rows) == size and (rows[1:] > rows[:-1]).all():
