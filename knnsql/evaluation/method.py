@@ -66,9 +66,7 @@ class Method(NamedTuple):
             raise Error(f"train_fraction is {fraction:g}, but it must lie between 0 and 1, as 0.7 does.")
         order_by = given["order_by"] or ((options.order_by or options.before) if name in ("holdout", "kfold") else None)
         folds, seed = _integer("folds", given["folds"], 2), _integer("seed", given["seed"], 0)
-        return cls(
-            name, fraction, folds, seed, given["group_by"], order_by, by_horizon and order_by == options.order_by
-        )
+        return cls(name, fraction, folds, seed, given["group_by"], order_by, by_horizon)
 
     @property
     def columns(self) -> tuple[str, ...]:
