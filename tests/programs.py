@@ -70,8 +70,15 @@ def started(*arguments, **variables):
 
 
 class Served:
-    def __init__(self, process, uri, log):
-        self.process, self.uri, self.log = process, uri, log
+    def __init__(self, process, announced, log):
+        self.process, self.uri, self.log = process, announced.split()[-1], log
+        self.pg_port = int(re.search(r"postgresql://\S+:(\d+)/", announced)[1])
+
+    def postgres(self, **options):
+        import psycopg
+
+        defaults = {"host": "127.0.0.1", "port": self.pg_port, "user": "me", "password": TOKEN, "autocommit": True}
+        return psycopg.connect(**defaults | options)
 
     def connect(self, token=TOKEN, **options):
         from adbc_driver_flightsql import DatabaseOptions, dbapi
@@ -87,9 +94,9 @@ class Served:
 
 @contextmanager
 def serving(database, *flags):
-    """knnsql serve on a free loopback port."""
+    """knnsql serve on free loopback ports."""
     log = Path(f"{database}.log")
-    command = [*KNNSQL, "serve", "--db", str(database), "--port", "0", *map(str, flags)]
+    command = [*KNNSQL, "serve", "--db", str(database), "--port", "0", "--pg-port", "0", *map(str, flags)]
     with (
         log.open("w") as errors,
         subprocess.Popen(
@@ -99,6 +106,6 @@ def serving(database, *flags):
         try:
             announced = process.stdout.readline()
             assert announced.startswith("Serving"), log.read_text()
-            yield Served(process, announced.split()[-1], log)
+            yield Served(process, announced, log)
         finally:
             process.kill()

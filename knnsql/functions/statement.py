@@ -47,7 +47,7 @@ class Statement(Bindings):
         super().__init__(
             session.side,
             session.lock,
-            previous.notices if previous and previous.only_binds else session.notices or Notices(),
+            session.notices or (previous.notices if previous and previous.only_binds else Notices()),
         )
         self._session, self.shared, self.context = weakref.ref(session), session.database, context
         is_same = previous and previous.transaction.id == context.transaction_id

@@ -1,4 +1,5 @@
 """What knnsql serve does under any protocol. Each protocol is a package in here, and nothing else knows of one.
 
-A protocol calls `sandbox.lock_down` once, opens a call in the `pool` for each request, and hands it to `execution`.
+After `sandbox.lock_down`, the protocols share one `pool`. Each opens a call in it for a request, and hands that to
+`execution`.
 """

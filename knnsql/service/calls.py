@@ -10,11 +10,14 @@ from typing import Any, Protocol
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
+from knnsql.notices import Notices
 from knnsql.service.config import ServerConfig
 from knnsql.service.status import StatusError, status_of
 
 BUFFER_BYTES = 64 * 2**20
 """The most memory for one result that is not streamed."""
+REQUEST_BYTES = 2 * 2**20
+"""A statement with its parameters. In Flight it travels back in tickets, which must fit in a client's 4 MiB."""
 
 
 class Channel(Protocol):
@@ -48,6 +51,7 @@ class Call:
         self.channel, self.peer = channel, channel.peer()
         self.began = self.stopped_at = time.monotonic()
         self.stopped: StatusError | None = None
+        self.notices = Notices()
         self.rows = 0
         self.writes = False
         self._locked = False

@@ -31,6 +31,8 @@ class ServerConfig:
     transaction_timeout: float = 600
     metrics: str | None = None
     trust_clients: bool = False
+    pg_port: int | None = None
+    max_connections: int = 100
     token: str = field(default_factory=lambda: os.environ.get("KNNSQL_TOKEN") or secrets.token_urlsafe(24), repr=False)
 
     def __post_init__(self) -> None:
@@ -58,8 +60,11 @@ class ServerConfig:
                     f"The metrics file {code} is inside {flag} {folder}, where a client could replace it with "
                     "code that the next start would run. Move it out of that folder."
                 )
-        self.certificates()
-        self._check_port()
+        self.tls_context()
+        # A server on that port probably holds the database's lock too, so this comes before waiting for it.
+        with self.listen(self.port, "--port"):
+            if self.pg_port is not None:
+                self.listen(self.pg_port, "--pg-port").close()
 
     @property
     def folders(self) -> list[tuple[str, str]]:
@@ -77,26 +82,31 @@ class ServerConfig:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
 
     def certificates(self) -> list[tuple[bytes, bytes]]:
-        """The key and its certificate, checked here because a listener would not say what is wrong with them."""
+        """The key and its certificate."""
         if not (self.tls_cert and self.tls_key):
             return []
-        pair = Path(self.tls_key).read_bytes(), Path(self.tls_cert).read_bytes()
+        return [(Path(self.tls_key).read_bytes(), Path(self.tls_cert).read_bytes())]
+
+    def tls_context(self) -> ssl.SSLContext | None:
+        """This also checks the pair for gRPC, which would not say what is wrong with it."""
+        if not (self.tls_cert and self.certificates()):
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.tls_cert, self.tls_key, password="")
+            context.load_cert_chain(self.tls_cert, self.tls_key, password="")
         except OSError as error:
             raise Error(
                 f"{self.tls_cert} and {self.tls_key} must be a PEM certificate and its key, with no passphrase: {error}"
             ) from error
-        return [pair]
+        return context
 
-    def _check_port(self) -> None:
-        """A server on that port probably holds the database's lock too, so this comes before waiting for it."""
+    def listen(self, port: int, flag: str) -> socket.socket:
         try:
             family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-            socket.create_server((self.host, self.port), family=family).close()
+            return socket.create_server((self.host, port), family=family)
         except OSError as error:
             cause = (error.strerror or str(error)).partition(" (while")[0]
-            raise Error(f"Cannot listen on port {self.port} of {self.host}: {cause}. Choose another --port.") from error
+            raise Error(f"Cannot listen on port {port} of {self.host}: {cause}. Choose another {flag}.") from error
 
 
 def _is_inside(path: str | Path, folder: str) -> bool:

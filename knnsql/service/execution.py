@@ -1,7 +1,7 @@
 """Running a client's SQL: queries that stream, and statements that run to their end."""
 
 import re
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,6 +18,8 @@ BATCH_ROWS = 65_536
 _SEND_ALONE = "Send the query as a request of its own."
 
 type Values = list[Any] | dict[str, Any] | None
+# Casts a result to the types that a protocol can send.
+type Convert = Callable[[DuckDBPyRelation], DuckDBPyRelation]
 
 _CHANGING_ROWS = {StatementType.INSERT, StatementType.UPDATE, StatementType.DELETE, StatementType.MERGE_INTO}
 
@@ -29,13 +31,12 @@ def parse(call: Call, sql: str) -> list[Statement]:
     return script
 
 
-def stream(call: Call, query: Statement, parameters: Iterable[pa.RecordBatch]) -> Generator[Any]:
+def stream(call: Call, query: Statement, values: Values, convert: Convert = sendable) -> Generator[Any]:
     """A query's schema, and then its batches as the client takes them."""
-    values = next(_rows(call, query, parameters), None)
-    return call.stream(_relation(call, query.query, values).to_arrow_reader(BATCH_ROWS))
+    return call.stream(convert(_relation(call, query.query, values)).to_arrow_reader(BATCH_ROWS))
 
 
-def execute(call: Call, script: list[Statement], parameters: Iterable[pa.RecordBatch]) -> pa.Table:
+def execute(call: Call, script: list[Statement], rows: Iterable[Values], convert: Convert = sendable) -> pa.Table:
     """Run statements to their end, count the rows that they change, and return the last one's result.
 
     With parameters, the one statement runs once for each row of them, atomically.
@@ -46,33 +47,25 @@ def execute(call: Call, script: list[Statement], parameters: Iterable[pa.RecordB
     )
     if not script[0].named_parameters:
         with call.atomic() if call.lease.is_transaction else nullcontext():
-            return [_result(call, statement, None, statement is script[-1]) for statement in script][-1]
+            return [_result(call, statement, None, statement is script[-1], convert) for statement in script][-1]
     with call.atomic():
-        rows = _rows(call, script[0], parameters)
-        results = buffered((_result(call, script[0], values, True) for values in rows), _SEND_ALONE)
+        results = buffered((_result(call, script[0], values, True, convert) for values in rows), _SEND_ALONE)
     return pa.concat_tables(results, promote_options="permissive") if results else pa.table({"Count": [0]})
 
 
-def result_schema(call: Call, script: list[Statement], strict: bool) -> pa.Schema:
-    """The columns that a request will give, without running it. Unless `strict`, an error is left for the run.
-
-    Drivers take a schema with no columns for an update, so unknown columns are described as one of type null.
-    """
-    last = script[-1]
-    if not statements.gives_rows(last):
-        return pa.schema([])
-    is_query = statements.is_plain_query(script) and last.type == StatementType.SELECT
-    query, is_call = re.subn(r"(?i)^\s*CALL\b", "FROM", last.query)
-    if is_query or (is_call and len(script) == 1):
+def unrun(call: Call, script: list[Statement], values: Values, strict: bool) -> DuckDBPyRelation | None:
+    """A request's result, if it can be bound without running it. Unless `strict`, an error is left for the run."""
+    query, is_call = re.subn(r"(?i)^\s*CALL\b", "FROM", script[0].query)
+    if len(script) == 1 and (is_call or statements.is_plain_query(script) and script[0].type == StatementType.SELECT):
         try:
-            return _relation(call, query, dict.fromkeys(last.named_parameters) or None).limit(0).to_arrow_table().schema
+            return _relation(call, query, values)
         except duckdb.Error:
             if strict:
                 raise
-    return pa.schema([("result", pa.null())])
+    return None
 
 
-def _rows(call: Call, statement: Statement, parameters: Iterable[pa.RecordBatch]) -> Iterator[Values]:
+def parameter_rows(call: Call, statement: Statement, parameters: Iterable[pa.RecordBatch]) -> Iterator[Values]:
     """Each row of parameters: by name if the statement names them, or else by position."""
     by_name = not all(name.isdigit() for name in statement.named_parameters)
     for batch in parameters:
@@ -81,12 +74,12 @@ def _rows(call: Call, statement: Statement, parameters: Iterable[pa.RecordBatch]
 
 
 def _relation(call: Call, sql: str, values: Values) -> DuckDBPyRelation:
-    return sendable(call.cursor.sql(statements.bare(sql), params=values))
+    return call.cursor.sql(statements.bare(sql), params=values)
 
 
-def _result(call: Call, statement: Statement, values: Values, wanted: bool) -> pa.Table:
+def _result(call: Call, statement: Statement, values: Values, wanted: bool, convert: Convert) -> pa.Table:
     call.check()
-    with _relation(call, statement.query, values).to_arrow_reader(BATCH_ROWS) as reader:
+    with convert(_relation(call, statement.query, values)).to_arrow_reader(BATCH_ROWS) as reader:
         batches = buffered((batch for batch in reader if wanted or not statements.gives_rows(statement)), _SEND_ALONE)
         result = pa.Table.from_batches(batches, reader.schema)
     if statements.gives_rows(statement):

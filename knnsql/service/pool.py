@@ -51,6 +51,7 @@ class CursorPool:
             self._running.add(call)
         try:
             call.acquire()
+            api.session_of(call.cursor).notices = call.notices
             with self._lock:
                 if is_transaction and transaction_id not in self._transactions:
                     raise self._ended()

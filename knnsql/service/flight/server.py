@@ -4,6 +4,7 @@ A client first asks for a request's FlightInfo and then fetches its ticket. A si
 streams. Anything else runs at the first call, since a driver need not fetch, and its result is stored for the second.
 """
 
+import threading
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import chain
@@ -14,7 +15,9 @@ from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
 from knnsql.service import execution
+from knnsql.service.calls import REQUEST_BYTES
 from knnsql.service.config import ServerConfig
+from knnsql.service.conversion import sendable
 from knnsql.service.flight import catalog, ipc, sql_info, transport
 from knnsql.service.flight.connections import Connections, in_doubt
 from knnsql.service.flight.ingest import ingest
@@ -22,12 +25,8 @@ from knnsql.service.flight.messages import decode, encode, pack, unpack
 from knnsql.service.flight.results import ResultStore
 from knnsql.service.flight.transport import Client
 from knnsql.service.pool import CursorPool
-from knnsql.service.sandbox import lock_down
 from knnsql.service.status import StatusError
 from knnsql.store import statements
-
-REQUEST_BYTES = 2 * 2**20
-"""A statement with its parameters. It travels back in tickets, which must fit in a client's 4 MiB."""
 
 _METADATA = {*catalog.COLUMNS, "CommandGetSqlInfo", "CommandGetXdbcTypeInfo"}
 _COMMIT, _ROLLBACK = 1, 2
@@ -36,13 +35,12 @@ _CLOSED = 1
 
 
 class Server:
-    """Serves a database from the moment it is made. It locks the database's settings for good."""
+    """Serves from the moment it is made."""
 
-    def __init__(self, con: DuckDBPyConnection, config: ServerConfig) -> None:
-        lock_down(con, config)
+    def __init__(self, con: DuckDBPyConnection, pool: CursorPool, config: ServerConfig) -> None:
         [(database, schema)] = con.execute("SELECT current_database(), current_schema()").fetchall()
         self._session_options = {"catalog": database, "schema": schema}
-        self._config, self._pool, self._results = config, CursorPool(con, config), ResultStore()
+        self._config, self._pool, self._results = config, pool, ResultStore()
         self._connections = Connections()
         self._actions = {
             "CreatePreparedStatement": self._prepare,
@@ -65,10 +63,9 @@ class Server:
         }
         self._grpc, self.uri = transport.listen(config, methods)
 
-    def stop(self, seconds: float = 1.0) -> bool:
-        """Stop listening, stop every request and roll back open transactions. Returns whether all ended in time."""
-        stopped = self._grpc.stop(grace=seconds / 2)
-        return self._pool.close(seconds) and stopped.wait(seconds)
+    def stop(self, seconds: float) -> threading.Event:
+        """Stop listening, and end the calls that take longer than this. The event is set once all have ended."""
+        return self._grpc.stop(grace=seconds)
 
     def _handshake(self, client: Client, requests: Iterator[bytes]) -> list[bytes]:
         self._connections.greet(client)
@@ -110,7 +107,8 @@ class Server:
             script = execution.parse(call, handle.query)
             if not statements.is_plain_query(script):
                 raise Error("This ticket is not for a query. Use the ticket that the server gave out.")
-            with closing(execution.stream(call, script[0], ipc.batches_from(handle.parameters))) as items:
+            values = next(execution.parameter_rows(call, script[0], ipc.batches_from(handle.parameters)), None)
+            with closing(execution.stream(call, script[0], values)) as items:
                 yield from chain.from_iterable(map(ipc.flight_data, items))
 
     def _do_put(self, client: Client, requests: Iterator[bytes]) -> list[bytes]:
@@ -133,7 +131,8 @@ class Server:
             handle = self._handle(client, kind, request)
             with self._pool.call(client.context, handle.query, handle.transaction_id) as call:
                 script = execution.parse(call, handle.query)
-                execution.execute(call, script, ipc.read_upload(upload) if script[0].named_parameters else ())
+                parameters = ipc.read_upload(upload) if script[0].named_parameters else ()
+                execution.execute(call, script, execution.parameter_rows(call, script[0], parameters))
         return [encode("PutResult", app_metadata=encode("DoPutUpdateResult", record_count=call.rows))]
 
     def _do_action(self, client: Client, requests: Iterator[bytes]) -> list[bytes]:
@@ -209,7 +208,7 @@ class Server:
                 raise Error("The statement has parameters, but no values came with it. Prepare it and bind them.")
             if statements.is_plain_query(script) and (not handle.parameters or sum(map(len, parameters)) == 1):
                 return None
-            return execution.execute(call, script, parameters)
+            return execution.execute(call, script, execution.parameter_rows(call, script[0], parameters))
 
     def _schemas(self, client: Client, handle: Any) -> tuple[bytes, bytes]:
         """A statement's columns and parameters. DuckDB does not tell the parameters' types, and takes any."""
@@ -219,7 +218,10 @@ class Server:
         is_complete = statements.is_plain_query(script) and not script[0].named_parameters
         transaction_id = handle.transaction_id if is_complete else b""
         with self._pool.call(client.context, handle.query, transaction_id, quiet=True) as call:
-            columns = execution.result_schema(call, script, strict=is_complete)
+            relation = execution.unrun(call, script, dict.fromkeys(script[-1].named_parameters) or None, is_complete)
+            # Drivers take a schema with no columns for an update, so unknown columns are one of type null.
+            unknown = pa.schema([("result", pa.null())] * statements.gives_rows(script[-1]))
+            columns = unknown if relation is None else sendable(relation).limit(0).to_arrow_table().schema
         names = sorted(script[0].named_parameters, key=lambda name: (int(name) if name.isdigit() else 0, name))
         return _schema_bytes(columns), _schema_bytes(pa.schema([(name, pa.string()) for name in names]))
 
