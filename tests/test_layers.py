@@ -9,6 +9,7 @@ LAYERS = [
     "dbt",
     "sqlalchemy",
     "sklearn",
+    "spark",
     "cli",
     "service",
     "report",
