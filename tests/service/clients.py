@@ -1,7 +1,10 @@
-"""Ways to call a server, through ADBC and through plain Flight."""
+"""Ways to call a server, through ADBC, plain Flight and psycopg."""
 
+import re
 import time
 
+import psycopg
+import pyarrow as pa
 import pytest
 from adbc_driver_flightsql import dbapi
 from programs import TOKEN
@@ -13,11 +16,24 @@ MAIN_QUERY = "SELECT id, knn_classify(age, income, 3) FROM applicants ORDER BY i
 SIGNED = flight.FlightCallOptions(headers=[(b"authorization", f"Bearer {TOKEN}".encode())])
 
 
-def refused(server, sql, words, **options):
-    with pytest.raises(dbapi.Error, match=words) as caught:
+def refused(server, sql, words, state=None, **options):
+    """Over both protocols, unless there are `options` for Flight's driver. DENIED stands for each one's own code."""
+    with pytest.raises(
+        (dbapi.Error, pa.ArrowException, OSError), match=words.replace("DENIED", "UNAUTHORIZED")
+    ) as caught:
         server.rows(sql, **options)
     assert "Traceback" not in str(caught.value)
+    if not options:
+        with server.postgres() as con, pytest.raises(psycopg.Error) as caught:
+            con.execute(sql)
+        assert re.search(words.replace("DENIED", "^42501"), f"{caught.value.sqlstate} {caught.value}")
+        assert "Traceback" not in str(caught.value) and state in (None, caught.value.sqlstate)
     assert server.rows("SELECT knn_classify(42, 34, 3), count(*) FROM borrowers") == [("Yes", 6)]
+
+
+def peak_mib(server):
+    with open(f"/proc/{server.process.pid}/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
 
 
 def logged(server, *words):

@@ -29,14 +29,14 @@ def test_the_database_and_its_log_cannot_be_read(reader, writer, home, function)
         writer.rows("CREATE OR REPLACE TABLE in_the_log AS SELECT 1")
     assert (home / "write.duckdb.wal").exists()
     for server, name in (reader, "read.duckdb"), (writer, "write.duckdb"), (writer, "write.duckdb.wal"):
-        refused(server, f"FROM {function}('{home / name}')", "UNAUTHORIZED|already attached")
+        refused(server, f"FROM {function}('{home / name}')", "DENIED|already attached")
 
 
 @pytest.mark.slow
 def test_no_thread_can_read_them_and_the_lock_holds(reader, writer, home):
     for server, path in (reader, home / "read.duckdb"), (writer, home / "write.duckdb"):
-        refused(server, " UNION ALL ".join([f"SELECT md5(content) FROM read_blob('{path}')"] * 16), "UNAUTHORIZED")
-        refused(server, f"FROM glob('{path}.tmp/*')", "UNAUTHORIZED")
+        refused(server, " UNION ALL ".join([f"SELECT md5(content) FROM read_blob('{path}')"] * 16), "DENIED")
+        refused(server, f"FROM glob('{path}.tmp/*')", "DENIED")
         for own in (path, f"{path}.wal"):
             refused(server, f"COPY borrowers TO '{own}' (FORMAT csv, USE_TMP_FILE false)", "read-only|belongs to")
         assert is_locked(path)
@@ -49,7 +49,7 @@ def test_a_database_in_an_allowed_folder_is_protected_too(tmp_path):
     (tmp_path / "soft").symlink_to(tmp_path)
     with serving(path, "--write", "--allow-dir", tmp_path) as server:
         for name in ("bank.duckdb", "hard", "soft/bank.duckdb"):
-            refused(server, f"FROM read_blob('{tmp_path / name}')", "UNAUTHORIZED")
+            refused(server, f"FROM read_blob('{tmp_path / name}')", "DENIED")
         assert server.rows(f"SELECT count(*) FROM '{tmp_path}/applicants.csv'") == [(2,)]
         assert "holds the database" in server.log.read_text()
 

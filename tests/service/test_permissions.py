@@ -4,6 +4,7 @@ import duckdb
 import pyarrow as pa
 import pytest
 from adbc_driver_flightsql import dbapi
+from programs import TOKEN
 
 import knnsql
 from knnsql.service import permissions
@@ -33,7 +34,7 @@ from .clients import refused
     ],
 )
 def test_a_write_needs_the_flag(reader, home, sql):
-    refused(reader, sql.format(open=home / "open"), "read-only.*--write")
+    refused(reader, sql.format(open=home / "open"), "read-only.*--write", "25006")
     assert not list(home.glob("open/out*"))
 
 
@@ -79,16 +80,14 @@ def test_names_that_look_like_refused_words_are_allowed():
     [
         ("SET enable_external_access = true", "settings"),
         ("RESET lock_configuration", "settings"),
-        ("SET search_path = 'temp'", "settings"),
+        ("SET search_path = 'temp'", "setting"),
         ("PRAGMA threads = 1", "settings|locked"),
         ("CALL enable_profiling()", "locked"),
         ("LOAD '{home}/open/none.duckdb_extension'", "extensions"),
         ("ATTACH '{home}/open/other.duckdb'", "attached"),
         ("FROM parameters", "does not exist"),
         ("SELECT knn__anything(1)", "server itself"),
-        ("BEGIN", "one request"),
         ("CREATE TEMP TABLE scratch AS SELECT 1", "one request"),
-        ("-- nothing", "no SQL"),
         ("SELEC 1", "syntax error"),
         ("SELECT knn_classify(42, 34, 7)", "6 usable"),
         ("SELECT error(repeat('long ', 100000))", "long long"),
@@ -96,6 +95,10 @@ def test_names_that_look_like_refused_words_are_allowed():
     ],
 )
 def test_settings_state_and_mistakes(writer, home, sql, words):
-    with pytest.raises((dbapi.Error, pa.ArrowException, OSError), match=words):
-        writer.rows(sql.format(home=home))
+    refused(writer, sql.format(home=home), words)
+
+
+@pytest.mark.parametrize(("sql", "words"), [("BEGIN", "one request"), ("-- nothing", "no SQL")])
+def test_a_flight_request_is_complete(writer, sql, words):
+    refused(writer, sql, words, token=TOKEN)
     assert writer.rows("SELECT knn_classify(42, 34, 3)") == [("Yes",)]

@@ -142,7 +142,7 @@ def test_a_request_past_its_time_is_stopped_even_if_the_client_does_not_read(tmp
         con.cursor() as cursor,
     ):
         cursor.execute("FROM range(1000000000000) -- unread")
-        refused(server, ENDLESS, "TIMEOUT.*--timeout of 2 seconds")
+        refused(server, ENDLESS, "(TIMEOUT|57014).*--timeout of 2 seconds")
         logged(server, " timeout ", "-- unread")
 
 

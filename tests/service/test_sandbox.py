@@ -51,7 +51,7 @@ def test_a_query_spills_only_to_a_folder_that_is_given(tmp_path):
     large = "CREATE TEMP TABLE t AS SELECT md5(range::VARCHAR) FROM range(3000000); SELECT count(*) FROM t"
     path = make_bank(tmp_path / "bank.duckdb")
     with serving(path, "--write", "--memory-limit", "64MB") as server:
-        refused(server, large, "--memory-limit.*--spill-dir.*ResourceExhausted")
+        refused(server, large, "--memory-limit.*--spill-dir", "53000")
     (tmp_path / "spill").mkdir()
     with serving(path, "--memory-limit", "64MB", "--spill-dir", tmp_path / "spill") as server:
         assert server.rows(large) == [(3_000_000,)]

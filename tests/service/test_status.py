@@ -2,6 +2,7 @@
 
 import pyarrow as pa
 import pytest
+from programs import TOKEN
 from pyarrow import flight
 
 from .clients import SIGNED, command, refused
@@ -26,7 +27,7 @@ from .clients import SIGNED, command, refused
     ],
 )
 def test_an_error_has_its_own_code_and_words(reader, home, sql, words):
-    refused(reader, sql.format(home=home), f"^{words}")
+    refused(reader, sql.format(home=home), f"^{words}", token=TOKEN)
 
 
 def test_an_error_of_ours_in_the_middle_of_a_stream_is_unwrapped(reader):

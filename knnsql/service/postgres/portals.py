@@ -1,5 +1,6 @@
 """Prepared statements, and the portals that run them: DuckDB's statements as a stream of PostgreSQL's messages."""
 
+import inspect
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -48,7 +49,7 @@ class Portal:
 
     @property
     def is_running(self) -> bool:
-        return self._items is not None and self._items.gi_suspended
+        return self._items is not None and inspect.getgeneratorstate(self._items) == inspect.GEN_SUSPENDED
 
     def describe(self, has_values: bool = True) -> None:
         """Tell the client the columns, without running anything."""

@@ -42,7 +42,7 @@ def test_the_catalog_and_schema_can_be_set_to_the_current_ones(reader):
 
 
 def test_a_statement_or_its_parameters_over_the_limit(writer):
-    refused(writer, f"SELECT '{'x' * 3 * 2**20}'", "limit of 2 MiB")
+    refused(writer, f"SELECT '{'x' * 3 * 2**20}'", "limit of 2 MiB", token=TOKEN)
     refused(writer, "SELECT ?", "limit of 2 MiB", parameters=("x" * 3 * 2**20,))
 
 

@@ -10,7 +10,7 @@ from adbc_driver_flightsql import DatabaseOptions, dbapi
 from programs import TOKEN, make_bank, serving
 from pyarrow import flight
 
-from ..clients import MAIN_QUERY, SIGNED, command, logged, refused
+from ..clients import MAIN_QUERY, SIGNED, command, logged, peak_mib, refused
 
 
 def test_a_missing_or_wrong_token(reader):
@@ -50,11 +50,6 @@ def test_a_query_over_tls(tmp_path):
             assert con.execute(MAIN_QUERY).fetchall() == [(101, "Yes"), (102, "No")]
         with pytest.raises(dbapi.Error, match="certificate"):
             server.rows("SELECT 1")
-
-
-def peak_mib(server):
-    with open(f"/proc/{server.process.pid}/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from pathlib import Path
 import duckdb
 import fsspec
 import openpyxl
+import psycopg
 import pytest
 import xlsxwriter
 from fsspec.implementations.memory import MemoryFileSystem
@@ -166,8 +167,11 @@ def test_the_service_reaches_only_allowed_prefixes(bucket, proxy):
         proxy.reset()
         for path in ("open-not/a.csv", "open*/a.csv", "open/../open-not/a.csv", "open-not/../open/a.csv", ""):
             for call in ("knn_predict('{}')", "read_csv('{}')", "read_csv('knnsql+{}')"):
-                with pytest.raises(dbapi.Error, match="--allow-dir|does not resolve|takes only"):
-                    server.rows("FROM " + call.format(f"{bucket.url}/{path}"))
+                query, words = "FROM " + call.format(f"{bucket.url}/{path}"), "--allow-dir|does not resolve|takes only"
+                with pytest.raises(dbapi.Error, match=words):
+                    server.rows(query)
+                with server.postgres() as con, pytest.raises(psycopg.Error, match=words):
+                    con.execute(query)
         assert proxy.requests == []
 
 
