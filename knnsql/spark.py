@@ -14,7 +14,7 @@ lazy from pyspark.sql import SparkSession
 lazy from pyspark.sql.pandas.types import from_arrow_type
 
 from knnsql import __version__, api
-from knnsql.batch.scorer import _classes
+from knnsql.batch.scorer import classes_of
 from knnsql.errors import Error, counted, listed, require
 from knnsql.model import results
 from knnsql.model.definition import Definition
@@ -54,7 +54,7 @@ def register(spark: SparkSession, con: DuckDBPyConnection, model: str | None = N
 
 def _spark_classes(con: DuckDBPyConnection, model: Model) -> pa.Array:
     """The classes in Spark's type for the label, or as text if it has none."""
-    classes = in_plain_layout(_classes(con, model))
+    classes = in_plain_layout(classes_of(con, model))
     kind = classes.type
     if pa.types.is_timestamp(kind):
         is_exact = kind.unit != "ns" or not pc.any(pc.not_equal(pc.nanosecond(classes), 0)).as_py()

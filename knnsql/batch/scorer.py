@@ -40,7 +40,7 @@ class Scorer:
             threads = con.execute("SELECT current_setting('threads')").fetchall()[0][0]
             self.calibration = calibrate(model, k, settings.coverage, Workers(threads))
         self.wanted = {name: wanted_kind(model.rows.types[name]) for name in model.definition.input_names}
-        self.classes = _classes(con, model) if model.has_classes else None
+        self.classes = classes_of(con, model) if model.has_classes else None
         names = [*results.prediction_fields(model.definition, bool(self.calibration)), *self._proba_names()]
         if settings.neighbors:
             names.append("neighbors")
@@ -118,7 +118,7 @@ class Scorer:
                 counts.out_of_range[feature.name] = int(np.isfinite(values[(values < least) | (values > most)]).sum())
 
 
-def _classes(con: DuckDBPyConnection, model: Model) -> pa.Array:
+def classes_of(con: DuckDBPyConnection, model: Model) -> pa.Array:
     """The classes in the label's own type. The model holds those of the rarer types, such as dates, as text."""
     classes, label_type = model.labels.classes, model.rows.types[model.options.label]
     if not pa.types.is_string(classes.type) or label_type.startswith(("VARCHAR", "ENUM")):

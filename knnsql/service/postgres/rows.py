@@ -138,7 +138,9 @@ def _binary(values: pa.Array, kind: PgType) -> pa.Array:
 
 
 def _binary_times(values: pa.Array, kind: PgType) -> pa.Array:
-    stored: Any = partial(np.frombuffer, values.buffers()[1] or b"", count=len(values), offset=values.offset * kind.size)
+    stored: Any = partial(
+        np.frombuffer, values.buffers()[1] or b"", count=len(values), offset=values.offset * kind.size
+    )
     if kind.name == "interval":
         months, days, nanoseconds = (stored("i4,i4,i8")[field] for field in ("f0", "f1", "f2"))
         return _packed(np.rec.fromarrays([nanoseconds // 1000, days, months]), ">i8,>i4,>i4")
