@@ -1,6 +1,6 @@
 """What knnsql evaluate prints for a reader: one model's scores, or several side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from knnsql.cli import drawing
 from knnsql.cli.printing import plain
@@ -44,16 +44,20 @@ def print_one(judgement: Judgement, coverage: float | None) -> None:
 
 
 def print_side_by_side(judgements: Sequence[Judgement]) -> None:
-    """The models have the same rows. A guess comes from the training parts, and is that of the first model."""
+    """The models have the same rows. Each guesses from its own examples, so their baselines may differ."""
     for judgement in judgements:
         _print_heading(judgement)
     first = judgements[0]
-    columns = [*(judgement.scores for judgement in judgements), first.baseline_scores]
-    lines = [
-        (metric.replace("_", " "), *(wording.shown(metric, column.get(metric)) for column in columns))
-        for metric in (*first.baseline_scores, *first.range_scores)
-    ]
-    drawing.table([("", *map(_name, judgements), first.rival or "baseline"), *lines])
+    metrics = [*first.baseline_scores, *first.range_scores]
+
+    def shown(scores: Mapping[str, float | None]) -> tuple[str, ...]:
+        return tuple(wording.shown(metric, scores.get(metric)) for metric in metrics)
+
+    baselines = [(f"baseline of {_name(one)}", *shown(one.baseline_scores)) for one in judgements]
+    if len({column[1:] for column in baselines}) == 1:
+        baselines = [(first.rival or "baseline", *baselines[0][1:])]
+    names = ("", *(metric.replace("_", " ") for metric in metrics))
+    drawing.table(list(zip(names, *((_name(one), *shown(one.scores)) for one in judgements), *baselines, strict=True)))
 
 
 def print_segments(judgements: Sequence[Judgement], segments: Segments) -> None:

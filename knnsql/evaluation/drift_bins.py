@@ -120,10 +120,28 @@ class Deciles(Bins):
 
 
 class Times(Deciles):
-    """Time moves on, so only gaps and times before the examples' first can be drift."""
+    """Time moves on, by up to the examples' span. Only gaps and times that are earlier or later than that are drift.
+
+    Those later times have a count of their own, just before that of the gaps.
+    """
+
+    def __init__(self, values: np.ndarray, is_original: np.ndarray, low: float, high: float) -> None:
+        self._furthest = high + (high - low) if high > low else np.inf
+        super().__init__(values, is_original, low, high)
+
+    def count(self, values: np.ndarray) -> np.ndarray:
+        *up_to_last, later, gaps = super().count(values)
+        far = np.count_nonzero(np.isfinite(values) & (values > np.float64(self._furthest)))
+        return np.array([*up_to_last, later - far, far, gaps])
+
+    def _for_psi(self, counts: np.ndarray) -> np.ndarray:
+        return super()._for_psi(np.r_[counts[:-3], counts[-3:-1].sum(), counts[-1]])
 
     def _for_test(self, counts: np.ndarray) -> np.ndarray:
-        return np.array([counts[0], counts[1:-1].sum(), counts[-1]])
+        return np.array([counts[0] + counts[-2], counts[1:-2].sum(), counts[-1]])
+
+    def _unseen(self, counts: np.ndarray) -> int:
+        return int(counts[0] + counts[-3:-1].sum())
 
 
 class Categories(Bins):

@@ -80,14 +80,24 @@ def cuts_at(times: np.ndarray, shares: Iterable[float]) -> np.ndarray:
     return np.unique([distinct[1 + np.abs(before[1:-1] - share * before[-1]).argmin()] for share in shares])
 
 
+def _earliest_start(before: np.ndarray) -> int:
+    """The first of the distinct times at which a block may begin."""
+    return int(np.clip(np.searchsorted(before, LEAST_PAST * before[-1]), 1, len(before) - 2))
+
+
+def longest_block(times: np.ndarray) -> float:
+    """How far ahead these rows can be predicted, from the least past that a block must have."""
+    distinct, before = _distinct_times(times)
+    return float(distinct[-1]) - float(distinct[_earliest_start(before) - 1])
+
+
 def last_blocks(times: np.ndarray, horizon: float | None, count: int) -> np.ndarray:
     """The times at which the last blocks begin. With no horizon, each has a tenth of the rows.
 
     A block reaches back to the time that is nearest to a horizon before its end, so months need not be equally long.
     """
     distinct, before = _distinct_times(times)
-    rows, starts = before[-1], [len(distinct)]
-    earliest = np.clip(np.searchsorted(before, LEAST_PAST * rows), 1, len(distinct) - 1)
+    rows, starts, earliest = before[-1], [len(distinct)], _earliest_start(before)
     while len(starts) <= count and (end := starts[-1]) > earliest:
         if horizon is None:
             start = np.abs(before[end] - before[:end] - rows / 10).argmin()

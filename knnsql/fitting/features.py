@@ -34,6 +34,10 @@ SAMPLE_ROWS = 1000
 _ROW_NUMBERS = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__|row[._ ]?names")
 _PERHAPS_ROW_NUMBERS = re.compile(r"index|level_0|row_nr|column0+|c0|\.\.\.1|")
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+# DuckDB also takes 'm' for a minute, 'ms' for a millisecond and 'mil' for a millennium.
+_CLEAR_UNIT = re.compile(
+    r"(decade|year|yr|quarter|month|mon|week|day|hour|hr|minute|min|(milli|micro|m|u)?sec(ond)?)s?|[ywdhs]"
+)
 _BY_NAME, _UNIQUE, _DISTINCT = "an identifier by its name", "an identifier: all unique", "text that hardly repeats"
 _NAMING_COLUMNS = (
     *("label", "features", "exclude", "id", "categorical", "text", "sets"),
@@ -312,14 +316,27 @@ def _horizon(columns: Columns, options: Options) -> float | None:
     if options.order_by == options.label:
         raise Error(f"order_by is the label {options.label!r}. Name the column that says when a row happened.")
     kind, horizon = _time_kind(columns, "order_by", options.order_by), options.horizon
-    if not isinstance(horizon, str):
-        return horizon
-    if kind != "date":
+    if isinstance(horizon, str) and kind != "date":
         raise Error(f"horizon is {horizon!r}, but {options.order_by!r} is a number. Give a number in its units.")
+    length: float | None = _days(columns, horizon) if isinstance(horizon, str) else horizon
+    if length is not None and length < 1 and columns.kinds[options.order_by].id == "date":
+        raise Error(
+            f"horizon is {horizon!r}, which is under a day, but {options.order_by!r} is a DATE. "
+            "Give at least '1 day', or name a TIMESTAMP column as order_by."
+        )
+    return length
+
+
+def _days(columns: Columns, horizon: str) -> float:
     days: float | None = value_of(columns.con, t"SELECT epoch(TRY_CAST({horizon} AS INTERVAL)) / 86400")
     if days is None or days <= 0:
         raise Error(
             f"horizon is {horizon!r}, but it must be an interval above 0, such as '1 month', or a number of days."
+        )
+    if unclear := [unit for unit in re.findall(r"[a-z]+", horizon.lower()) if not _CLEAR_UNIT.fullmatch(unit)]:
+        raise Error(
+            f"horizon is {horizon!r}, whose unit {unclear[0]!r} can be read in more than one way. "
+            "Spell it out, as in '1 month' or '1 minute'."
         )
     return days
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from duckdb import DuckDBPyConnection
 
 from knnsql.errors import Error
-from knnsql.fitting import defaults, features
+from knnsql.fitting import defaults, features, time_order
 from knnsql.model.definition import Table
 from knnsql.model.model import Model
 from knnsql.names import find, folded
@@ -104,6 +104,7 @@ def fit(
         )
         rows = Loader(con, definition, present=kinds).load(workers, request.keeps_order, is_table)
         model = defaults.first_model(definition, rows, function, workers)
+        time_order.check(model)
         if request.given.get("k") is not None and options.k != "auto":
             model.ks()
         if options.label:

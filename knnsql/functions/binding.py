@@ -211,8 +211,12 @@ class Bindings:
 
     def source_row(self, choose: Callable[[Kinds], Mapping[str, Sql]]) -> Sql:
         """SQL for a row of the source with only the columns that `choose` returns, cast to the types that it gives."""
-        chosen = self._null_typed_by(lambda row: json.dumps(struct_type(choose(self.fields(row)))))
-        return sql(t"cast_to_type({SOURCE}, {chosen})")
+
+        def chosen(row: str) -> str:
+            own = {name: kind for name, kind in self.fields(row).items() if identifier(name) != NUMBER}
+            return json.dumps(struct_type(choose(own)))
+
+        return sql(t"cast_to_type({SOURCE}, {self._null_typed_by(chosen)})")
 
 
 class Collector:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from knnsql.errors import Error
 from knnsql.functions.arguments import comparable_type
 from knnsql.functions.binding import KEPT, VARCHAR, Binder, Collector, ColumnsOf, Kinds
+from knnsql.functions.own_changes import plan_of
 from knnsql.functions.statement import Statement
 from knnsql.names import find, resolve
 from knnsql.neighbors.arrays import combine_chunks, from_numpy, view
@@ -44,6 +45,13 @@ def segment_sql(per: str, kinds: Kinds) -> Sql:
     return expression
 
 
+def _is_aggregate(segment: Sql, kinds: Kinds) -> Sql:
+    """SQL for whether DuckDB would want a GROUP BY to select the expression beside a column."""
+    row = (t"NULL::{kind} AS {name:id}" for name, kind in kinds.items())
+    plan = plan_of(t"SELECT {NUMBER}, {segment} FROM (SELECT 1 AS {NUMBER}, {row:list})")
+    return sql(t"""{plan} LIKE '{{"error":true,%must appear in the GROUP BY%'""")
+
+
 class JudgedColumns:
     """Call `collect` while binding, and `read` once its subquery has been evaluated."""
 
@@ -60,14 +68,17 @@ class JudgedColumns:
 
     def collect(self, statement: Statement, judged: Sql, has_classes: bool) -> Binder[Sql]:
         """A subquery that hands the columns over from KEPT, whose rows are those of `judged`."""
-        kinds = yield ColumnsOf(sql(t"(SELECT * EXCLUDE ({NUMBER}) FROM {judged})"))
+        unnumbered = sql(t"(SELECT * EXCLUDE ({NUMBER}) FROM {judged})")
+        kinds = yield ColumnsOf(unnumbered)
         segment = rival = Sql("NULL::INTEGER")
         if self.baseline is not None:
             self.baseline = resolve("column", self.baseline, kinds, _WHERE)
             rival = sql(t"{self.baseline:id}::{VARCHAR if has_classes else comparable_type(kinds[self.baseline])}")
         if self.per is not None:
             segment = segment_sql(self.per, kinds)
-            kind, *others = (yield ColumnsOf(sql(t"(SELECT {segment} FROM {judged})"))).values()
+            if not find(self.per, kinds) and (yield _is_aggregate(segment, kinds)):
+                raise Error(f"{_not_one_value(self.per)} An aggregate has one value for all the rows.")
+            kind, *others = (yield ColumnsOf(sql(t"(SELECT {segment} FROM {unnumbered})"))).values()
             if others:
                 raise _not_one_value(self.per)
             self.segment_type = Sql(kind)

@@ -17,7 +17,7 @@ from knnsql.model.labels import Labels
 from knnsql.model.predictors import Batch, Classifier, Predictor, Regressor
 from knnsql.names import find
 from knnsql.neighbors.arrays import Column, flags, from_numpy
-from knnsql.neighbors.columns import is_dated, is_number, is_text, numbers
+from knnsql.neighbors.columns import is_dated, is_number, is_text, numbers, without_marks
 from knnsql.neighbors.encoding import Encoding
 from knnsql.neighbors.features import Feature
 from knnsql.neighbors.ids import Ids
@@ -180,13 +180,14 @@ class Model:
         return column if kept is None else self.cached(("column", name), lambda: column.take(from_numpy(kept)))
 
     def times(self, name: str) -> np.ndarray:
-        """The examples' values in a column of dates or numbers, with NaN for NULL. Dates are in microseconds."""
+        """The examples' values in a column of dates or numbers, with NaN for a gap. Dates are in microseconds."""
         if name == self.options.before:
             return self.examples.matrix[:, -1]
         column = self.column(name)
         is_date = is_dated(column.type)
         if not (is_date or is_number(column.type)):
             raise Error(f"order_by is {name!r}, which is neither a date nor a number. Cast it, or name another column.")
+        column = without_marks(column, self.options.missing_values)
         return numbers(column, Feature(name, "date" if is_date else "number"), getattr(column.type, "tz", None))
 
     @property

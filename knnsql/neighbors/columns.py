@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import numpy as np
@@ -17,6 +18,7 @@ from knnsql.neighbors.features import ANY_CATEGORY, ANY_NUMBER, Feature
 # Dates are held as whole microseconds, so that subtracting two is exact. Scaling turns them into days.
 DAY = 86_400_000_000
 _MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
+_ANY_DATE = Feature("date", "date")
 _ITEM = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|nan)"
 _LIST = rf"^\[\s*{_ITEM}((\s*,\s*|\s+){_ITEM})*\s*\]$"
 
@@ -194,8 +196,21 @@ def as_decimal(text: str) -> Decimal | None:
     return None
 
 
+def _are_marked_times(array: pa.Array, marks: Sequence[str]) -> np.ndarray:
+    """As in DuckDB, a date is its midnight, and a time without a zone is local."""
+    zone, marked = getattr(array.type, "tz", None), np.zeros(len(array), bool)
+    for mark in marks:
+        if as_decimal(mark) is None:
+            with suppress(ValueError):
+                time = datetime.fromisoformat(mark.strip())
+                ticks = (time - datetime(1970, 1, 1, tzinfo=time.tzinfo and UTC)) // timedelta(microseconds=1)
+                one = from_numpy(np.array([ticks], np.int64)).cast(pa.timestamp("us", time.tzinfo and "UTC"))
+                marked |= numbers(array, _ANY_DATE, zone) == numbers(one, _ANY_DATE, zone)
+    return marked
+
+
 def without_marks(array: pa.Array, marks: Sequence[str]) -> pa.Array:
-    """The array with NULL for each value that marks a gap. A number matches by value, and text as a category does."""
+    """The array with NULL for each value that marks a gap. Numbers and dates match by value, text as a category."""
     if not marks or array.null_count == len(array) or pa.types.is_nested(array.type):
         return array
     values = np.array([float(number) for mark in marks if (number := as_decimal(mark)) is not None])
@@ -206,6 +221,8 @@ def without_marks(array: pa.Array, marks: Sequence[str]) -> pa.Array:
         keys = {*map(category_key, [*marks, *values])}
         distinct, index = distinct_values(array, ANY_CATEGORY)
         marked = np.array([category_key(value) in keys for value in distinct])[index]
+        if is_dated(array.type):
+            marked |= _are_marked_times(array, marks)
     return array.take(from_numpy(np.arange(len(array)), ~marked)) if marked.any() else array
 
 

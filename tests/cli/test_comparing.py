@@ -77,3 +77,11 @@ def test_the_report_follows_a_model_over_time(db, tmp_path):
     assert report("before")[1][0] == "over-time"
     text, charts = report("plain")
     assert "over-time" not in charts and "--order-by day" in text
+
+
+def test_each_model_has_its_own_baseline_if_they_differ(db):
+    # On 0.5 to 99.5, always guessing 50 misses by 25 on average, and guessing 25 by 31.25.
+    shown = run("evaluate", "--db", db, "--model", "plain", "--model", "apart", "--test", "days").stdout
+    assert "plain apart baseline of plain baseline of apart" in " ".join(shown.split())
+    [line] = [line.split() for line in shown.splitlines() if line.split()[:1] == ["mae"]]
+    assert [float(cell) for cell in line[-2:]] == pytest.approx([25, 31.25], abs=0.06)

@@ -188,3 +188,24 @@ def test_a_job_adds_up_its_files_and_names_what_drifted(con, cluster):
     [warning] = summary["warnings"]
     assert "drifted from the examples of model 'm', in 'f'" in warning
     assert [row["psi"] for row in knnsql.score(con, "in/", "out/")["drift"]] == [None] * 8
+
+
+def test_a_date_further_on_than_the_examples_span_is_drift(con, tmp_path):
+    def dated(days):
+        return draw(0, 300, day=lambda *_: pa.array(np.resize(np.array(days, np.int32), 300), pa.date32()))
+
+    knnsql.fit(con, "m", dated(range(1000, 1300)), label="y", features=["d", "day"])
+    assert not drift(con, dated([1299 + 299]))["day"]["drifted"]
+    assert not drift(con, dated([1310] * 299 + [2_932_896]))["day"]["drifted"]
+    assert drift(con, dated([1310] * 9 + [2_932_896]))["day"]["drifted"]
+    far = drift(con, dated([1299 + 300]))["day"]
+    assert (far["drifted"], far["unseen"], far["missing"]) == (True, 1, 0)
+    assert far["psi"] == by_hand([30] * 10 + [0], [0] * 9 + [300, 0])
+    [warning] = knnsql.score(con, "FROM new_rows", tmp_path / "out.parquet")["warnings"]
+    assert "drifted" in warning and "'day'" in warning
+
+
+@pytest.mark.parametrize("call", ["knn_drift(", "knn_evaluate(test := ", "knn_cross_predict(test := "])
+def test_a_source_that_lacks_a_column_is_offered_only_its_own(con, call):
+    knnsql.fit(con, "m", draw(0, 30), label="y", features=["a", "b"])
+    refused(con, f"FROM {call}'SELECT 1 AS a, 2 AS y')", "Choose from 'a', 'y'.")

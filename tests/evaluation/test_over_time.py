@@ -71,6 +71,10 @@ def test_a_horizon_is_stored_in_days(con, horizon, days):
         ({"horizon": 3}, "needs the time column"),
         ({"order_by": "sold", "horizon": "soon"}, "must be an interval above 0"),
         ({"order_by": "sold", "horizon": datetime.timedelta(-1)}, "must be an interval above 0"),
+        ({"order_by": "sold", "horizon": "1m"}, "unit 'm' can be read in more than one way"),
+        ({"order_by": "sold", "horizon": "1 year 6MS"}, "unit 'ms'"),
+        ({"order_by": "sold", "horizon": "23 hours"}, "under a day"),
+        ({"order_by": "sold", "horizon": 0.5}, "under a day"),
         ({"order_by": "day", "horizon": 0}, "above 0"),
         ({"order_by": "day", "horizon": "1 month"}, "'day' is a number"),
         ({"order_by": "y"}, "is the label"),
@@ -162,3 +166,57 @@ def test_a_model_with_a_horizon_is_judged_that_far_ahead(con):
     found = scores(con)
     assert (found["rows"], found["unscored"], found["mae"]) == (400, 1600, pytest.approx(np.abs(errors).mean()))
     assert scores(con, "folds := 5")["rows"] == 1600
+
+
+@pytest.mark.parametrize(
+    ("kind", "mark"),
+    [
+        ("DATE", "9999-12-31"),
+        ("TIMESTAMP", "9999-12-31"),
+        ("TIMESTAMP", "9999-12-31 23:59:59"),
+        ("TIMESTAMPTZ", "9999-12-31"),
+        ("TIMESTAMPTZ", "9999-12-31 00:00:00+02"),
+        ("BIGINT", "99999"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("options", "call"), [({"order_by": "t"}, ""), ({"before": "t"}, ""), ({}, ", order_by := 't'")]
+)
+def test_a_marked_time_acts_as_null(con, kind, mark, options, call):
+    con.execute("SET TimeZone = 'America/New_York'")
+    con.register("rows", walk(40))
+
+    def judged(gap):
+        time = f"if(day % 10 = 3, {gap}::{kind}, {'day' if kind == 'BIGINT' else 'sold'}::{kind})"
+        source = f"SELECT x, y, {time} AS t FROM rows"
+        found = knnsql.fit(con, "m", source, label="y", features=["x"], missing_values=[mark], replace=True, **options)
+        return found["warnings"], scores(con, f"coverage := 0.8{call}")
+
+    assert judged(f"'{mark}'") == judged("NULL")
+
+
+def test_fit_counts_the_examples_with_no_time_and_refuses_if_all_have_none(con):
+    con.register("rows", walk(40))
+    source = "SELECT x, y, if(day < {}, NULL, sold) AS sold FROM rows"
+    [warning] = knnsql.fit(con, "m", source.format(3), label="y", features=["x"], order_by="sold")["warnings"]
+    assert "NULL or missing in 15 of 200 examples" in warning
+    with pytest.raises(knnsql.Error, match="NULL or missing in every example"):
+        knnsql.fit(con, "none", source.format(40), label="y", features=["x"], order_by="sold")
+
+
+@pytest.mark.parametrize(("order_by", "horizon", "unit"), [("sold", "5 years", " days"), ("day", 90, "")])
+def test_fit_warns_of_a_horizon_that_the_examples_cannot_cover(con, order_by, horizon, unit):
+    def warnings(horizon):
+        options = {"label": "y", "features": ["x"], "order_by": order_by, "horizon": horizon}
+        return knnsql.fit(con, "m", walk(100), replace=True, **options)["warnings"]
+
+    # The first 20 of the 100 days predict the other 80.
+    [warning] = warnings(horizon)
+    assert f"more than 80{unit} ahead" in warning and "at most 80 " in warning
+    assert warnings(80) == []
+
+
+def test_a_timestamp_takes_a_horizon_under_a_day(con):
+    con.register("rows", walk(40))
+    knnsql.fit(con, "m", "SELECT x, y, sold::TIMESTAMP AS t FROM rows", label="y", order_by="t", horizon="6h")
+    assert con.sql("SELECT (options ->> 'horizon')::DOUBLE FROM knn_models").fetchall() == [(0.25,)]

@@ -94,6 +94,8 @@ def test_a_test_file_and_an_open_transaction(sales, tmp_path):
         "x, y",
         "*",
         "unnest([1, 2])",
+        "count(*)",
+        "x - avg(x)",
         "(FROM python_map_function())",
         "(FROM query(''SELECT 1''))",
         "(FROM knn_drop(''m''))",
