@@ -12,15 +12,16 @@ demo: .venv/with-core
 	$(BIN)/knnsql query -f sql/quickstart.sql
 
 test: .venv/with-test
-	$(BIN)/pytest -n auto --dist worksteal -m "not slow and not browser and not dbt and not spark"
+	$(BIN)/pytest -n auto --dist worksteal -m "not slow and not browser and not dbt and not spark and not drivers"
 
 # Those that compile many kernels, start many processes or run the manual's examples.
 test-slow: .venv/with-test
-	$(BIN)/pytest -n auto --dist worksteal -m "slow and not browser and not dbt and not spark"
+	$(BIN)/pytest -n auto --dist worksteal -m "slow and not browser and not dbt and not spark and not drivers"
 
-# Those that need Chromium or Java on the PATH, or dbt. One process runs the Spark tests, which share a session.
+# Those that need Chromium, Java, dbt, or psql and PostgreSQL's JDBC and ODBC drivers.
+# One process runs the Spark tests, which share a session.
 test-integrations: .venv/with-test .venv/with-dbt .venv/with-spark
-	$(BIN)/pytest -n auto -m "browser or dbt"
+	$(BIN)/pytest -n auto -m "browser or dbt or drivers"
 	$(BIN)/pytest tests/test_spark.py
 
 lint: .venv/with-test .venv/with-lint
