@@ -7,18 +7,20 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import uuid
 from contextlib import chdir
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from service import serving
+from service import PROTOCOLS, serving
 from timing import timings
 
 import knnsql
 
 FEATURES = "age, income, joined, region"
+NUMBERS = ["age", "income", "joined"]
 FIT = "CALL knn_fit('m', 'examples', label := 'plan', replace := true)"
 LEARN = "CALL knn_fit('learned', 'examples', label := 'plan', metric := 'learned', replace := true)"
 
@@ -27,6 +29,11 @@ class Job(NamedTuple):
     name: str
     sql: str
     command: tuple = ()  # by default, knnsql query
+
+    def renamed(self):
+        """The same job, with a name that no model has in place of NEW."""
+        name = f"m{uuid.uuid4().hex}"
+        return Job(self.name, self.sql.replace("NEW", name), tuple(word.replace("NEW", name) for word in self.command))
 
 
 JOBS = [
@@ -47,11 +54,15 @@ JOBS = [
     Job("`knn_importance`", "FROM knn_importance()"),
     Job("`knn_fit`, learned", LEARN),
     Job("`knn_predict`, learned", "FROM knn_predict('queries', model := 'learned')"),
+    Job("`knn_join`, text", "FROM knn_join('typed', 'names')"),
+    Job("`one_to_one`", f"FROM knn_join('queries', 'examples', features := {NUMBERS}, one_to_one := true)"),
+    Job("`knn_clusters`", f"FROM knn_clusters('queries', features := {NUMBERS}, within := 0.02, min_rows := 5)"),
+    Job("`knn_drift`", "FROM knn_drift('queries')", ("drift", "queries")),
+    Job("`knn_freeze`", "CALL knn_freeze('m', 'NEW')", ("freeze", "m", "NEW")),
+    Job("`per`", "FROM knn_evaluate(per := 'region')", ("evaluate", "--per", "region")),
+    Job("`coverage` with `order_by`", "FROM knn_predict('queries', model := 'timed', coverage := 0.9)"),
+    Job("`knn_evaluate` with `order_by`", "FROM knn_evaluate(model := 'timed')", ("evaluate", "--model", "timed")),
 ]
-
-
-def best(function, runs):
-    return min(timings(function, runs))
 
 
 def customers(rng, rows):
@@ -75,48 +86,69 @@ def prepare(rows):
         con.from_arrow(queries).project("* REPLACE (income::DECIMAL(12, 2) AS income)").create("queries")
         con.execute("CREATE TABLE gaps AS SELECT * REPLACE (if(rowid % 10 = 0, NULL, income) AS income) FROM queries")
         con.execute(f"{FIT}; {LEARN}; CALL knn_fit('spend', 'spenders', label := 'spend')").fetchall()
+        knnsql.fit(con, "timed", "spenders", label="spend", order_by="joined")
+        syllables = np.array([first + second for first in "bdfghklmnprstvz" for second in ("a", "e", "i", "o", "un")])
+        words = rng.choice(syllables, (2, 4, rows))
+        names = sum(words[0, 1:], words[0, 0]) + " " + sum(words[1, 1:], words[1, 0])
+        con.from_arrow(pa.table({"name": names})).create("names")
+        con.execute("CREATE TABLE typed AS SELECT name[:3] || name[5:] AS name FROM names")
 
 
-def in_process(jobs, runs, from_frames):
+def first_and_later(jobs, run):
+    """For each job, the time of its first run and of a later one."""
+    return [timings(lambda job=job: run(job.renamed().sql), 2) for job in jobs]
+
+
+def in_process(jobs, from_frames):
     with knnsql.connect("served.duckdb") as con:
-        for name in ("queries", "gaps") if from_frames else ():
+        for name in ("queries", "gaps", "typed") if from_frames else ():
             con.register(name, con.table(name).df())
-        return [
-            best(lambda job=job: con.sql(job.sql.replace("CALL", "FROM")).to_arrow_table(), runs + 1) for job in jobs
-        ]
+        return first_and_later(jobs, lambda sql: con.sql(sql.replace("CALL", "FROM")).to_arrow_table())
 
 
-def through_commands(jobs, runs):
+def through_commands(jobs):
     def command(job):
         arguments = job.command or ("query", job.sql, "-o", "out.parquet")
         subprocess.run(
             [sys.executable, "-m", "knnsql", *arguments, "--db", "main.duckdb"], check=True, capture_output=True
         )
 
-    return [best(lambda job=job: command(job), runs) for job in jobs]
+    return [timings(lambda job=job: command(job.renamed()), 1) for job in jobs]
 
 
-def through_service(jobs, runs):
-    with serving(Path("served.duckdb"), "--write") as (_, connect), connect() as client, client.cursor() as cursor:
-        return [best(lambda job=job: cursor.execute(job.sql).fetch_arrow_table(), runs + 1) for job in jobs]
+def through_service(jobs, protocol):
+    with (
+        serving(Path("served.duckdb"), "--write") as (_, connect),
+        connect(protocol) as client,
+        client.cursor() as cursor,
+    ):
+        if protocol == "Flight":
+            return first_and_later(jobs, lambda sql: cursor.execute(sql).fetch_arrow_table())
+        return first_and_later(jobs, cursor.execute)
+
+
+def shown(seconds):
+    return " / ".join(f"{one:.2f}" for one in seconds)
 
 
 def main(argv):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000, 300_000], metavar="N")
+    parser.add_argument("--last", type=int, default=len(JOBS), metavar="N", help="run only the last N jobs")
+    given = parser.parse_args(argv)
+    jobs = JOBS[-given.last :]
     logging.getLogger("knnsql").setLevel("ERROR")
     compileall.compile_dir(knnsql.__path__[0], quiet=1)  # as pip does
-    for rows in parser.parse_args(argv).rows:
-        runs = 2 if rows < 10_000 else 1
-        print(f"\n| {rows:,} rows | SQL | data frames | command line | service |\n|---|--:|--:|--:|--:|")
+    for rows in given.rows:
+        print(f"\n| {rows:,} rows, seconds | SQL | data frames | command line | Flight | PostgreSQL |")
+        print("|---|--:|--:|--:|--:|--:|")
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             prepare(rows)
             shutil.copy("main.duckdb", "served.duckdb")
-            columns = [in_process(JOBS, runs, False), in_process(JOBS, runs, True)]
-            columns += [through_commands(JOBS, runs), through_service(JOBS, runs)]
-            for job, *seconds in zip(JOBS, *columns, strict=True):
-                cells = (f"{one:.2f} s" if one >= 0.1 else f"{one * 1000:.0f} ms" for one in seconds)
-                print(f"| {job.name} | {' | '.join(cells)} |", flush=True)
+            columns = [in_process(jobs, False), in_process(jobs, True), through_commands(jobs)]
+            columns += [through_service(jobs, protocol) for protocol in PROTOCOLS]
+            for job, *seconds in zip(jobs, *columns, strict=True):
+                print(f"| {job.name} | {' | '.join(map(shown, seconds))} |", flush=True)
 
 
 if __name__ == "__main__":
