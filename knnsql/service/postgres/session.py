@@ -21,6 +21,8 @@ from knnsql.store import statements
 
 # What one connection may hold: prepared statements and portals, and of those, portals that have begun to run.
 MOST_HELD, MOST_RUNNING = 2_000, 16
+# SQLAlchemy's last question as it connects, and the savepoint around psycopg's search for the type hstore.
+_HANDSHAKE = ("show standard_conforming_strings", 'SAVEPOINT "_pg3_1"', 'RELEASE "_pg3_1"')
 
 
 class Session:
@@ -30,6 +32,7 @@ class Session:
         self._statements: dict[str, Prepared] = {}
         self._portals: dict[str, Portal] = {}
         self._is_busy = False
+        self._handshake = 0  # the step of _HANDSHAKE that may come next
 
     def serve(self) -> None:
         """Until the client leaves."""
@@ -96,8 +99,20 @@ class Session:
         self._wire.flush()
 
     def _read(self, text: str) -> Command | str:
+        if self._is_handshake(text):
+            return Command(text.split()[0].lower())
         source = commands.read(text, self._settings)
         return catalog.rewritten(source) if isinstance(source, str) else source
+
+    def _is_handshake(self, text: str) -> bool:
+        """Whether this is the savepoint that SQLAlchemy sets as it connects, or its release. Neither has any effect."""
+        step = self._handshake
+        if step and text == _HANDSHAKE[step]:
+            self._handshake = (step + 1) % len(_HANDSHAKE)
+            return True
+        if step < 2:
+            self._handshake = int(text == _HANDSHAKE[0])
+        return False
 
     def _query(self, text: str) -> None:
         """Statements between two commands are one request, so that they share their temporary objects."""

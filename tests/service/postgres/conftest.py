@@ -2,6 +2,8 @@ import uuid
 
 import pytest
 
+from .catalog_samples import samples  # noqa: F401
+
 
 @pytest.fixture
 def pg(writer):

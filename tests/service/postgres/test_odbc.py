@@ -1,0 +1,78 @@
+"""PostgreSQL's ODBC driver, through pyodbc."""
+
+from contextlib import closing
+
+import pytest
+from programs import TOKEN
+
+from .catalog_samples import PREDICTION, TABLES
+
+pytestmark = pytest.mark.drivers
+
+
+def connect(server, password=TOKEN):
+    import pyodbc
+
+    address = f"Server=127.0.0.1;Port={server.pg_port};Database=anything"
+    return pyodbc.connect(f"Driver={{PostgreSQL Unicode}};{address};Uid=me;Pwd={password};Protocol=7.4-1")
+
+
+@pytest.fixture
+def odbc(samples):
+    with closing(connect(samples)) as con:
+        yield con.cursor()
+
+
+def test_a_wrong_password(samples):
+    import pyodbc
+
+    with pytest.raises(pyodbc.OperationalError, match="password"):
+        connect(samples, "guess")
+
+
+def test_lists_tables(odbc):
+    assert [row.table_name for row in odbc.tables(schema="main", tableType="TABLE")] == TABLES
+    assert [row.table_name for row in odbc.tables(tableType="VIEW")] == ["large_loans"]
+    assert [row.table_schem for row in odbc.tables(table=r"old\_%")] == ["archive"]
+
+
+def test_lists_columns(odbc):
+    columns = odbc.columns("loans").fetchall()
+    assert [(row.column_name, row.type_name, row.nullable) for row in columns] == [
+        ("id", "int8", 0),
+        ("branch", "int4", 1),
+        ("amount", "numeric", 1),
+        ("Paid On", "timestamptz", 1),
+        ("rates", "_float8", 1),
+    ]
+    assert (columns[2].column_size, columns[2].decimal_digits, columns[2].column_def) == (9, 2, "100")
+
+
+def test_lists_keys_and_indexes(odbc):
+    assert [row.column_name for row in odbc.primaryKeys("old_loans", schema="archive")] == ["year", "id"]
+    keys = odbc.foreignKeys(foreignTable="loans")
+    assert [(row[2], row[3], row[7]) for row in keys] == [("branches", "id", "branch")]
+    assert [row.column_name for row in odbc.statistics("loans") if row.index_name == "by_amount"] == [
+        "amount",
+        "Paid On",
+    ]
+
+
+@pytest.mark.parametrize(("age", "income", "expected"), [(42, 34.0, "Yes"), (25, 80, "No")])
+def test_predicts_with_parameters(odbc, age, income, expected):
+    assert odbc.execute(PREDICTION.format("?", "?"), age, income).fetchval() == expected
+
+
+def test_rolls_back_a_write(odbc):
+    assert odbc.execute("INSERT INTO pg_notes VALUES (?)", "naïve").rowcount == 1
+    assert odbc.execute("SELECT note FROM pg_notes").fetchval() == "naïve"
+    odbc.rollback()
+    assert odbc.execute("SELECT count(*) FROM pg_notes").fetchval() == 0
+
+
+def test_an_error_is_readable(odbc):
+    import pyodbc
+
+    with pytest.raises(pyodbc.ProgrammingError, match="42P01.*nowhere does not exist"):
+        odbc.execute("SELECT * FROM nowhere")
+    assert odbc.execute("SELECT 1").fetchval() == 1
