@@ -21,7 +21,7 @@ CREATE TABLE archive.old_loans (id INT, year INT, PRIMARY KEY (year, id));
 """
 TABLES = ["applicants", "borrowers", "branches", "knn_models", "loans", "pg_notes"]
 # The age and the income are to be filled in.
-PREDICTION = "SELECT knn_classify([{}, {}], 3, model := 'risk') AS overdue"
+PREDICTION = "SELECT knn_classify({}, {}, 3, model := 'risk') AS overdue"
 
 
 @pytest.fixture(scope="package")
