@@ -58,26 +58,12 @@ def page(
     if time_column and not validation.has_classes:
         coverage = coverage or COVERAGE
     judgement = Judgement.of(validation.portion(0.1), given_k, coverage, rival)
-    found, rows = judgement.found, judgement.figures()
-    if flagged is not None and not found.is_whole:
-        # Another search holds the probabilities of that one class. A rival may have left some rows out.
-        again = scores.predictions(validation.portion(0), given_k, hold=flagged)
-        order = np.argsort(again.rows)
-        at = order[np.searchsorted(again.rows, found.rows, sorter=order)]
-        found = again.take(at)._replace(times=found.times, weight=found.weight)
     overall = {"rows": judgement.size, "unscored": validation.unscored(judgement.size) - judgement.earliest}
     in_order = much_worse_in_order(judgement)
     most = MOST_JUDGED_LEARNED if model.definition.learned else MOST_JUDGED
     sampled = _sampled(validation, most)
-    # A k that is chosen on the test rows would flatter itself there.
-    tuned = sampled
-    if validation.test:
-        own = autotune.validation_of(model, Method.checked({}, model.definition), validation.workers)
-        tuned = _sampled(replace(own, advance=validation.advance), most)
-    max_k = max(DEFAULT_MAX_K, min(2 * k, LARGEST_K))
-    # The score changes slowly with a large k, so a learned distance tries a few, evenly spaced in their logarithm.
-    only = {k, *np.geomspace(1, max_k, 20).round().astype(int).tolist()} if model.definition.learned else None
-    candidates = tuning.tune(tuned.portion(0.4), objective, max_k, only=only)
+    tuned = _on_own_examples(validation, most) if validation.test else sampled
+    candidates = _candidates(tuned, objective, k)
     worth = [row for row in importance.importance(sampled.portion(0.4), smooth, given_k) if row.importance is not None]
     if objective == "mse":
         name = smooth_name = "typical miss"
@@ -85,7 +71,7 @@ def page(
     ranked = list(dict.fromkeys([row.feature for row in worth] + model.definition.feature_names))
     mapped = regions(model, ranked, k, validation.workers)
     classes = model.labels.texts.to_pylist() if validation.has_classes else None
-    parts = _of_values(validation, found) if flagged is None else _of_classes(validation, found, rows, flagged)
+    parts = _of_values(validation, judgement.found) if flagged is None else _of_classes(validation, judgement, flagged)
     return _template().render(
         version=__version__,
         today=datetime.date.today(),
@@ -149,6 +135,22 @@ def _sampled(validation: Validation, most: int) -> Validation:
     return replace(validation, given_splits=splits)
 
 
+def _on_own_examples(validation: Validation, most: int) -> Validation:
+    """For choosing k, which would flatter itself if it were chosen on the test rows."""
+    model = validation.model
+    own = autotune.validation_of(model, Method.checked({}, model.definition), validation.workers)
+    return _sampled(replace(own, advance=validation.advance), most)
+
+
+def _candidates(validation: Validation, objective: str, k: int) -> list[Candidate]:
+    """The points of the chart of k, around the `k` that is in use."""
+    max_k, only = max(DEFAULT_MAX_K, min(2 * k, LARGEST_K)), None
+    if validation.model.definition.learned:
+        # The score changes slowly with a large k, so a learned distance tries a few, evenly spaced in their logarithm.
+        only = {k, *np.geomspace(1, max_k, 20).round().astype(int).tolist()}
+    return tuning.tune(validation.portion(0.4), objective, max_k, only=only)
+
+
 def _of_effects(model: Model, effects: Effects) -> dict[str, Any]:
     """All curves have one scale, so that a small effect looks small."""
     found = panels(model, effects)
@@ -204,10 +206,21 @@ def _rounded_down(share: float) -> float:
     return float(np.floor(share * scale + 1e-6) / scale)
 
 
-def _of_classes(
-    validation: Validation, found: Predictions, rows: list[summaries.Figure], flagged: int
-) -> dict[str, Any]:
-    cells, by_label = summaries.confusion(validation, found), wording.by_label(rows)
+def _with_probabilities(judgement: Judgement, flagged: int) -> Predictions:
+    """The judged rows, searched again if the probabilities of the `flagged` class were not held."""
+    found = judgement.found
+    if found.is_whole:
+        return found
+    again = scores.predictions(judgement.validation.portion(0), judgement.k, hold=flagged)
+    # A rival may have left some rows out.
+    order = np.argsort(again.rows)
+    at = order[np.searchsorted(again.rows, found.rows, sorter=order)]
+    return again.take(at)._replace(times=found.times, weight=found.weight)
+
+
+def _of_classes(validation: Validation, judgement: Judgement, flagged: int) -> dict[str, Any]:
+    found = _with_probabilities(judgement, flagged)
+    cells, by_label = summaries.confusion(validation, found), wording.by_label(judgement.figures())
     sizes = Counter[str]()
     for cell in cells:
         sizes[cell.actual] += cell.rows

@@ -61,8 +61,9 @@ def _parts(array: pa.Array, path: str) -> Iterator[tuple[str, bytes]]:
     elif pa.types.is_integer(kind) or pa.types.is_timestamp(kind):
         yield f"{path}/integers", _integers(array)
     else:
-        yield f"{path}/lengths", _integers(pc.binary_length(array := array.cast(pa.large_string())))
-        yield f"{path}/text", "".join(array.to_pylist()).encode()
+        texts = array.cast(pa.large_string())
+        yield f"{path}/lengths", _integers(pc.binary_length(texts))
+        yield f"{path}/text", "".join(texts.to_pylist()).encode()
 
 
 def digest(loader: Loader, ordered: bool) -> str:
