@@ -53,8 +53,8 @@ def cut(times: np.ndarray, most: int) -> Cut:
         least = max(np.ptp(times) / (most - 1), 0 if (times % 1).any() else 1) or 1
         step = min(size for digit in (1, 2, 5, 10) if (size := digit * 10 ** np.floor(np.log10(least))) >= least)
         starts, period_of = np.unique(np.floor(times / step + 1e-9) * step, return_inverse=True)
-        names = [f"{start:.12g}" + ("" if step == 1 else "+") for start in starts]
-        return Cut(f"step of {step:.12g}", names, period_of)
+        names = [f"{start:.15g}" + ("" if step == 1 else "+") for start in starts]
+        return Cut(f"step of {step:.15g}", names, period_of)
     has_hours = (times != times.astype("M8[D]")).any()
     for unit, code, size in _UNITS:  # noqa: B007
         offset = _MONDAY if unit == "week" else 0

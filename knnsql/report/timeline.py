@@ -4,11 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from knnsql.evaluation.judgement import Judgement, members
 from knnsql.evaluation.scores import score
 from knnsql.evaluation.validation import Validation
 from knnsql.evaluation.wording import amount, percent
+from knnsql.model.model import Model
+from knnsql.neighbors.arrays import from_numpy, view
 from knnsql.report import charts
 from knnsql.report.periods import Period, Series, cut
 
@@ -24,7 +28,7 @@ def time_column(validation: Validation) -> str | None:
 def over_time(judgement: Judgement, column: str, flagged: int | None) -> dict[str, Any]:
     """For classes, the lines are the share of the `flagged` one."""
     validation, model = judgement.validation, judgement.validation.model
-    numbers = model.times(column).astype(np.float64)
+    numbers = _local_times(model, column)
     dated, judgement = np.isfinite(numbers), judgement.by_row
     times = np.where(dated, numbers, 0)
     if model.rows.types[column].startswith(("DATE", "TIMESTAMP")):
@@ -61,6 +65,18 @@ def over_time(judgement: Judgement, column: str, flagged: int | None) -> dict[st
         "wins": sum(period.error < period.baseline for period in periods),
         "errors": charts.by_period(periods, metric, judgement.rival or "guessing"),
     }
+
+
+def _local_times(model: Model, column: str) -> np.ndarray:
+    """As `Model.times`, but an instant is on the session's clock, so that a period starts where date_trunc says."""
+    numbers = model.times(column).astype(np.float64)
+    is_condition = column == model.options.before
+    zone = model.rows.encoding.zones[-1] if is_condition else getattr(model.column(column).type, "tz", None)
+    if zone:
+        dated = np.isfinite(numbers)
+        instants = from_numpy(numbers[dated].astype(np.int64)).cast(pa.timestamp("us", zone))
+        numbers[dated] = view(pc.local_timestamp(instants).cast(pa.int64()))
+    return numbers
 
 
 def _each_example(judgement: Judgement, times: np.ndarray, flagged: int | None) -> Series:
