@@ -169,7 +169,6 @@ def cluster(rows: int) -> list[tuple[str, str]]:
     return [
         (f"--cluster local, {rows // 50:,} rows: mostly start-up and the index", f"{fixed:.2f} s"),
         (f"--cluster local, {rows:,} rows", f"{whole:.2f} s, {each * 1e6:.2f} core-seconds per million rows"),
-        ("From those, a billion rows on 100 cores", f"{fixed + each * 1e7:.0f} s"),
     ]
 
 

@@ -16,11 +16,11 @@ def _name(judgement: Judgement) -> str:
     return judgement.validation.model.definition.name
 
 
-def _print_heading(judgement: Judgement) -> None:
+def _print_heading(judgement: Judgement, lacking: str = "a prediction") -> None:
     validation, earliest = judgement.validation, judgement.earliest
     scored, k = counted(judgement.size, "row"), judgement.k or validation.model.options.k
     if unscored := validation.unscored(judgement.size) - earliest:
-        scored += f", and {unscored:,} unscored for lack of a label or a prediction"
+        scored += f", and {unscored:,} unscored for lack of a label or {lacking}"
     first = f" The earliest {counted(earliest, 'row')} only served as examples for later ones." if earliest else ""
     print(f"Model {plain(_name(judgement))}, k = {k}, by {validation}: {scored}.{first}")
 
@@ -46,7 +46,7 @@ def print_one(judgement: Judgement, coverage: float | None) -> None:
 def print_side_by_side(judgements: Sequence[Judgement]) -> None:
     """The models have the same rows. Each guesses from its own examples, so their baselines may differ."""
     for judgement in judgements:
-        _print_heading(judgement)
+        _print_heading(judgement, "a prediction by every model")
     first = judgements[0]
     metrics = [*first.baseline_scores, *first.range_scores]
 

@@ -80,5 +80,5 @@ def warn_of_stale(definition: Definition) -> None:
     warn(
         f"Model {definition.name!r} chose its {', '.join(definition.chosen)} earlier, and a new fit does clearly "
         "better on the present examples. Scores and ranges are those of the stored model. "
-        "Fit it again with replace := true (--replace)."
+        "Fit it again with replace := true (--replace), if they have changed since."
     )

@@ -6,6 +6,7 @@ lengths, their bytes) has a hash of its own, so that it does not matter how the 
 """
 
 import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -77,5 +78,8 @@ def digest(loader: Loader, ordered: bool) -> str:
             for name, column in zip(names, batch.columns, strict=True):
                 for part, content in _parts(column, name):
                     hashes[part].update(content)
+    for name in names:
+        if (kind := loader.kinds[name]).id == "enum":  # Its order decides a drawn vote.
+            hashes[f"{name}/order"].update(json.dumps(dict(kind.children)["values"]).encode())
     whole = "".join(f"{part}={hashes[part].hexdigest()};" for part in sorted(hashes))
     return hashlib.sha256(whole.encode()).hexdigest()

@@ -74,6 +74,14 @@ def test_a_changed_copy_is_refused_until_it_is_restored(con, change, in_transact
         con.execute("ROLLBACK" if in_transaction else "CREATE OR REPLACE TABLE old_examples AS FROM ex")
 
 
+def test_a_copy_whose_labels_sort_another_way_is_refused(con):
+    con.execute("CREATE TABLE tied AS SELECT x, y::ENUM('z', 'a') AS y FROM (VALUES (0, 'z'), (2, 'a')) t(x, y)")
+    con.execute("CALL knn_fit('tied', 'tied', label := 'y'); CALL knn_freeze('tied', 'old')")
+    assert one(con, "knn_classify(1, 2, model := 'old')") == "z"
+    con.execute("ALTER TABLE old_examples ALTER y TYPE VARCHAR")
+    refused(con, "SELECT knn_classify(1, 2, model := 'old')", CHANGED)
+
+
 def test_an_append_to_a_large_copy_is_refused_in_sql_and_in_a_batch_job(con, tmp_path, monkeypatch):
     monkeypatch.setattr("knnsql.functions.snapshot.is_worth_appending", lambda base, size: size > len(base.rows))
     frozen(con)
