@@ -15,11 +15,12 @@ from sqlglot.optimizer.normalize_identifiers import normalize_identifiers
 from sqlglot.tokens import Token, TokenType
 
 from knnsql.service.postgres import catalog_definitions as definitions
+from knnsql.service.postgres import parameters, types
 from knnsql.service.postgres.catalog_definitions import EMPTY, MACROS, VIEWS
 from knnsql.store import statements
 
-# Drivers' queries are a few kilobytes long, and the parser is slow.
-_LONGEST = 100_000
+# Drivers' queries are a few kilobytes long, and the parser is slow. Nested macros double in length at each level.
+_LONGEST, _LONGEST_EXPANDED = 32_000, 500_000
 _HINT = re.compile(r"(?i)pg_|reg(?:class|type|namespace)")
 _REFERENCES = {"regclass", "regtype", "regnamespace"}
 # A user's macro may be named format_type, so only these names mark a query as the catalog's.
@@ -45,6 +46,9 @@ def _translated(text: str) -> str:
     try:
         tokens = _POSTGRES.tokenize(text)
         kept = _unqualified(tokens)
+        for cast, kind in pairwise(kept):
+            if cast.token_type == TokenType.DCOLON and kind.text.lower() == "oid":
+                kind.token_type = TokenType.BIGINT  # The parser does not take oid[].
         match _POSTGRES.parser().parse(kept, text):
             case [exp.Query() as query] if _is_of_catalog(normalize_identifiers(query, _POSTGRES), kept != tokens):
                 return _Translation().of(query)
@@ -90,6 +94,7 @@ def _holds_no_data(table: exp.Table) -> bool:
 class _Translation:
     def __init__(self) -> None:
         self._views: set[str] = set()
+        self._expanded = 0  # characters
 
     def of(self, query: exp.Query) -> str:
         for select in list(query.find_all(exp.Select)):
@@ -128,7 +133,7 @@ class _Translation:
                 node.set("this", _as_list(node.this))
             case exp.Func() if (name := _function_name(node)) in MACROS:
                 return self._call(name, *node.iter_expressions())
-            case exp.Func() if _function_name(node) == "generate_subscripts" and _is_vector(node.expressions[0]):
+            case exp.Anonymous(name="generate_subscripts", expressions=[items, _]) if _is_vector(items):
                 return exp.paren(node - 1)
             case exp.Func() if _function_name(node) == "json_build_object":
                 return exp.Anonymous(this="json_object", expressions=node.expressions)
@@ -155,7 +160,11 @@ class _Translation:
 
     def _call(self, name: str, *arguments: exp.Expr) -> exp.Expr:
         self._views |= definitions.read_by(MACROS[name][1])
-        return exp.Var(this=definitions.call(name, [_written(argument) for argument in arguments]))
+        body = definitions.call(name, [_written(argument) for argument in arguments])
+        self._expanded += len(body)
+        if self._expanded > _LONGEST_EXPANDED:
+            raise SqlglotError("The query's macros are too long.")
+        return exp.Var(this=body)
 
 
 def _written(node: exp.Expr) -> str:
@@ -188,14 +197,14 @@ def _is_vector(node: exp.Expr) -> bool:
 
 def _subscript(bracket: exp.Bracket) -> exp.Expr:
     """As the client wrote it. The parser may have taken 1 from it."""
-    written = exp.Bracket(this=exp.Var(this=""), expressions=bracket.expressions).sql("duckdb")
+    written = _written(exp.Bracket(this=exp.Var(this=""), expressions=bracket.expressions))
     return exp.paren(exp.Var(this=written[1:-1]))
 
 
 def _as_list(node: exp.Expr) -> exp.Expr:
     """A constant such as '{r,v}' as a list."""
-    if node.is_string and re.fullmatch(r'\{[^{}"]*\}', node.name):
-        return exp.Array(expressions=[exp.Literal.string(item.strip()) for item in node.name[1:-1].split(",") if item])
+    if node.is_string and node.name.startswith("{"):
+        return exp.convert(parameters.decoded(node.name.encode(), types.TEXT.array_oid, is_binary=False))
     return node
 
 

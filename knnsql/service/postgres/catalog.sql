@@ -165,7 +165,8 @@ SELECT c.oid, c.name AS conname, c.schema_oid AS connamespace, c.kind AS contype
     'a' AS confupdtype, 'a' AS confdeltype, 's' AS confmatchtype, false AS condeferrable, false AS condeferred,
     true AS convalidated, true AS conislocal
 FROM pg__constraints c LEFT JOIN (
-    SELECT table_oid, list_sort(keys) AS keys, min(oid) AS oid FROM pg__constraints WHERE kind IN ('p', 'u') GROUP BY ALL
+    SELECT table_oid, list_sort(keys) AS keys, min(oid) AS oid FROM pg__constraints WHERE kind IN ('p', 'u')
+    GROUP BY ALL
 ) k ON k.table_oid = c.target AND k.keys = list_sort(c.target_keys);
 
 CREATE VIEW pg_description AS
@@ -229,7 +230,8 @@ CREATE TABLE pg_trigger (oid BIGINT, tgrelid BIGINT);
 CREATE MACRO quote_ident(x) AS
 if(regexp_full_match(x, '[a-z_][a-z0-9_]*'), x, '"' || replace(x, '"', '""') || '"');
 CREATE MACRO to_regclass(x) AS
-coalesce(try_cast(x AS BIGINT), (SELECT map(list(name), list(oid)) FROM pg__relation_names)[lower(replace(x::TEXT, '"', ''))]);
+coalesce(try_cast(x AS BIGINT),
+    (SELECT map(list(name), list(oid)) FROM pg__relation_names)[lower(replace(x::TEXT, '"', ''))]);
 CREATE MACRO pg__regclass_name(x) AS
 (SELECT map(list(oid), list(title)) FROM (SELECT DISTINCT oid, title FROM pg__relation_names))[x];
 CREATE MACRO to_regtype(x) AS
@@ -245,7 +247,8 @@ CREATE MACRO pg__regnamespace_name(x) AS
 CREATE MACRO format_type(x, y) AS
 pg__regtype_name(x) || if(x = 1700 AND y >= 4, concat('(', (y - 4) // 65536, ',', (y - 4) % 65536, ')'), '');
 CREATE MACRO pg_table_is_visible(x) AS
-list_contains((SELECT list(c.oid) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace AND nspname = 'main'), x::BIGINT);
+list_contains(
+    (SELECT list(c.oid) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace AND nspname = 'main'), x::BIGINT);
 CREATE MACRO pg_get_constraintdef(x) AS
 (SELECT map(list(oid), list(definition)) FROM pg__constraints)[x::BIGINT];
 CREATE MACRO pg_get_indexdef(x, y) AS

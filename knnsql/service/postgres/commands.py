@@ -17,6 +17,7 @@ _SETTING_NAMES |= {"names": "client_encoding", "schema": "search_path"}
 _DECLARE = re.compile(
     r'(?is)\s*declare\s+(?:"(?:[^"]|"")*"|\S+)\s+(?:no\s+scroll\s+)?cursor\s+(?:without\s+hold\s+)?for\b'
 )
+_GUARDED = re.compile(r'SAVEPOINT (\w+);(DEALLOCATE "\w+");RELEASE \1')
 
 
 class Command(NamedTuple):
@@ -34,6 +35,12 @@ def split(text: str) -> list[str]:
     cuts = [at + 1 for at, kind in tokens if kind != duckdb.token_type.comment and encoded[at : at + 1] == b";"]
     parts = (encoded[start:stop].decode() for start, stop in zip([0, *cuts], [*cuts, None], strict=True))
     return [part for part in parts if statements.words(part)]
+
+
+def unguarded(text: str) -> str:
+    """Without the savepoint that ODBC sets around a DEALLOCATE, whatever its settings. That statement cannot fail."""
+    guarded = _GUARDED.fullmatch(text)
+    return guarded[2] if guarded else text
 
 
 def read(text: str, settings: Settings) -> Command | str:

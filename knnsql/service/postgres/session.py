@@ -116,7 +116,7 @@ class Session:
 
     def _query(self, text: str) -> None:
         """Statements between two commands are one request, so that they share their temporary objects."""
-        sources = [self._read(part) for part in commands.split(text)]
+        sources = [self._read(part) for part in commands.split(commands.unguarded(text))]
         if not sources:
             self._wire.send(pg.EmptyQueryResponse())
         for is_sql, group in groupby(sources, lambda source: isinstance(source, str)):

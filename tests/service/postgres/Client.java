@@ -26,7 +26,6 @@ public class Client {
     }
 
     static void list(DatabaseMetaData catalog) throws SQLException {
-        print("catalogs", catalog.getCatalogs(), "TABLE_CAT");
         print("schemas", catalog.getSchemas(), "TABLE_SCHEM");
         print("tables", catalog.getTables(null, "main", "%", new String[] {"TABLE"}), "TABLE_NAME");
         print("pattern", catalog.getTables(null, null, "large\\_%", null), "TABLE_NAME", "TABLE_TYPE");

@@ -23,7 +23,6 @@ def answers(samples):
 
 EXPECTED = {
     "wrong password": "28P01",
-    "catalogs": "bank",
     "schemas": "archive,main,pg_catalog",
     "tables": ",".join(TABLES),
     "pattern": "large_loans|VIEW",

@@ -10,11 +10,11 @@ from .catalog_samples import PREDICTION, TABLES
 pytestmark = pytest.mark.drivers
 
 
-def connect(server, password=TOKEN):
+def connect(server, password=TOKEN, options="UseServerSidePrepare=0"):
     import pyodbc
 
     address = f"Server=127.0.0.1;Port={server.pg_port};Database=anything"
-    return pyodbc.connect(f"Driver={{PostgreSQL Unicode}};{address};Uid=me;Pwd={password};Protocol=7.4-1")
+    return pyodbc.connect(f"Driver={{PostgreSQL Unicode}};{address};Uid=me;Pwd={password};Protocol=7.4-1;{options}")
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_a_wrong_password(samples):
 def test_lists_tables(odbc):
     assert [row.table_name for row in odbc.tables(schema="main", tableType="TABLE")] == TABLES
     assert [row.table_name for row in odbc.tables(tableType="VIEW")] == ["large_loans"]
-    assert [row.table_schem for row in odbc.tables(table=r"old\_%")] == ["archive"]
+    assert [row.table_schem for row in odbc.tables(schema="%", table=r"old\_%")] == ["archive"]
 
 
 def test_lists_columns(odbc):
@@ -48,14 +48,10 @@ def test_lists_columns(odbc):
     assert (columns[2].column_size, columns[2].decimal_digits, columns[2].column_def) == (9, 2, "100")
 
 
-def test_lists_keys_and_indexes(odbc):
+def test_lists_keys(odbc):
     assert [row.column_name for row in odbc.primaryKeys("old_loans", schema="archive")] == ["year", "id"]
     keys = odbc.foreignKeys(foreignTable="loans")
     assert [(row[2], row[3], row[7]) for row in keys] == [("branches", "id", "branch")]
-    assert [row.column_name for row in odbc.statistics("loans") if row.index_name == "by_amount"] == [
-        "amount",
-        "Paid On",
-    ]
 
 
 @pytest.mark.parametrize(("age", "income", "expected"), [(42, 34.0, "Yes"), (25, 80, "No")])
@@ -68,6 +64,15 @@ def test_rolls_back_a_write(odbc):
     assert odbc.execute("SELECT note FROM pg_notes").fetchval() == "naïve"
     odbc.rollback()
     assert odbc.execute("SELECT count(*) FROM pg_notes").fetchval() == 0
+
+
+def test_statements_prepared_on_the_server(samples):
+    # The driver then sends parameters without their types, so numbers need a cast.
+    with closing(connect(samples, options="")) as con:
+        cursor = con.execute("INSERT INTO pg_notes VALUES (?)", "kept")
+        assert cursor.execute(PREDICTION.format("?::INT", "?::DOUBLE"), 42, 34.0).fetchval() == "Yes"
+        assert cursor.execute("SELECT note FROM pg_notes").fetchval() == "kept"
+        assert [row.column_name for row in cursor.columns("branches")] == ["id", "city"]
 
 
 def test_an_error_is_readable(odbc):

@@ -1,8 +1,10 @@
 """psql, as a user runs it."""
 
 import os
+import re
 import signal
 import subprocess
+import time
 
 import pytest
 import trustme
@@ -97,20 +99,23 @@ def test_an_error_is_readable(samples):
     assert "ERROR:  Catalog Error: Table with name nowhere does not exist" in errors
 
 
-def test_a_warning_is_a_notice(samples):
-    fit = "CALL knn_fit('gaps', 'gaps', label := 'y', k := 1)"
-    table = "CREATE TABLE gaps AS FROM (VALUES (1, 'a'), (2, 'b'), (NULL, 'b')) t(x, y)"
-    _, errors = psql(samples, f"BEGIN; {table}; {fit}; ROLLBACK;")
-    assert "WARNING:  XXX" in errors
+def test_a_warning_is_a_notice(writer):
+    table = "CREATE TABLE unlabelled AS FROM (VALUES (1, 'a'), (2, 'b'), (3, NULL)) t(x, y)"
+    fit = "CALL knn_fit('unlabelled', 'unlabelled', label := 'y', k := 1)"
+    _, errors = psql(writer, f"{table}; {fit}; CALL knn_drop('unlabelled');")
+    assert errors.startswith("WARNING:  1 ") and "have no 'y', and are left out" in errors
 
 
 def test_an_interrupt_cancels_the_query(samples):
-    # The server sends the notice of the setting first, which shows that it has the request.
-    with started(samples, "--command", f"SET lock_timeout = 1; {ENDLESS}") as process:
-        assert "WARNING" in process.stderr.readline()
-        process.send_signal(signal.SIGINT)
-        _, errors = process.communicate(timeout=30)
-    assert "ERROR:" in errors and "cancel" in errors.lower()
+    with started(samples, "--echo-queries", "--command", ENDLESS) as process:
+        assert process.stdout.readline().strip() == ENDLESS
+        # psql echoes a query just before it sends it, so the first interrupt may come too soon.
+        deadline = time.monotonic() + 20
+        while process.poll() is None and time.monotonic() < deadline:
+            process.send_signal(signal.SIGINT)
+            time.sleep(0.2)
+        process.kill()
+        assert re.search("ERROR: .*cancelled", process.stderr.read())
 
 
 @pytest.mark.slow

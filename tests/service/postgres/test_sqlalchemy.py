@@ -65,7 +65,7 @@ def test_predicts_with_parameters(engine):
 
 def test_a_frame_comes_back_as_it_was_written(writer):
     frame = pd.DataFrame({"n": [1, 2], "x": [0.1, None], "word": ["it's", "pg_catalog.pg_class"], "yes": [True, False]})
-    frame["at"] = pd.to_datetime(["2024-02-29 12:00", "1999-12-31 23:59"])
+    frame["seen"] = pd.to_datetime(["2024-02-29 12:00", "1999-12-31 23:59"])
     engine = engine_of(writer)
     for _ in range(2):
         frame.to_sql("from_pandas", engine, if_exists="replace", index=False)
