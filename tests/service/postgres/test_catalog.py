@@ -108,10 +108,11 @@ def test_postgresqls_sql_means_the_same(con, query, expected):
 
 
 def test_a_columns_type_is_the_one_that_it_is_sent_as(pg):
-    kinds = """BOOL; BLOB; TINYINT; UTINYINT; INT2; USMALLINT; INT; UINTEGER; BIGINT; UBIGINT; HUGEINT; UHUGEINT;
-        BIGNUM; FLOAT; DOUBLE; DECIMAL(20,3); TEXT; JSON; DATE; TIME; TIME_NS; TIMETZ; TIMESTAMP; TIMESTAMP_S;
-        TIMESTAMP_NS; TIMESTAMPTZ; INTERVAL; UUID; BIT; ENUM('a[]'); MAP(INT,INT[]); INT[]; FLOAT[3]; INT[][]; INT[2][2];
-        JSON[]; DECIMAL(4,1)[]; ENUM('a')[]; STRUCT(a INT[]); STRUCT(a INT)[]; UNION(a INT); TEXT COLLATE NOCASE"""
+    kinds = """
+        BOOL; BLOB; TINYINT; UTINYINT; INT2; USMALLINT; INT; UINTEGER; BIGINT; UBIGINT; HUGEINT; UHUGEINT; BIGNUM;
+        FLOAT; DOUBLE; DECIMAL(20,3); TEXT; JSON; DATE; TIME; TIME_NS; TIMETZ; TIMESTAMP; TIMESTAMP_S; TIMESTAMP_NS;
+        TIMESTAMPTZ; INTERVAL; UUID; BIT; ENUM('a[]'); MAP(INT,INT[]); INT[]; FLOAT[3]; INT[][]; INT[2][2]; JSON[];
+        DECIMAL(4,1)[]; ENUM('a')[]; STRUCT(a INT[]); STRUCT(a INT)[]; UNION(a INT); TEXT COLLATE NOCASE"""
     kinds = kinds.split(";")
     with pg.transaction(force_rollback=True):
         pg.execute(f"CREATE TABLE kinds ({', '.join(f'c{at} {kind}' for at, kind in enumerate(kinds))})")
