@@ -7,6 +7,7 @@ from typer import BadParameter, Option
 lazy from duckdb import DuckDBPyConnection
 
 from knnsql.cli import flags
+from knnsql.cli.advice import advising_flags
 from knnsql.cli.command import TRAINED, Run, command
 from knnsql.cli.flags import argument, option
 from knnsql.notices import Notices
@@ -54,7 +55,8 @@ def join(
     given["one_to_one"] = one_to_one
     if examples_encoding:
         given["examples_reading"] = asdict(run.reading) | {"encoding": examples_encoding}
-    show_query(run, run.connect(memory=True), call_sql("knn_join", source, examples, **given))
+    with advising_flags(SEARCH_NAMES):
+        show_query(run, run.connect(memory=True), call_sql("knn_join", source, examples, **given))
 
 
 @command("knnsql clusters data/customers.csv --features lat,lon --within 20 --min-rows 3", flags.RESULT, _CLUSTERS)
@@ -70,7 +72,8 @@ def clusters(
     It needs --within, and no model. By default, rows that are that near each other, directly or through others, are
     one cluster, which finds duplicates.
     """
-    show_query(run, run.connect(memory=True), call_sql("knn_clusters", source, min_rows=min_rows, **run.options))
+    with advising_flags(CLUSTER_NAMES):
+        show_query(run, run.connect(memory=True), call_sql("knn_clusters", source, min_rows=min_rows, **run.options))
 
 
 @command("knnsql outliers data/sales.csv --features area,price", flags.RESULT, flags.MODEL, _SEARCH)

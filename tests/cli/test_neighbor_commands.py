@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 
 import numpy as np
 import pytest
@@ -48,7 +49,7 @@ def test_join_one_to_one_uses_each_example_once():
 
 
 def test_join_does_not_pass_over_coordinates_with_different_names():
-    assert "{'lat': 'latitude', 'lon': 'longitude'}" in run("join", "people.csv", "shops.csv", status=1).stderr
+    assert "--features lat=latitude,lon=longitude" in run("join", "people.csv", "shops.csv", status=1).stderr
 
 
 def test_join_says_once_what_it_compared():
@@ -106,3 +107,18 @@ def test_evaluate_writes_each_row_with_its_held_out_prediction():
     run("evaluate", "--train", "points.csv", "--label", "b", "--k", 1, "--rows", "out.csv")
     nearest = np.abs(POINTS[:, :1] - POINTS[:, 0]).argsort(axis=1)[:, 1]
     assert [float(row["residual"]) for row in written("out.csv")] == pytest.approx(POINTS[:, 1] - POINTS[nearest, 1])
+
+
+@pytest.mark.parametrize("names", ["latitude,longitude", "широта,долгота", "\"shop's lat, N\",shop's lon"])
+def test_the_features_that_an_error_shows_can_be_pasted(tmp_path, names):
+    (tmp_path / "places.csv").write_text(f"shop,{names}\nx,1,1\ny,0,13\n", "utf-8")
+    advice = run("join", "people.csv", "places.csv", status=1).stderr
+    pasted = shlex.split(advice[advice.index("--features") :].rstrip(".\n"))
+    found = json.loads(run("join", "people.csv", "places.csv", *pasted, "--format", "json").stdout)
+    assert [(row["neighbor_shop"], round(row["distance"])) for row in found] == [("x", 111), ("y", 222)]
+
+
+def test_warnings_and_errors_show_flags_only_where_the_command_has_them():
+    assert "add --scale none." in run("clusters", "points.csv", "--within", 1).stderr
+    assert "as in --within 0.5," in run("clusters", "points.csv", status=1).stderr
+    assert "add scale := 'none'." in run("query", "FROM knn_clusters('points.csv', within := 1)").stderr
