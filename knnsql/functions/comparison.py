@@ -155,5 +155,7 @@ class Comparison:
         model = _model_of(self.statement, name, table, self.kinds, self._named, self.compared, self._function)
         if place and place.surface == "x and y":
             join_places.check_is_map(model)
+        if not place and all(self._named.get(option) is None for option in ("metric", "p", "scale", "significance")):
+            join_places.warn_if_degrees(model)
         log.info("Compared %s, %s.", listed(self.compared if place else model.definition.feature_names), _unit(model))
         return model

@@ -80,9 +80,11 @@ def _check_comparable(model: Model, rows: pa.Array, passed: Mapping[str, str], s
         adaptable = {"boolean", "null", '"null"', *(["varchar", "enum"] if name in spelled else [])}
         is_adaptable = {element_of(kind).id for kind in kinds} & adaptable or rows.field(name).null_count == len(rows)
         if _family(kinds[0]) != _family(kinds[1]) and not is_adaptable:
+            may_be_codes = {kind.id for kind in kinds} <= NUMBERS | {"varchar"}
+            as_codes = f" If they are codes, name {name!r} in text or in categorical." if may_be_codes else ""
             raise Error(
                 f"{own!r} is {kinds[1]} in the source, but {name!r} is {kinds[0]} in the examples, so they cannot be "
-                "compared. Cast one of them, or leave the column out."
+                f"compared. Cast one of them, or leave the column out.{as_codes}"
             )
 
 

@@ -29,6 +29,8 @@ MOST_SPREAD_RATIO = 2
 # Coordinates are taken for exchanged if, of at least so many rows, this share would then be so many times nearer.
 FEWEST_ROWS, EXCHANGED_SHARE, TIMES_NEARER = 20, 0.9, 5
 TRIED_ROWS = 200
+# Under unknown names, degrees mostly have more decimals than this. Shares and standard scores stay nearer to 0.
+MEASURED_DECIMALS, LEAST_DEGREES = 3, 5
 _LONGITUDE_AND_LATITUDE = "OGC:CRS84"
 
 
@@ -141,6 +143,25 @@ def check_is_map(model: Model) -> None:
             f"{a!r} has a standard deviation of {spreads[0]:.4g} and {b!r} of {spreads[1]:.4g}, so they may not be a "
             "map. If they are coordinates in one unit, add scale := 'none'. If they are different quantities, add "
             "scale := 'zscore'."
+        )
+
+
+def warn_if_degrees(model: Model) -> None:
+    """No list of names has every language, so the values of two scaled features may show that they are a place."""
+    features = model.definition.features
+    if len(features) != 2 or any(feature.kind != "number" or feature.length for feature in features):
+        return
+    values = model.usable.matrix[:: 1 + len(model.usable.matrix) // TRIED_ROWS, :2]
+    values = np.abs(values[np.isfinite(values).all(axis=1)])
+    if not len(values):
+        return
+    is_in_range = values.max(axis=0).min() <= 90 and values.max() <= 180
+    is_precise = (np.abs(values - values.round(MEASURED_DECIMALS)) > 1e-5).mean(axis=0).min() > 0.5
+    if is_in_range and is_precise and np.median(values, axis=0).max() > LEAST_DEGREES:
+        warn(
+            f"{listed(model.definition.feature_names)} are scaled as two quantities, but their values could be "
+            "degrees. For kilometres on the map, add metric := 'haversine' and name the latitude first in features. "
+            "If they are no place, scale := 'auto' says so."
         )
 
 

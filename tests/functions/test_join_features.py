@@ -64,6 +64,32 @@ def test_under_haversine_any_two_columns_serve(con):
     assert nearest(con, "['lon', 'a'], metric := 'haversine'") == EAST
 
 
+def test_degrees_under_unknown_names_are_not_scaled_in_silence(con, caplog):
+    shops = [("north", 60.10001, 24.00021), ("east", 60.00004, 24.15003), ("far", 63.02345, 24.51234)]
+    tables(con, "leveys, pituus", shops=shops)
+    assert nearest(con, "metric := 'haversine'") == EAST
+    assert nearest(con, "scale := 'auto'")[0] == "north"
+    assert "could be degrees" not in caplog.text
+    assert nearest(con)[0] == "north"
+    assert "could be degrees" in caplog.text and "metric := 'haversine'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "values", ["20 + i, 30.25 + i", "sin(i), cos(i)", "100 + sin(i), 120 + cos(i)", "40 + sin(i), 200 + cos(i)"]
+)
+def test_other_pairs_of_numbers_are_not_taken_for_degrees(con, caplog, values):
+    con.execute(f"CREATE TABLE t AS FROM (SELECT {values} FROM range(30) t(i)) t(a, b)")
+    assert one(con, "max(distance) FROM knn_join('t', 't', features := ['a', 'b'])") == 0
+    assert "degrees" not in caplog.text
+
+
+def test_codes_that_are_numbers_on_one_side_only_can_be_text(con):
+    con.execute("CREATE TABLE homes AS SELECT '120a' AS house")
+    con.execute("CREATE TABLE shops AS FROM (VALUES ('far', 121), ('near', 120)) t(shop, house)")
+    refused(con, f"FROM {JOIN.format('')}", "name 'house' in text")
+    assert nearest(con, "text := ['house']")[0] == "near"
+
+
 def test_the_names_of_either_side_say_that_they_are_degrees(con):
     tables(con, "lat, lon", shop_names="a, b")
     assert nearest(con, "{'lon': 'b', 'lat': 'a'}") == EAST
