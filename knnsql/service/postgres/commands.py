@@ -25,7 +25,7 @@ class Command(NamedTuple):
     name: str = ""  # of a setting, a cursor or a prepared statement; empty for all of them
     value: str | None = None  # a setting's value, or a cursor's query
     modes: tuple[str, ...] = ()  # of a transaction
-    count: int = 0  # of the rows to fetch; 0 for all
+    rows: int = 0  # to fetch; 0 for all
 
 
 def split(text: str) -> list[str]:
@@ -68,7 +68,7 @@ def read(text: str, settings: Settings) -> Command | str:
             r"(?:forward ?)?([1-9]\d*|all|next|) ?(?:from|in|)", " ".join(how)
         ):
             rows = int(count[1]) if count[1].isdigit() else int(count[1] != "all")
-            return Command(verb, _name(name, text), count=rows)
+            return Command(verb, _name(name, text), rows=rows)
     if verb in ("declare", "fetch"):
         raise unsupported("A cursor can only go forward, within its transaction. Leave out its other options.")
     raise SqlError("42601", f"This server does not know this form of {verb.upper()}. Leave out its options.")

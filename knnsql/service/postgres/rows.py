@@ -52,6 +52,8 @@ def columns_of(relation: DuckDBPyRelation, codes: Sequence[int] = ()) -> list[Co
 def description(columns: list[Column]) -> RowDescription:
     def field(name: str, kind: DuckDBPyType, is_binary: bool) -> FieldDescription:
         oid, size = types.oid_of(kind), types.scalar_type(kind).size
+        if (name, oid, is_binary) == ("indkey", types.TEXT.oid, False):
+            oid = 22  # The catalog's int2vector. Told that it is text, ODBC takes its first bytes for a count of keys.
         return FieldDescription(name.replace("\0", " "), 0, 0, oid, size, types.modifier_of(kind), int(is_binary))
 
     return RowDescription(fields=[field(*column) for column in columns])

@@ -116,17 +116,16 @@ class Session:
 
     def _query(self, text: str) -> None:
         """Statements between two commands are one request, so that they share their temporary objects."""
-        sources = [self._read(part) for part in commands.split(commands.unguarded(text))]
-        if not sources:
+        if not (parts := commands.split(commands.unguarded(text))):
             self._wire.send(pg.EmptyQueryResponse())
-        for is_sql, group in groupby(sources, lambda source: isinstance(source, str)):
+        for is_sql, group in groupby(map(self._read, parts), lambda source: isinstance(source, str)):
             for source in [";\n".join(statements.bare(str(one)) + "\n" for one in group)] if is_sql else group:
                 portal = self._new_portal(Prepared(source))
                 if isinstance(source, Command):
                     self._execute(portal, 0, describes=source.verb == "fetch")
                     continue
                 self._transaction.check()
-                if len(sources) > 1:
+                if len(parts) > 1:
                     self._transaction.begin()
                 portal.run_script()
 
@@ -178,7 +177,7 @@ class Session:
         if not (isinstance(source, Command) and source.verb in ("commit", "rollback")):
             self._transaction.check()
         if isinstance(source, Command) and source.verb == "fetch":
-            self._run(self._described(portal), source.count, describes, is_fetch=True)
+            self._run(self._described(portal), source.rows, describes, is_fetch=True)
         elif isinstance(source, str) and source:
             if not isinstance(self._wire.peek(), pg.Sync):
                 self._transaction.begin()

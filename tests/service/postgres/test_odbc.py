@@ -54,6 +54,11 @@ def test_lists_keys(odbc):
     assert [(row[2], row[3], row[7]) for row in keys] == [("branches", "id", "branch")]
 
 
+def test_lists_indexes(odbc):
+    indexes = [(row.index_name, row.column_name) for row in odbc.statistics("loans")]
+    assert indexes == [("loans_id_pkey", "id"), ("by_amount", "amount"), ("by_amount", "Paid On")]
+
+
 @pytest.mark.parametrize(("age", "income", "expected"), [(42, 34.0, "Yes"), (25, 80, "No")])
 def test_predicts_with_parameters(odbc, age, income, expected):
     assert odbc.execute(PREDICTION.format("?", "?"), age, income).fetchval() == expected
