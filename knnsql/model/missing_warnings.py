@@ -59,7 +59,8 @@ def warn_of_left_out(definition: Definition, rows: Rows, usable: Examples, examp
     labelled, options = rows.has_label(definition), definition.options
     of_rows = f"of the {counted(len(rows), 'row')} of {definition.table.name!r}"
     if unlabelled := len(rows) - int(labelled.sum()):
-        warn(f"{unlabelled:,} {of_rows} have no {options.label!r}, and are left out. Label them to use them.")
+        advice = "" if definition.frozen_digest else " Label them to use them."
+        warn(f"{unlabelled:,} {of_rows} have no {options.label!r}, and are left out.{advice}")
     gaps = None if rows.gaps is None else rows.gaps[labelled]
     if (found := _by_column(definition, gaps, "null"))[0]:
         warn(

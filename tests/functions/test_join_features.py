@@ -52,6 +52,25 @@ def test_degrees_are_known_by_name(con, names):
     assert nearest(con, f"{names.split(',')[::-1]}, metric := 'haversine'") == EAST
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "Geogr. Breite,Geogr. Länge",
+        "Szerokość geograficzna,Długość geograficzna",
+        "Zeměpisná šířka,Zeměpisná délka",
+        "ΓΕΩΓΡΑΦΙΚΟ ΠΛΑΤΟΣ,ΓΕΩΓΡΑΦΙΚΟ ΜΗΚΟΣ",
+        "Γεωγραφικό πλάτος,Γεωγραφικό μήκος",
+        "Leveysaste,Pituusaste",
+        "Breddegrad,Længdegrad",
+        "קו רוחב,קו אורך",
+        "عرض جغرافیایی,طول جغرافیایی",
+    ],
+)
+def test_degrees_are_known_in_more_languages(con, names):
+    tables(con, ",".join(f'"{name}"' for name in names.split(",")))
+    assert nearest(con) == EAST
+
+
 def test_words_that_only_contain_lat_and_lon_are_no_coordinates(con):
     tables(con, "flat, salon")
     assert nearest(con)[0] == "north"
