@@ -210,6 +210,7 @@ SELECT DISTINCT ON (name) * FROM (
 -- What DuckDB does not have, or what is not listed. The columns are those that clients read in outer joins.
 CREATE TABLE pg_auth_members (roleid BIGINT, member BIGINT);
 CREATE TABLE pg_collation (oid BIGINT, collname TEXT, collnamespace BIGINT);
+CREATE TABLE pg_cursors (name TEXT, statement TEXT);
 CREATE TABLE pg_depend (classid BIGINT, objid BIGINT, refclassid BIGINT, refobjid BIGINT, deptype TEXT);
 CREATE TABLE pg_enum (oid BIGINT, enumtypid BIGINT, enumsortorder FLOAT, enumlabel TEXT);
 CREATE TABLE pg_extension (oid BIGINT, extname TEXT, extnamespace BIGINT);

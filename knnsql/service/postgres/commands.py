@@ -12,6 +12,8 @@ from knnsql.store.quoting import sql
 
 _ALIASES = {"start": "begin", "end": "commit", "abort": "rollback"}
 _SESSION_WORDS = {"begin", "commit", "rollback", "deallocate", "discard", "declare", "fetch", "close"}
+_QUERY_WORDS = {"select", "from", "with", "(", "values", "table", "call", "describe", "desc", "show", "summarize"}
+_QUERY_WORDS |= {"pivot", "pivot_wider", "unpivot", "pivot_longer"}
 _SETTING_NAMES = {"time zone": "timezone", "transaction isolation level": "transaction_isolation"}
 _SETTING_NAMES |= {"names": "client_encoding", "schema": "search_path"}
 _DECLARE = re.compile(
@@ -63,7 +65,7 @@ def read(text: str, settings: Settings) -> Command | str:
         case ("deallocate", ([name] | ["prepare", name])) | ("close", [name]):
             return Command(verb, "" if name == "all" else _name(name, text))
         case "declare", [name, *_] if head := _DECLARE.match(text):
-            return Command(verb, _name(name, text), text[head.end() :])
+            return Command(verb, _name(name, text), _cursor_query(text[head.end() :]))
         case "fetch", [*how, name] if count := re.fullmatch(
             r"(?:forward ?)?([1-9]\d*|all|next|) ?(?:from|in|)", " ".join(how)
         ):
@@ -72,6 +74,19 @@ def read(text: str, settings: Settings) -> Command | str:
     if verb in ("declare", "fetch"):
         raise unsupported("A cursor can only go forward, within its transaction. Leave out its other options.")
     raise SqlError("42601", f"This server does not know this form of {verb.upper()}. Leave out its options.")
+
+
+def _cursor_query(text: str) -> str:
+    """A client asks for a cursor's columns before it runs, and psycopg crashes if rows come that it was not told of."""
+    try:
+        [statement] = duckdb.extract_statements(text) if _QUERY_WORDS & set(statements.words(text)[:1]) else [None]
+    except duckdb.Error:
+        return text  # It may be a query of the catalog. If not, the run says what is wrong.
+    if statement and statements.is_pivot(statement):
+        raise unsupported("A cursor must know its columns. List the PIVOT's values, as in ON x IN ('a', 'b').")
+    if not (statement and (statement.type.name == "CALL" or statements.is_plain_query([statement]))):
+        raise unsupported("A cursor is for a query that only reads. Run this without one, or without stream_results.")
+    return text
 
 
 def _name(word: str, text: str) -> str:

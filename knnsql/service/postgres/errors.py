@@ -59,6 +59,18 @@ _BY_CODE = {
     "UNAVAILABLE": "57P01",
     "UNIMPLEMENTED": "0A000",
 }
+# What to write instead of a habit from PostgreSQL, by the start of DuckDB's message.
+_HINTS = {
+    r"Catalog Error: Type with name (small|big)?serial\b": (
+        "DuckDB has no SERIAL. Use a sequence and DEFAULT nextval('name'). In SQLAlchemy, give the key a Sequence, or "
+        "autoincrement=False."
+    ),
+    r"Catalog Error: Type with name jsonb\b": "Use JSON.",
+    'Catalog Error: .*schema ("public"|with name public) does not exist': "The default schema is main.",
+    r"Binder Error: UNNEST\(\) can only be applied to .* not VARCHAR": (
+        "A list that is sent without a type is text here. In psycopg, write %b for a list of strings."
+    ),
+}
 
 
 def response(error: Exception) -> ErrorResponse:
@@ -66,6 +78,9 @@ def response(error: Exception) -> ErrorResponse:
     by_message = (state for start, state in _BY_MESSAGE.items() if re.match(start, str(status)))
     state = next(by_message, _BY_CODE.get(status.code, status.code))
     fields = _fields("FATAL" if isinstance(error, Fatal) else "ERROR", state, str(status))
+    for start, hint in _HINTS.items():
+        if re.match(start, str(status), re.IGNORECASE):
+            fields["H"] = hint
     # JDBC prepares a statement again if it sees this routine.
     return ErrorResponse(fields=fields | ({"R": "RevalidateCachedQuery"} if str(status) == _CHANGED else {}))
 

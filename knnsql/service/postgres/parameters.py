@@ -24,12 +24,17 @@ _SPECIAL_NUMBERS = {0xC000: "NaN", 0xD000: "Infinity", 0xF000: "-Infinity"}
 _ARRAY_PART = re.compile(r'[{}]|"(?:[^"\\]|\\.)*+"|[^{},"\s][^{},"]*+', re.DOTALL)
 _SAMPLES = {"date": "2000-01-01", "time": "00:00:00", "timetz": "00:00:00+00", "interval": "1 day", "uuid": "0" * 32}
 _SAMPLES |= dict.fromkeys(["timestamp", "timestamptz"], "2000-01-01")
+# JDBC's setDate writes the client's offset after the day, which DuckDB reads only after a time. It gives no type, or
+# text once the server has described the parameter so. JDBC's strings are varchar, and stay as they are.
+_ZONED_DAY = re.compile(rb"(\d{4}-[01]\d-[0-3]\d) ([+-][01]\d(?::[0-5]\d){0,2})")
 
 
 def decoded(content: bytes | None, oid: int, is_binary: bool) -> Any:
     """A value of no known type is text, which DuckDB casts as it would a literal."""
     if content is None:
         return None
+    if oid in (0, TEXT.oid) and not is_binary and (day := _ZONED_DAY.fullmatch(content)):
+        content = b"%s 00:00:00%s" % day.groups()
     kind = _ARRAYS.get(oid) or _SCALARS.get(oid, TEXT)
     try:
         if oid in _ARRAYS:

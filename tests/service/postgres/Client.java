@@ -14,6 +14,7 @@ public class Client {
             list(con.getMetaData());
             predict(con, prediction);
             repeat(con);
+            date(con);
             con.setAutoCommit(false);
             fetch(con);
             write(con);
@@ -66,6 +67,21 @@ public class Client {
             print("format " + run, ((org.postgresql.PGResultSetMetaData) row.getMetaData()).getFormat(1));
         }
         print("repeated", String.join(" or ", answers));
+    }
+
+    /** The driver writes the client's offset after a date. When another parameter changes type, it calls the date text. */
+    static void date(Connection con) throws SQLException {
+        PreparedStatement statement = con.prepareStatement("SELECT ?::DATE AS day, ?::VARCHAR AS word, ?");
+        Set<String> answers = new TreeSet<>();
+        for (int run = 0; run < 9; run++) {
+            Calendar zone = Calendar.getInstance(TimeZone.getTimeZone(run % 2 == 0 ? "GMT+05:30" : "GMT-08:00"));
+            zone.set(2024, Calendar.FEBRUARY, 29);
+            statement.setDate(1, new java.sql.Date(zone.getTimeInMillis()), zone);
+            statement.setString(2, "2024-02-29 +01");
+            statement.setObject(3, run, run < 7 ? Types.INTEGER : Types.BIGINT);
+            answers.add(text(statement.executeQuery(), "day", "word"));
+        }
+        print("date", String.join(" or ", answers));
     }
 
     static void fetch(Connection con) throws SQLException {

@@ -35,6 +35,7 @@ EXPECTED = {
     "longest name": "63",
     "predictions": ",".join(["Yes", "No"] * 4),
     "repeated": f"[{2**40 + 1}, 0.1, -12.50, 2024-02-29, 1999-12-31 23:59:58.5, [1, 2], it's]",
+    "date": "2024-02-29|2024-02-29 +01",
     "fetched": str(sum(range(250))),
     "batch": "[1, 1, 1]",
     "written": "1|city 1,2|city 2,3|city 3",

@@ -1,6 +1,7 @@
 """PostgreSQL's ODBC driver, through pyodbc."""
 
 from contextlib import closing
+from decimal import Decimal
 
 import pytest
 from programs import TOKEN
@@ -86,3 +87,8 @@ def test_an_error_is_readable(odbc):
     with pytest.raises(pyodbc.ProgrammingError, match="42P01.*nowhere does not exist"):
         odbc.execute("SELECT * FROM nowhere")
     assert odbc.execute("SELECT 1").fetchval() == 1
+
+
+def test_what_the_driver_would_misspell_can_be_written_another_way(odbc):
+    query = "SELECT from_hex(?), struct_pack(age := ?::DOUBLE)"
+    assert tuple(odbc.execute(query, b"\0ab".hex(), Decimal("1.5")).fetchone()) == (b"\0ab", '{"age":1.5}')

@@ -92,3 +92,19 @@ def test_only_the_savepoint_of_connecting_is_let_through(engine, pg):
         con.begin_nested()
     with pytest.raises(psycopg.NotSupportedError, match="no savepoints"), pg.transaction(), pg.transaction():
         pg.execute("SELECT 1")
+
+
+@pytest.mark.parametrize("form", [str, sa.text])
+def test_pandas_streams_a_result_in_chunks(engine, form):
+    with engine.connect().execution_options(stream_results=True) as con:
+        chunks = pd.read_sql(form("SELECT range AS n FROM range(5)"), con, chunksize=2)
+        assert [chunk["n"].tolist() for chunk in chunks] == [[0, 1], [2, 3], [4]]
+
+
+def test_a_key_takes_its_numbers_from_a_sequence(writer):
+    key = sa.Column("id", sa.Integer, sa.Sequence("visit_numbers"), primary_key=True)
+    visits, engine = sa.Table("visits", sa.MetaData(), key), engine_of(writer)
+    with engine.begin() as con:
+        visits.create(con)
+        assert [con.execute(visits.insert()).inserted_primary_key for _ in range(2)] == [(1,), (2,)]
+    engine.dispose()

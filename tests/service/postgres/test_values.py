@@ -117,3 +117,39 @@ def test_a_decimal_has_its_precision_and_scale(pg):
 def test_a_parameter_that_is_not_its_type_is_named(pg):
     result = pg.pgconn.exec_params(b"SELECT $1", [b"abc"], [23], [1])
     assert result.error_field(psycopg.pq.DiagnosticField.SQLSTATE) == b"22P03"
+
+
+def test_a_day_with_an_offset_is_that_day_or_its_midnight(pg):
+    day = "2024-02-29 +05:30"
+    row = pg.execute("SELECT %s::DATE, %s::TIMESTAMPTZ, %b", [day] * 3).fetchone()
+    assert row == (dt.date(2024, 2, 29), dt.datetime(2024, 2, 28, 18, 30, tzinfo=UTC), day)
+
+
+@pytest.mark.parametrize(
+    ("query", "values", "hint"),
+    [
+        ("CREATE TABLE habits (id BIGSERIAL)", None, "nextval"),
+        ("CREATE TABLE habits (note jsonb)", None, "Use JSON"),
+        ("FROM public.habits", None, "schema is main"),
+        ("CREATE TABLE public.habits (n INT)", None, "schema is main"),
+        ("SELECT 'a' = ANY(%s)", [["a", "b"]], "%b"),
+    ],
+)
+def test_a_habit_from_postgresql_gets_a_hint(pg, query, values, hint):
+    with pytest.raises(psycopg.Error) as caught:
+        pg.execute(query, values)
+    assert hint in caught.value.diag.message_hint
+
+
+@pytest.mark.parametrize(
+    ("query", "reason"),
+    [
+        ("PIVOT (SELECT 'a' AS x) ON x", "List the PIVOT's values"),
+        ("EXPLAIN SELECT 1", "only reads"),
+        ("FROM knn_use('risk')", "only reads"),
+        ("WITH one AS (SELECT 1) INSERT INTO notes FROM one RETURNING *", "only reads"),
+    ],
+)
+def test_a_cursor_whose_columns_cannot_be_told_is_refused(pg, query, reason):
+    with pytest.raises(psycopg.NotSupportedError, match=reason), pg.transaction():
+        pg.execute(f"DECLARE unknown CURSOR FOR {query}")
