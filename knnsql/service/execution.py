@@ -28,6 +28,7 @@ def parse(call: Call, sql: str) -> list[Statement]:
     """The statements of a request, if the client may send them."""
     script = call.cursor.extract_statements(sql)
     permissions.check(script, call.config.write, call.lease.is_transaction)
+    call.lease.reusable &= "setseed" not in sql.lower()  # A seed would fix the next client's random numbers.
     return script
 
 

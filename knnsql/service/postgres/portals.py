@@ -1,7 +1,7 @@
 """Prepared statements, and the portals that run them: DuckDB's statements as a stream of PostgreSQL's messages."""
 
 import inspect
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,28 +24,37 @@ from knnsql.store import statements
 _COUNTING = {"INSERT": "INSERT 0", "UPDATE": "UPDATE", "DELETE": "DELETE", "MERGE_INTO": "MERGE", "COPY": "COPY"}
 _OBJECTS = {"table", "view", "index", "schema", "sequence", "type", "macro", "function"}
 
+# It is decoded only when it is needed, since a value can take far more memory than its bytes.
+type Parameter = Callable[[], Any]
+
 
 @dataclass
 class Prepared:
     source: Command | str  # the text may hold several statements, or none
     oids: Sequence[int] = ()  # of the parameters; 0 for a type that the client left open
     size: int = 0  # in bytes
-    columns: list[Column] | None = None  # as the client was last told
+    columns: list[Column] | None = None  # as the client was last told; empty if it was told of no rows
+    show: str = ""  # the text of a SHOW, which each Bind reads again for the setting's present value
 
 
 @dataclass
 class Portal:
+    """A statement with its parameters. It is also the `Channel` of its call."""
+
     pool: CursorPool
     wire: Wire
     transaction: Transaction
     prepared: Prepared
-    values: Sequence[Any] = ()
+    values: Sequence[Parameter] = ()
     formats: Sequence[int] = ()
     size: int = 0  # in bytes
     columns: list[Column] | None = None  # once it has begun to run
     _items: Generator[pa.Array | None] | None = None
     _tag: str = ""
     _unsent: list[pa.Array] = field(default_factory=list)
+    _call: Call | None = None
+    _is_suspended: bool = False
+    _failure: Exception | None = None  # why it was stopped while it was suspended
 
     @property
     def is_running(self) -> bool:
@@ -61,11 +70,14 @@ class Portal:
                 script = execution.parse(call, text)
                 relation = execution.unrun(call, script, self._values_of(script[0]), strict=is_complete)
                 columns = None if relation is None else rows.columns_of(relation, self.formats)
-        self.prepared.columns = columns
+        self.prepared.columns = columns or []
         self.wire.send(rows.description(columns) if columns else NoData())
 
     def run(self, describes: bool, most: int = 0, is_fetch: bool = False) -> None:
         """Send up to `most` more rows, or with 0 all of them."""
+        if self._failure:
+            raise self._failure
+        self._is_suspended = False
         if self._items is None:
             self.prepared.columns = None if describes else self.prepared.columns
             self._items = self._results()
@@ -74,6 +86,7 @@ class Portal:
             self.prepared.columns = self.columns
             self.wire.send(rows.description(self.columns) if self.columns else NoData())
         sent = self._send_rows(most)
+        self._is_suspended = True
         if is_fetch:
             self.wire.send(CommandComplete(tag=f"FETCH {sent}"))
         elif most and sent == most:
@@ -96,6 +109,23 @@ class Portal:
         if self._items is not None:
             self._items.close()
 
+    def release_if_stopped(self) -> None:
+        """Give back the cursor of a suspended portal that has passed a limit. Its next run tells the client why."""
+        if self._call and self._call.stopped:
+            self._failure, self._unsent = self._call.stopped, []
+            self.close()
+
+    def peer(self) -> str:
+        return self.wire.peer()
+
+    def is_active(self) -> bool:
+        return self.wire.is_active()
+
+    def cancel(self) -> None:
+        """A suspended portal is no reason to hang up: the client may be idle, or busy with another statement."""
+        if not self._is_suspended:
+            self.wire.cancel()
+
     def _send_rows(self, most: int) -> int:
         sent = 0
         while not most or sent < most:
@@ -111,19 +141,26 @@ class Portal:
     def _results(self) -> Generator[pa.Array | None]:
         """For each statement: None once `columns` is set, its encoded rows, and None again unless it is the last."""
         text = str(self.prepared.source)
-        with self.pool.call(self.wire, text, self.transaction.id) as call:
+        with self.pool.call(self, text, self.transaction.id) as call:
             script = execution.parse(call, text)
             if self.transaction.is_read_only and not all(map(statements.only_reads, script)):
                 raise SqlError("25006", "This transaction is read-only. Begin one that is not.")
+            self._call = call
             try:
                 for statement in script:
                     yield from self._result(call, statement)
                     if statement is not script[-1]:
                         yield None
             finally:
+                self._call = None
                 self.wire.hold(*map(errors.notice, call.notices.messages))
 
     def _result(self, call: Call, statement: Statement) -> Generator[pa.Array | None]:
+        if self.prepared.columns == [] and statements.gives_rows(statement):
+            raise errors.unsupported(
+                "This statement's columns are not known until it runs, so it was described as having none. "
+                "Cast its parameters, or send it without preparing it first."
+            )
         values, before, self.columns = self._values_of(statement), call.rows, None
         if statements.is_plain_query([statement]):
             batches = execution.stream(call, statement, values, self._encodable)
@@ -144,7 +181,7 @@ class Portal:
             raise SqlError(
                 "42P02", f"There is no value for the parameter ${missing[0]}. Bind one for $1, $2 and so on."
             )
-        return {name: given[name] for name in statement.named_parameters} or None
+        return {name: given[name]() for name in statement.named_parameters} or None
 
     def _encodable(self, relation: DuckDBPyRelation) -> DuckDBPyRelation:
         self.columns = rows.columns_of(relation, self.formats)

@@ -4,7 +4,7 @@ import select
 import socket
 import ssl
 import time
-from collections.abc import Buffer
+from collections.abc import Buffer, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +16,7 @@ from knnsql.service.postgres.errors import Fatal
 
 # All that a client gets before it has signed in.
 SIGN_IN_BYTES, SIGN_IN_SECONDS = 8192, 5
-_BUFFER_BYTES = 2**16
+_BUFFER_BYTES, _WAKE_SECONDS = 2**16, 0.5
 # Only Linux tells of a hang-up that lies behind unread bytes.
 _HUNG_UP = getattr(select, "POLLRDHUP", 0)
 
@@ -27,10 +27,11 @@ class Wire:
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._socket, self._timeout, self._peer = client, timeout or None, "pg:{}:{}".format(*client.getpeername())
-        self._received, self._unsent, self._next = b"", bytearray(), None
+        self._received, self._unsent, self._next = bytearray(), bytearray(), None
         self._sign_in_by: float | None = time.monotonic() + SIGN_IN_SECONDS
         self._sign_in_bytes = SIGN_IN_BYTES
         self.is_cancelled = False
+        self.while_waiting: Callable[[], object] = lambda: None  # is called now and then until a message comes
 
     def signed_in(self) -> None:
         self._sign_in_by = None
@@ -39,7 +40,8 @@ class Wire:
         if self._received:
             raise Fatal("08P01", "Unencrypted bytes came after the request for TLS.")
         self._wait_until(self._sign_in_by)
-        self._socket = context.wrap_socket(self._socket, server_side=True)
+        self._socket = context.wrap_socket(self._socket, server_side=True, do_handshake_on_connect=False)
+        self._socket.do_handshake()  # Only now can `cancel` reach the socket.
 
     def peek(self) -> Any:
         """The next message, which the next `receive` gives again."""
@@ -51,27 +53,42 @@ class Wire:
         while (message := message or self._decode(phase)) is None:
             if self._received and self._timeout:
                 deadline = deadline or time.monotonic() + self._timeout
-            self._wait_until(deadline)
-            if not (chunk := self._socket.recv(self._sign_in_bytes if self._sign_in_by else _BUFFER_BYTES)):
-                raise ConnectionResetError
-            self._sign_in_bytes -= len(chunk)
-            self._received += chunk
+            if deadline and deadline <= time.monotonic():
+                raise TimeoutError
+            self.while_waiting()
+            self._read_some()
         return message
+
+    def _read_some(self) -> None:
+        self._socket.settimeout(_WAKE_SECONDS)
+        try:
+            chunk = self._socket.recv(self._sign_in_bytes if self._sign_in_by else _BUFFER_BYTES)
+        except TimeoutError:
+            return
+        if not chunk:
+            raise ConnectionResetError
+        self._sign_in_bytes -= len(chunk)
+        self._received += chunk
 
     def _decode(self, phase: ConnectionPhase) -> Any:
         is_first = phase == ConnectionPhase.STARTUP
         limit = SIGN_IN_BYTES if self._sign_in_by else REQUEST_BYTES
-        if int.from_bytes(self._received[:4] if is_first else self._received[1:5]) > limit:
+        start = 0 if is_first else 1  # Only the first message has no letter before its length.
+        if (length := int.from_bytes(self._received[start : start + 4])) > limit:
             advice = "Use a PostgreSQL client." if self._sign_in_by else "Send the rows in several statements."
             raise Fatal("54000", f"The message is over the limit of {limit >> 10:,} KiB. {advice}")
+        if len(self._received) < (end := start + max(length, 4)):
+            return None
+        content = bytes(self._received[:end])
+        del self._received[:end]
         framing = StartupFraming() if is_first else StandardFraming()
         try:
-            parsed = framing.try_parse(memoryview(self._received), 0, phase, MessageDirection.FRONTEND)
+            parsed = framing.try_parse(memoryview(content), 0, phase, MessageDirection.FRONTEND)
         except Exception as error:  # The codec raises errors of many kinds for malformed bytes.
             raise Fatal("08P01", f"The message is not valid here: {error}") from error
-        message, size = parsed or (None, 0)
-        self._received = self._received[size:]
-        return message
+        if parsed is None:
+            raise Fatal("08P01", "The message is shorter than any valid one.")
+        return parsed[0]
 
     def send(self, *messages: Any) -> None:
         """They go out at the next `flush`, or sooner if they are many."""

@@ -84,6 +84,20 @@ def test_slow_and_idle_clients_hold_nothing_for_long(tmp_path):
             assert first.execute("DELETE FROM borrowers").rowcount == 6
 
 
+@pytest.mark.slow
+def test_a_cursor_that_outlives_the_timeout_costs_neither_the_connection_nor_the_transaction(tmp_path):
+    with serving(make_bank(tmp_path / "bank.duckdb"), "--write", "--timeout", 1) as server:
+        with server.postgres() as first, server.postgres() as second:
+            for con in first, second:
+                con.execute("BEGIN; DECLARE c CURSOR FOR FROM range(1000000000); FETCH 1 c")
+            first.execute("DELETE FROM applicants; DECLARE d CURSOR FOR FROM range(3); FETCH 1 d")
+            time.sleep(4.5)  # By now the watchdog would have hung up.
+            assert first.execute("COMMIT").statusmessage == "COMMIT"
+            with pytest.raises(psycopg.errors.QueryCanceled, match="--timeout"):
+                second.execute("FETCH 1 c")
+        assert server.rows("FROM applicants") == []
+
+
 def test_the_limits_on_what_a_connection_sends_and_holds(reader):
     for signed_in, head in (False, struct.pack("!I", 9000)), (True, b"Q" + struct.pack("!I", 3 << 20)):
         with raw(reader, signed_in) as client:

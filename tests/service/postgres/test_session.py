@@ -170,6 +170,58 @@ def test_rows_are_never_sent_in_another_type_than_the_client_was_told(writer, pg
         assert client.letters(pg_.Bind("", "s", result_formats=[1]), pg_.Execute("", 0), pg_.Sync()) == "2EZ"
 
 
+@pytest.mark.parametrize("formats", [[1], [0, 0]])
+def test_a_write_whose_rows_cannot_be_sent_is_undone(writer, table, formats):
+    write = f"INSERT INTO {table} VALUES (1) RETURNING DATE '5877642-06-25 (BC)'"
+    with raw(writer) as client:
+        bind = pg_.Bind("", "", result_formats=formats)
+        assert client.letters(pg_.Parse("", write), bind, pg_.Execute("", 0), pg_.Sync()) == "12EZ"
+    assert writer.rows(f"FROM {table}") == []
+
+
+def test_rows_never_follow_a_description_of_none(writer, table):
+    with raw(writer) as client:
+        parse, execute = pg_.Parse("", f"INSERT INTO {table} VALUES (1) RETURNING n"), pg_.Execute("", 0)
+        assert client.letters(parse, pg_.Describe("S", ""), pg_.Bind("", ""), execute, pg_.Sync()) == "1tn2EZ"
+        assert client.letters(pg_.Bind("", ""), pg_.Describe("P", ""), execute, pg_.Sync()) == "2TDCZ"
+    assert writer.rows(f"FROM {table}") == [(1,)]
+
+
+def test_after_an_error_even_a_simple_query_is_skipped_until_sync(writer, table):
+    with raw(writer) as client:
+        write = pg_.Parse("", f"INSERT INTO {table} VALUES (1)"), pg_.Bind("", ""), pg_.Execute("", 0)
+        assert client.letters(pg_.Bind("", "absent"), pg_.Query("SELECT 1"), *write, pg_.Sync()) == "EZ"
+        assert client.letters(pg_.Query(f"FROM {table}")) == "TCZ"
+
+
+def test_a_failed_parse_does_not_leave_the_previous_statement_to_run(reader):
+    with raw(reader) as client:
+        assert client.letters(pg_.Parse("", "SELECT 1"), pg_.Parse("", "SAVEPOINT a"), pg_.Sync()) == "1EZ"
+        assert client.letters(pg_.Bind("", ""), pg_.Execute("", 0), pg_.Sync()) == "EZ"
+
+
+def test_a_prepared_show_gives_the_present_value(pg):
+    for name in "first", "second":
+        pg.execute(f"SET application_name = {name}")
+        assert pg.execute("SHOW application_name", prepare=True).fetchall() == [(name,)]
+
+
+def test_discard_all_leaves_nothing_for_the_connection_s_next_user(pg, table):
+    pg.execute("SET application_name = mine; SET SESSION CHARACTERISTICS AS TRANSACTION READ ONLY")
+    pg.execute("DISCARD ALL")
+    assert pg.execute("SHOW application_name").fetchall() == [("",)]
+    assert pg.execute(f"INSERT INTO {table} VALUES (1)").rowcount == 1
+
+
+def test_a_seed_does_not_reach_another_client(reader):
+    drawn = set()
+    with reader.postgres() as one, reader.postgres() as other:
+        for _ in range(2):
+            one.execute("SELECT setseed(0.5)")
+            drawn.add(other.execute("SELECT random()").fetchone())
+    assert len(drawn) == 2
+
+
 @pytest.mark.parametrize("autocommit", [True, False])
 def test_a_long_query_is_cancelled(writer, autocommit):
     with writer.postgres(autocommit=autocommit) as con, ThreadPoolExecutor(1) as pool:
