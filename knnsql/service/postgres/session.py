@@ -2,7 +2,7 @@
 
 import re
 from functools import partial
-from itertools import groupby, zip_longest
+from itertools import groupby
 from typing import Any
 
 from pygwire import messages as pg
@@ -132,8 +132,8 @@ class Session:
             raise SqlError("08P01", f"The statement has {len(prepared.oids)} parameters, but {len(given)} were bound.")
         if prepared.show:
             prepared.source = commands.read(prepared.show, self._state.settings)
-        typed = zip_longest(given, prepared.oids, formats, fillvalue=0)
-        values = [partial(parameters.decoded, *one) for one in typed]
+        oids = [*prepared.oids, *[0] * (len(given) - len(prepared.oids))]
+        values = [partial(parameters.decoded, *one) for one in zip(given, oids, formats, strict=True)]
         portal = self._state.new_portal(prepared, values, message.result_formats)
         portal.size = prepared.size + sum(len(value or b"") + _VALUE_BYTES for value in given)
         self._held.add_portal(message.portal, portal)
