@@ -159,7 +159,7 @@ class Portal:
         if self.prepared.columns == [] and statements.gives_rows(statement):
             raise errors.unsupported(
                 "This statement's columns are not known until it runs, so it was described as having none. "
-                "Cast its parameters, or send it without preparing it first."
+                "Send it as a simple query, or without asking for its description first."
             )
         values, before, self.columns = self._values_of(statement), call.rows, None
         if statements.is_plain_query([statement]):
