@@ -7,7 +7,7 @@ from knnsql.names import folded, words
 
 type Pair = tuple[str, str]  # the northward coordinate, and then the eastward
 
-# The words for latitude and longitude, case-folded. Those that are also width and length need their adjective.
+# The words for latitude and longitude, in lower case. Those that are also width and length need their adjective.
 _DEGREES: tuple[Pair, ...] = (
     *(("lat", "lon"), ("lat", "lng"), ("lat", "long"), ("latitude", "longitude")),
     *(("latitud", "longitud"), ("latitudine", "longitudine"), ("lintang", "bujur"), ("enlem", "boylam")),
@@ -16,7 +16,7 @@ _DEGREES: tuple[Pair, ...] = (
     *(("breddegrad", "lengdegrad"), ("breddegrad", "længdegrad"), ("leveysaste", "pituusaste")),
     *(("szerokość geograficzna", "długość geograficzna"), ("zeměpisná šířka", "zeměpisná délka")),
     *(("földrajzi szélesség", "földrajzi hosszúság"), ("קו רוחב", "קו אורך"), ("عرض جغرافیایی", "طول جغرافیایی")),
-    *(("γεωγραφικό πλάτοσ", "γεωγραφικό μήκοσ"), ("γεωγραφικο πλατοσ", "γεωγραφικο μηκοσ")),
+    *(("γεωγραφικό πλάτος", "γεωγραφικό μήκος"), ("γεωγραφικο πλατος", "γεωγραφικο μηκος")),
     *(("широта", "долгота"), ("широта", "довгота"), ("vĩ độ", "kinh độ")),
     *(("纬度", "经度"), ("緯度", "經度"), ("緯度", "経度"), ("위도", "경도")),
     *(("خط العرض", "خط الطول"), ("अक्षांश", "देशांतर"), ("ละติจูด", "ลองจิจูด")),

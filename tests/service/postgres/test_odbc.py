@@ -11,7 +11,7 @@ from .catalog_samples import PREDICTION, TABLES
 pytestmark = pytest.mark.drivers
 
 
-def connect(server, password=TOKEN, options="UseServerSidePrepare=0"):
+def connect(server, password=TOKEN, options=""):
     import pyodbc
 
     address = f"Server=127.0.0.1;Port={server.pg_port};Database=anything"
@@ -62,7 +62,7 @@ def test_lists_indexes(odbc):
 
 @pytest.mark.parametrize(("age", "income", "expected"), [(42, 34.0, "Yes"), (25, 80, "No")])
 def test_predicts_with_parameters(odbc, age, income, expected):
-    assert odbc.execute(PREDICTION.format("?", "?"), age, income).fetchval() == expected
+    assert odbc.execute(PREDICTION.format("?::DOUBLE", "?::DOUBLE"), age, income).fetchval() == expected
 
 
 def test_rolls_back_a_write(odbc):
@@ -72,11 +72,10 @@ def test_rolls_back_a_write(odbc):
     assert odbc.execute("SELECT count(*) FROM pg_notes").fetchval() == 0
 
 
-def test_statements_prepared_on_the_server(samples):
-    # The driver then sends parameters without their types, so numbers need a cast.
-    with closing(connect(samples, options="")) as con:
+def test_parameters_that_the_driver_writes_into_the_statement(samples):
+    with closing(connect(samples, options="UseServerSidePrepare=0")) as con:
         cursor = con.execute("INSERT INTO pg_notes VALUES (?)", "kept")
-        assert cursor.execute(PREDICTION.format("?::INT", "?::DOUBLE"), 42, 34.0).fetchval() == "Yes"
+        assert cursor.execute(PREDICTION.format("?", "?"), 42, 34.0).fetchval() == "Yes"
         assert cursor.execute("SELECT note FROM pg_notes").fetchval() == "kept"
         assert [row.column_name for row in cursor.columns("branches")] == ["id", "city"]
 
@@ -92,3 +91,7 @@ def test_an_error_is_readable(odbc):
 def test_what_the_driver_would_misspell_can_be_written_another_way(odbc):
     query = "SELECT from_hex(?), struct_pack(age := ?::DOUBLE)"
     assert tuple(odbc.execute(query, b"\0ab".hex(), Decimal("1.5")).fetchone()) == (b"\0ab", '{"age":1.5}')
+
+
+def test_bytes_keep_their_value(odbc):
+    assert odbc.execute("SELECT hex(?::BLOB)", b"\0ab").fetchval() == "006162"
