@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import nullcontext
+from itertools import chain, islice
 from typing import Any
 
 import duckdb
@@ -46,9 +47,11 @@ def execute(call: Call, script: list[Statement], rows: Iterable[Values], convert
     call.lease.reusable &= all(
         each.type in {*_CHANGING_ROWS, StatementType.SELECT} or statements.manages(each) for each in script
     )
-    if not script[0].named_parameters:
+    rows = iter(rows if script[0].named_parameters else [None])
+    if len(first := list(islice(rows, 2))) == 1:
         with call.atomic() if call.lease.is_transaction else nullcontext():
-            return [_result(call, statement, None, statement is script[-1], convert) for statement in script][-1]
+            return [_result(call, statement, first[0], statement is script[-1], convert) for statement in script][-1]
+    rows = chain(first, rows)
     with call.atomic():
         results = buffered((_result(call, script[0], values, True, convert) for values in rows), _SEND_ALONE)
     return pa.concat_tables(results, promote_options="permissive") if results else pa.table({"Count": [0]})

@@ -5,6 +5,7 @@ import re
 import struct
 import uuid
 from decimal import Decimal
+from functools import cache
 from itertools import batched
 from typing import Any
 
@@ -21,11 +22,10 @@ _ARRAYS = {one.array_oid: one for one in [*types.TYPES, _JSONB]} | {1028: BY_NAM
 _ARRAYS |= dict.fromkeys([1003, 1014, 1015], TEXT)  # of name, char and varchar
 _LAYOUTS = {"bool": "?", "int2": "h", "int4": "i", "int8": "q", "float4": "f", "float8": "d"}
 _SPECIAL_NUMBERS = {0xC000: "NaN", 0xD000: "Infinity", 0xF000: "-Infinity"}
+_MOST_DIGITS = 400  # A few bytes of a binary numeric could stand for a hundred thousand.
 _ARRAY_PART = re.compile(r'[{}]|"(?:[^"\\]|\\.)*+"|[^{},"\s][^{},"]*+', re.DOTALL)
 _SAMPLES = {"date": "2000-01-01", "time": "00:00:00", "timetz": "00:00:00+00", "interval": "1 day", "uuid": "0" * 32}
 _SAMPLES |= dict.fromkeys(["timestamp", "timestamptz"], "2000-01-01")
-# JDBC's setDate writes the client's offset after the day, which DuckDB reads only after a time. It gives no type, or
-# text once the server has described the parameter so. JDBC's strings are varchar, and stay as they are.
 _ZONED_DAY = re.compile(rb"(\d{4}-[01]\d-[0-3]\d) ([+-][01]\d(?::[0-5]\d){0,2})")
 
 
@@ -33,8 +33,6 @@ def decoded(content: bytes | None, oid: int, is_binary: bool) -> Any:
     """A value of no known type is text, which DuckDB casts as it would a literal."""
     if content is None:
         return None
-    if oid in (0, TEXT.oid) and not is_binary and (day := _ZONED_DAY.fullmatch(content)):
-        content = b"%s 00:00:00%s" % day.groups()
     kind = _ARRAYS.get(oid) or _SCALARS.get(oid, TEXT)
     try:
         if oid in _ARRAYS:
@@ -42,6 +40,15 @@ def decoded(content: bytes | None, oid: int, is_binary: bool) -> Any:
         return _binary(content, kind) if is_binary else _text(content.decode(), kind)
     except (ValueError, ArithmeticError, LookupError, struct.error, RecursionError) as error:
         raise SqlError("22P03" if is_binary else "22P02", f"A parameter is not a valid {kind.name}: {error}") from error
+
+
+def from_jdbc(content: bytes | None, oid: int, is_binary: bool) -> Any:
+    """JDBC's setDate writes the client's offset after the day, which DuckDB reads only after a time.
+
+    It gives no type, or text once the server has described the parameter so. JDBC's strings are varchar.
+    """
+    day = _ZONED_DAY.fullmatch(content) if content and oid in (0, TEXT.oid) and not is_binary else None
+    return decoded(b"%s 00:00:00%s" % day.groups() if day else content, oid, is_binary)
 
 
 def sample(oid: int) -> Any:
@@ -52,7 +59,12 @@ def sample(oid: int) -> Any:
 
 
 def _typed(value: Any, kind: PgType) -> Any:
-    return value if kind is TEXT else duckdb.Value(value, duckdb.sqltype(kind.duckdb_ids.partition(",")[0]))
+    return value if kind is TEXT else duckdb.Value(value, _duckdb_type(kind))
+
+
+@cache
+def _duckdb_type(kind: PgType) -> Any:
+    return duckdb.sqltype(kind.duckdb_ids.partition(",")[0])
 
 
 def _text(text: str, kind: PgType) -> Any:
@@ -95,6 +107,8 @@ def _numeric(content: bytes) -> Decimal:
     count, power, sign, places = struct.unpack_from("!HhHH", content)
     if sign in _SPECIAL_NUMBERS:
         return Decimal(_SPECIAL_NUMBERS[sign])
+    if max(4 * power, places) > _MOST_DIGITS:
+        raise ValueError(f"it may have {_MOST_DIGITS} digits on either side of the point")
     digits = "".join(f"{digit:04}" for digit in struct.unpack_from(f"!{count}H", content, 8))
     number = Decimal(f"{'-' if sign else ''}0{digits}e{4 * (power + 1 - count)}")
     return Decimal(f"{number:.{places}f}")

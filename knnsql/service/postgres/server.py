@@ -64,18 +64,18 @@ class Server:
         with closing(wire), suppress(OSError):
             try:
                 try:
-                    is_signed_in = self._start(wire)
+                    startup = self._start(wire)
                 finally:
                     with self._lock:
                         self._signing_in.pop(wire, None)
-                if is_signed_in:
-                    self._run_session(wire)
+                if startup is not None:
+                    self._run_session(wire, startup)
             except Fatal as error:
                 wire.send(errors.response(error))
                 wire.flush()
 
-    def _start(self, wire: Wire) -> bool:
-        """Returns False for a client that came only to cancel another's statement."""
+    def _start(self, wire: Wire) -> dict[str, str] | None:
+        """Returns the client's startup parameters, or None if it came only to cancel another's statement."""
         is_secure = False
         while isinstance(message := wire.receive(ConnectionPhase.STARTUP), pg.SSLRequest | pg.GSSEncRequest):
             context = self._tls if isinstance(message, pg.SSLRequest) and not is_secure else None
@@ -88,14 +88,14 @@ class Server:
             key, session = self._sessions.get(message.process_id, (b"", None))
             if session and hmac.compare_digest(key, message.secret_key):
                 session.cancel()
-            return False
+            return None
         if self._tls and not is_secure:
             raise Fatal("28000", "This server needs TLS. Connect with sslmode=verify-full, or sslmode=require.")
         extensions = [name for name in message.params if name.startswith("_pq_.")]
         if extensions or message.protocol_version != _PROTOCOL:
             wire.send(pg.NegotiateProtocolVersion(newest_minor=_PROTOCOL, unrecognized=extensions))
         self._check_password(wire)
-        return True
+        return message.params
 
     def _check_password(self, wire: Wire) -> None:
         def reply(challenge: object, phase: ConnectionPhase, expected: type) -> str:
@@ -120,8 +120,9 @@ class Server:
         wire.send(pg.AuthenticationSASLFinal(data=exchange.get_server_final().encode()))
         wire.signed_in()
 
-    def _run_session(self, wire: Wire) -> None:
-        session, key = Session(wire, self._pool, Settings(self._time_zone)), secrets.token_bytes(4)
+    def _run_session(self, wire: Wire, startup: dict[str, str]) -> None:
+        is_jdbc = startup.get("DateStyle") == "ISO" and "TimeZone" in startup  # It always sends these, spelled so.
+        session, key = Session(wire, self._pool, Settings(self._time_zone), is_jdbc), secrets.token_bytes(4)
         with self._lock:
             if len(self._sessions) >= (most := self._config.max_connections):
                 raise Fatal("53300", f"The server's --max-connections of {most} are all in use. Try again later.")

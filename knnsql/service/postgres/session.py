@@ -22,9 +22,10 @@ _TYPE_BYTES, _VALUE_BYTES = 40, 300
 
 
 class Session:
-    def __init__(self, wire: Wire, pool: CursorPool, settings: Settings) -> None:
+    def __init__(self, wire: Wire, pool: CursorPool, settings: Settings, is_jdbc: bool) -> None:
         self._wire, self._state = wire, State(wire, pool, settings)
         self._transaction, self._held = self._state.transaction, self._state.held
+        self._decoded = parameters.from_jdbc if is_jdbc else parameters.decoded
         self._is_busy = False
 
     def serve(self) -> None:
@@ -133,7 +134,7 @@ class Session:
         if prepared.show:
             prepared.source = commands.read(prepared.show, self._state.settings)
         oids = [*prepared.oids, *[0] * (len(given) - len(prepared.oids))]
-        values = [partial(parameters.decoded, *one) for one in zip(given, oids, formats, strict=True)]
+        values = [partial(self._decoded, *one) for one in zip(given, oids, formats, strict=True)]
         portal = self._state.new_portal(prepared, values, message.result_formats)
         portal.size = prepared.size + sum(len(value or b"") + _VALUE_BYTES for value in given)
         self._held.add_portal(message.portal, portal)

@@ -21,6 +21,13 @@ def test_a_prediction_with_parameters_prepared_or_not(pg):
     assert pg.execute("SELECT %s, %s IS NULL", [text, None]).fetchall() == [(text, True)]
 
 
+def test_a_model_is_replaced_with_parameters(pg):
+    for k in 1, 2:
+        pg.execute("CALL knn_fit('again', 'borrowers', label := 'overdue', k := %s, replace := true)", [k])
+    assert pg.execute("SELECT knn_explain({'age': 1, 'income': 2}, model := 'again').voter_count").fetchone() == (2,)
+    pg.execute("CALL knn_drop(%s)", ["again"])
+
+
 def test_each_statement_has_its_tag(pg, table):
     script = f"""INSERT INTO {table} VALUES (1), (2); UPDATE {table} SET n = 3 WHERE n = 1; -- a comment; with this
         SELECT ';é'; DELETE FROM {table} RETURNING n; SET application_name = 'a;b'; SHOW application_name;

@@ -119,10 +119,14 @@ def test_a_parameter_that_is_not_its_type_is_named(pg):
     assert result.error_field(psycopg.pq.DiagnosticField.SQLSTATE) == b"22P03"
 
 
-def test_a_day_with_an_offset_is_that_day_or_its_midnight(pg):
+def test_a_string_that_looks_like_a_date_from_jdbc_stays_as_it_is(pg):
     day = "2024-02-29 +05:30"
-    row = pg.execute("SELECT %s::DATE, %s::TIMESTAMPTZ, %b", [day] * 3).fetchone()
-    assert row == (dt.date(2024, 2, 29), dt.datetime(2024, 2, 28, 18, 30, tzinfo=UTC), day)
+    assert pg.execute("SELECT %s, %b", [day] * 2).fetchone() == (day, day)
+
+
+def test_a_numeric_with_very_many_digits_is_refused(pg):
+    with pytest.raises(psycopg.DataError, match="400 digits"):
+        pg.execute("SELECT %b", [Decimal("1e100000")])
 
 
 @pytest.mark.parametrize(
