@@ -4,7 +4,7 @@ import codecs
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 import pyarrow as pa
@@ -20,15 +20,10 @@ from knnsql.store.quoting import Sql
 type Row = tuple[int, list[str]]  # The number of a line, and its cells.
 
 MAX_TEXT_COLUMNS = 10_000
-# UTF-32 is first, since its little-endian mark starts with that of UTF-16.
-_BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 # Most of these take any bytes, so the wrong one garbles the text with no error.
 _ON_WINDOWS = (
-    "Windows saves Western European languages as cp1252, Central European as cp1250, Cyrillic as cp1251, "
-    "Japanese as cp932, Korean as cp949 and Simplified Chinese as gb18030."
+    "Windows saves Unicode Text as utf-16, Western European languages as cp1252, Central European as cp1250, "
+    "Cyrillic as cp1251, Japanese as cp932, Korean as cp949 and Simplified Chinese as gb18030."
 )
 
 
@@ -76,24 +71,11 @@ def filled(row: list[str]) -> list[str]:
     return [cell.strip() for cell in row if cell.strip()]
 
 
-def _first_bytes(file: File, count: int) -> bytes:
-    with open_binary(file.path) as raw:
-        return bytes((pa.CompressedInputStream(raw, file.compression) if file.compression else raw).read(count))
-
-
-def with_marked_encoding(file: File, options: ReadOptions) -> ReadOptions:
-    """The options with the encoding that a text file's byte-order mark states, unless one was given."""
-    if options.encoding or file.format not in ("csv", "json"):
-        return options
-    start = _first_bytes(file, 4)
-    marked = (name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks))
-    return replace(options, encoding=next(marked, None))
-
-
 def _check_not_utf8(file: File, encoding: str | None) -> None:
     """Most encodings take any bytes, and would garble UTF-8. Other text is hardly ever valid UTF-8 beyond ASCII."""
-    with suppress(UnicodeError):
-        start = codecs.getincrementaldecoder("utf-8")().decode(_first_bytes(file, 1 << 16))
+    with open_binary(file.path) as raw, suppress(UnicodeError):
+        stream = pa.CompressedInputStream(raw, file.compression) if file.compression else raw
+        start = codecs.getincrementaldecoder("utf-8")().decode(stream.read(1 << 16))
         if len(start) - len(start.encode("ascii", "ignore")) >= 3:
             raise Error(
                 f"{file.name} is UTF-8 text, which the encoding {encoding} would garble. Read it without an encoding. "

@@ -26,7 +26,7 @@ def ask(message: str, **option: object) -> Error:
 class ReadOptions:
     """How to read text files and workbooks. Every field is text, and None leaves the matter to the file."""
 
-    encoding: str | None = _option("The encoding of text files, such as cp1252. Default: UTF-8, or a BOM's.")
+    encoding: str | None = _option("The encoding of text files, such as cp1252 or utf-16. UTF-8 unless given.")
     sheet: str | None = _option("The sheet of a workbook, by name or by its number from 1.")
     delimiter: str | None = _option("The character between the columns of a text file, or tab, or whitespace.")
     decimal: str | None = _option("The decimal mark in numbers such as 34.500: '.' or ','.", ".", ",")

@@ -13,7 +13,7 @@ from duckdb import DuckDBPyConnection
 from knnsql.errors import Error, counted, words_of
 from knnsql.names import folded
 from knnsql.notices import warn
-from knnsql.store.files.cells import Cells, with_marked_encoding
+from knnsql.store.files.cells import Cells
 from knnsql.store.files.formats.delimited import open_delimited, through_python
 from knnsql.store.files.formats.extra_rows import find_notes, find_totals
 from knnsql.store.files.formats.header import column_names
@@ -104,7 +104,6 @@ def inspect_file(
     kinds = by_folded_name(wanted)
     prepare(con, file.path)
     with file_errors(file):
-        options = with_marked_encoding(file, options)
         cells = _with_shapes(con, _OPENERS[file.format](con, file, options))
         texts = [i for i, name in enumerate(cells.names) if kinds.get(folded(name)) == "text"]
         if cells.is_grid and (lines := find_notes(con, cells, options, texts)):

@@ -22,26 +22,12 @@ def test_a_form_of_csv_gives_the_clean_rows(form):
     assert found.fetchall() == ROWS
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 @pytest.mark.parametrize(("name", "text"), [("f.csv", "city\nKöln €\n"), ("f.json", '[{"city": "Köln €"}]')])
 def test_another_encoding_needs_its_flag(encoding, name, text):
     with pytest.raises(Error, match=f"{name}.*--encoding"):
         rows(text.encode(encoding), name)
     assert rows(text.encode(encoding), name, encoding=encoding) == [("Köln €",)]
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("f.txt", "city\tkm\r\nKöln €\t1,5\r\n"),
-        ("f.csv.gz", "city;km\nKöln €;1,5\n"),
-        ("f.json", '[{"city": "Köln €", "km": 1.5}]'),
-    ],
-)
-def test_a_byte_order_mark_gives_the_encoding(encoding, name, text):
-    content = f"\ufeff{text}".encode(encoding)
-    assert rows(gzip.compress(content) if name.endswith(".gz") else content, name) == [("Köln €", 1.5)]
 
 
 def test_a_late_byte_that_is_not_utf8_names_the_flag():
