@@ -111,9 +111,9 @@ def in_row_order(parts: Sequence[tuple[np.ndarray, pa.Array]], size: int, kind: 
     """One array from (rows, their values) pairs, with NULL in the rows that no pair has."""
     if not parts:
         return pa.nulls(size, kind)
-    if len(parts) == 1 and len(first := parts[0][0]) == size and (first[1:] > first[:-1]).all():
-        return parts[0][1]
-    rows, values = np.concatenate([rows for rows, _ in parts]), pa.concat_arrays([values for _, values in parts])
+    rows, values = parts[0]
+    if len(parts) > 1:
+        rows, values = np.concatenate([rows for rows, _ in parts]), pa.concat_arrays([values for _, values in parts])
     if len(rows) == size and (rows[1:] > rows[:-1]).all():
         return values
     source = np.full(size, -1)
