@@ -57,12 +57,14 @@ def execute(call: Call, script: list[Statement], rows: Iterable[Values], convert
     return pa.concat_tables(results, promote_options="permissive") if results else pa.table({"Count": [0]})
 
 
-def unrun(call: Call, script: list[Statement], values: Values, strict: bool) -> DuckDBPyRelation | None:
-    """A request's result, if it can be bound without running it. Unless `strict`, an error is left for the run."""
+def unrun[Described](
+    call: Call, script: list[Statement], values: Values, strict: bool, describe: Callable[[DuckDBPyRelation], Described]
+) -> Described | None:
+    """Describe a request's result, if it can be bound unrun. Unless `strict`, an error is left for the run."""
     query, is_call = re.subn(r"(?i)^\s*CALL\b", "FROM", script[0].query)
     if len(script) == 1 and (is_call or statements.is_plain_query(script) and script[0].type == StatementType.SELECT):
         try:
-            return _relation(call, query, values)
+            return describe(_relation(call, query, values))
         except duckdb.Error:
             if strict:
                 raise

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any
 
 import pyarrow as pa
-from duckdb import DuckDBPyConnection
+from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
 from knnsql.errors import Error
 from knnsql.service import execution
@@ -218,10 +218,11 @@ class Server:
         is_complete = statements.is_plain_query(script) and not script[0].named_parameters
         transaction_id = handle.transaction_id if is_complete else b""
         with self._pool.call(client.context, handle.query, transaction_id, quiet=True) as call:
-            relation = execution.unrun(call, script, dict.fromkeys(script[-1].named_parameters) or None, is_complete)
+            values = dict.fromkeys(script[-1].named_parameters) or None
+            columns = execution.unrun(call, script, values, is_complete, _schema_of)
+        if columns is None:
             # Drivers take a schema with no columns for an update, so unknown columns are one of type null.
-            unknown = pa.schema([("result", pa.null())] * statements.gives_rows(script[-1]))
-            columns = unknown if relation is None else sendable(relation).limit(0).to_arrow_table().schema
+            columns = pa.schema([("result", pa.null())] * statements.gives_rows(script[-1]))
         names = sorted(script[0].named_parameters, key=lambda name: (int(name) if name.isdigit() else 0, name))
         return _schema_bytes(columns), _schema_bytes(pa.schema([(name, pa.string()) for name in names]))
 
@@ -239,6 +240,10 @@ class Server:
 def _unpack(content: bytes) -> tuple[str, Any]:
     _check_size(len(content) - 1024)  # The slack is for the wrapping that a request gains on its way into a ticket.
     return unpack(content)
+
+
+def _schema_of(relation: DuckDBPyRelation) -> pa.Schema:
+    return sendable(relation).limit(0).to_arrow_table().schema
 
 
 def _schema_bytes(schema: pa.Schema) -> bytes:

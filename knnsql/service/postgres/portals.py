@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -68,8 +69,8 @@ class Portal:
             is_complete = has_values or not self.prepared.oids
             with self.pool.call(self.wire, text, self.transaction.id if is_complete else b"", quiet=True) as call:
                 script = execution.parse(call, text)
-                relation = execution.unrun(call, script, self._values_of(script[0]), strict=is_complete)
-                columns = None if relation is None else rows.columns_of(relation, self.formats)
+                describe = partial(rows.columns_of, codes=self.formats)
+                columns = execution.unrun(call, script, self._values_of(script[0]), is_complete, describe)
         self.prepared.columns = columns or []
         self.wire.send(rows.description(columns) if columns else NoData())
 
